@@ -1,0 +1,5 @@
+import sys
+
+from pytest_isolate._commands.main import main
+
+sys.exit(main())

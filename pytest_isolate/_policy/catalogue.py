@@ -1,0 +1,43 @@
+"""The options' names and help. It imports nothing, as every pytest run loads it."""
+
+# The flag, ini key and variable of each are derived from its name. Values: (metavar, help).
+OPTIONS = {
+    "mode": ("MODE", "run tests in a sandbox: auto (the default when bare), process, sandbox, strict or off"),
+    "require": ("X", "exit 69 below this level, or without these guarantees; none never refuses"),
+    "scope": ("SCOPE", "what shares a child: test (default), class, module or session"),
+    "mem": ("SIZE", "memory that each child may add, such as 256M"),
+    "pids": ("N", "processes and threads that each child may have"),
+    "cpu": ("CORES", "cores that each child may use, such as 0.5"),
+    "timeout": ("TIME", "deadline per test, imported file and wide fixture (default: 300s; 0 is none)"),
+    "session-mem": ("SIZE", "memory ceiling over everything (default: four fifths of what we may use)"),
+    "session-pids": ("N", "task ceiling over everything (default: 4096)"),
+    "session-cpu": ("CORES", "CPU ceiling over everything"),
+    "session-timeout": ("TIME", "deadline for the whole run"),
+    "env": ("NAME[=VALUE]", "also allow this variable or glob, or set it; repeatable"),
+    "network": ("KIND", "private (default: own loopback only) or host"),
+    "write": ("PATH", "writes here go straight to the host; repeatable"),
+    "protect": ("PATH", "writes here are refused, even under --isolate-write; repeatable"),
+    "hide": ("PATH", "make this unreadable; repeatable"),
+    "read": ("PATH", "undo a default hiding; repeatable"),
+    "cgroup": ("PARENT", "auto (default), off, or the path of a delegated cgroup"),
+    "junit": ("KIND", "full (default), or suite to leave out per-test properties"),
+}
+PATH_LISTS = ("write", "protect", "hide", "read")
+LISTS = ("env", *PATH_LISTS)
+
+# Holds the socket through which a pytest inside a sandbox joins its supervisor.
+SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
+# Raised when a controller and a remote worker of different releases could no longer work together.
+WORKER_PROTOCOL = "1"
+
+
+def flag(name: str) -> str:
+    return "--isolate" if name == "mode" else f"--isolate-{name}"
+
+
+def ini_key(name: str) -> str:
+    return flag(name)[2:].replace("-", "_")
+
+
+def variable(name: str) -> str:
+    return f"PYTEST_{ini_key(name).upper()}"

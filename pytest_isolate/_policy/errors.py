@@ -1,0 +1,24 @@
+"""The three ways in which isolation itself goes wrong, and the exit statuses."""
+
+EXIT_SESSION_ENDED = 2
+EXIT_FAULT = 3
+EXIT_USAGE = 4
+EXIT_NOT_ISOLATED = 69  # EX_UNAVAILABLE of sysexits.h
+EXIT_DEADLINE = 124  # as timeout(1)
+
+
+class BadValue(ValueError):
+    """The user gave something that we do not accept."""
+
+
+class Unavailable(Exception):
+    """This host does not offer a mechanism."""
+
+    def __init__(self, reason: str, remedy: str = "") -> None:
+        super().__init__(reason)
+        self.reason = reason
+        self.remedy = remedy
+
+
+class Fault(Exception):
+    """pytest-isolate broke. This is never a test failure."""

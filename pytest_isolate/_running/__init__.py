@@ -1,0 +1,1 @@
+"""Running tests in children, and reporting them through pytest."""

@@ -1,0 +1,107 @@
+"""The children that a session has alive: the one at work, a shared one, and one forked ahead."""
+
+import contextlib
+import select
+import signal
+import threading
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pytest
+
+from pytest_isolate._running import internals, spawning
+from pytest_isolate._running.child import Assignment, Child
+from pytest_isolate._running.inheritance import Dice, Inheritance
+from pytest_isolate._running.internals import Impl
+from pytest_isolate._running.plans import Plan, Planner
+from pytest_isolate._running.spawning import Process, Spawner
+from pytest_isolate._running.wide import Head, Wanted, WideFixtures
+from pytest_isolate._sandbox import processes
+
+_INTERRUPT_PATIENCE_SECONDS = 60
+
+
+class Hired(NamedTuple):
+    """A child, and the state of the session that it was forked from."""
+
+    process: Process
+    assignment: Assignment
+    teardowns: int
+
+
+class Children:
+    def __init__(self, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
+        self._spawner, self._planner, self._wide = spawner, planner, wide
+        self.dice = Dice()
+        self.bystanders = {threading.current_thread()}
+        self.working: Hired | None = None
+        self.shared: Hired | None = None
+        self.spare: Hired | None = None
+
+    def hire(
+        self,
+        item: pytest.Item,
+        plan: Plan,
+        protocol: Sequence[Impl],
+        live: bool,
+        head: Head | None = None,
+        requested: Sequence[Wanted] = (),
+        ahead: bool = False,
+    ) -> Hired:
+        if not ahead:
+            self.dice.refresh()
+            if writer := internals.terminal_writer(item.config):
+                writer.flush()
+        assignment = Assignment(
+            item, plan, protocol, live, head, requested, Inheritance(self.dice, self.bystanders)
+        )
+        spawn = self._spawner.spawn if ahead else self._spawner.spawn_patiently
+        process = spawn(
+            plan, item, lambda *given: Child(assignment, self._planner, self._wide, *given).serve()
+        )
+        return Hired(process, assignment, self._wide.teardowns)
+
+    def order(self, hired: Hired, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool) -> None:
+        plan, surroundings = self._planner.plan(item), hired.process.surroundings
+        assert plan is not None
+        cores = plan.limits.cpu_cores or surroundings.ceilings.cpu_cores
+        is_rationed = cores and "cpu" in spawning.by_rlimit(surroundings.achieved)
+        cpu_seconds = cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0
+        positions = self._planner.position(item), nextitem and self._planner.position(nextitem)
+        self.working = hired
+        # If it has died, attending to it will find out why.
+        with contextlib.suppress(OSError):
+            hired.process.channel.send("run", *positions, is_last, self.dice.users, cpu_seconds)
+
+    def drop_spare(self) -> None:
+        spare, self.spare = self.spare, None
+        if spare:
+            spare.process.close()
+
+    def make_way(self) -> None:
+        """Before the session runs project code: a spare would be stale, and holds copies of its pipes."""
+        self.drop_spare()
+        self._spawner.settle()
+
+    def dismiss_all(self) -> None:
+        """The run is ending early. A child gets the interrupt that plain pytest's test would have got."""
+        self.drop_spare()
+        remaining = {id(hired): hired.process for hired in (self.working, self.shared) if hired}
+        self.working = self.shared = None
+        try:
+            for process in remaining.values():
+                processes.send(-process.pid, signal.SIGINT)
+                processes.wait_until(lambda: _has_drained(process), _INTERRUPT_PATIENCE_SECONDS)  # noqa: B023
+        finally:
+            for process in remaining.values():
+                process.close()
+            self._spawner.close()
+
+
+def _has_drained(process: Process) -> bool:
+    poller = select.poll()
+    poller.register(process.channel.socket.fileno(), select.POLLIN)
+    with contextlib.suppress(ConnectionError):
+        if poller.poll(0):
+            process.channel.socket.recv(2**20)
+    return process.has_ended()

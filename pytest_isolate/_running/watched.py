@@ -1,0 +1,198 @@
+"""Keeping the supervisor told of what a session is doing, so that it can end a runaway and name it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_isolate._policy.levels import Achieved, Requirement
+from pytest_isolate._policy.options import DEFAULT_TIMEOUT_SECONDS, Policy
+from pytest_isolate._running import internals, uncompiled
+from pytest_isolate._running.own_tests import OwnTests
+from pytest_isolate._running.plans import Plan
+from pytest_isolate._supervising import supervisor
+from pytest_isolate._supervising.link import Activity, Link
+
+# The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
+_BACKSTOP_SECONDS = 15
+_SOURCES_PER_MESSAGE = 50
+_CONFTEST_HOOKS = """
+    pytest_configure pytest_sessionstart pytest_report_header pytest_collection_modifyitems
+    pytest_collection_finish pytest_sessionfinish pytest_terminal_summary pytest_unconfigure
+"""
+
+
+class Unwatched:
+    """What the runner needs of a supervisor, for a pytest that has none. Its reports carry the record."""
+
+    is_supervised = False
+
+    def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
+
+    def on_test_end(self) -> None: ...
+
+    def on_session_work(self, item: pytest.Item) -> None: ...
+
+    def on_fixture(self, words: str | None) -> None: ...
+
+    def on_debugger(self) -> None: ...
+
+    def on_sources(self, sources: dict[str, bool]) -> None: ...
+
+    def running_here(self, item: pytest.Item, plan: Plan | None) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
+        return supervisor.unmet(policy, achieved)
+
+    def unmet_by(self, policy: Policy, plan: Plan) -> bool:
+        return False
+
+    def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
+        """Attributes for a test's last report, which is all that reaches an xdist controller."""
+        return {"isolation": {"achieved": achieved.to_plain(), "discarded": discarded}}
+
+    def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
+        return {"isolation": {"achieved": achieved.to_plain(), "discarded": [], "refusal": text}}
+
+
+class Watched(Unwatched):
+    is_supervised = True
+
+    def __init__(self, config: pytest.Config, policy: Policy, link: Link, module_count: int) -> None:
+        self._config, self._link, self._module_count = config, link, module_count
+        self._seconds = policy.limits.timeout_seconds
+        # Plugins may take long over their own reports, and a short timeout is not meant for them.
+        self._between = Activity(
+            "session",
+            "in a hook of pytest's or a plugin's",
+            self._seconds and max(self._seconds, DEFAULT_TIMEOUT_SECONDS),
+        )
+        self._current = self._between
+        self._unmet: dict[bool, Requirement | None] = {}
+        self._sources: dict[str, bool] = {}
+        self._own_tests = OwnTests(config, policy, link)
+        self._sends_record = self._is_distributed = False
+        internals.around_conftest_imports(config, self._importing)
+        link.announce(self._between)
+
+    def _relative(self, path: Path) -> str:
+        return str(
+            path.relative_to(self._config.rootpath) if path.is_relative_to(self._config.rootpath) else path
+        )
+
+    def _importing(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        name = self._relative(path)
+        return self._link.doing(Activity(name, f"importing {name}", self._seconds))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
+        with (
+            self._importing(collector.path)
+            if isinstance(collector, pytest.File)
+            else contextlib.nullcontext()
+        ):
+            return (yield)
+
+    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
+        if not plugin_name.endswith("conftest.py"):
+            return
+        name = self._relative(Path(plugin_name))
+        for hook in _CONFTEST_HOOKS.split():
+            for impl in getattr(self._config.hook, hook).get_hookimpls():
+                if impl.plugin is plugin and not internals.is_wrapper(impl):
+                    activity = Activity(name, f"in {hook} of {name}", self._seconds)
+                    internals.decorate(impl, functools.partial(self._announcing, activity))
+
+    def _announcing(self, activity: Activity, function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def announced(*arguments: object) -> object:
+            __tracebackhide__ = True
+            with self._link.doing(activity):
+                return function(*arguments)
+
+        return announced
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._sends_record = "isolate_sends_record" in getattr(self._config, "workerinput", ())
+        self._is_distributed = hasattr(self._config, "workerinput") or self._config.pluginmanager.has_plugin(
+            "dsession"
+        )
+        self._own_tests.notes = self.notes(self._link.surroundings.achieved, [])
+        self.on_test_end()
+        try:
+            return (yield)
+        finally:
+            self._announce(self._between)
+
+    def _announce(self, activity: Activity) -> None:
+        self._current = activity
+        self._link.announce(activity)
+
+    def on_test(self, item: pytest.Item, plan: Plan) -> None:
+        seconds = plan.limits.timeout_seconds
+        if seconds and not plan.in_session:
+            seconds += _BACKSTOP_SECONDS
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds or None))
+
+    def on_test_end(self) -> None:
+        if self._is_distributed:
+            # A worker or controller may wait any time for the others.
+            self._announce(Activity("session", "waiting for xdist", None))
+
+    def on_session_work(self, item: pytest.Item) -> None:
+        self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", self._seconds))
+
+    def on_fixture(self, words: str | None) -> None:
+        self._link.announce(Activity(self._current.name, words, self._seconds) if words else self._current)
+
+    def on_debugger(self) -> None:
+        self._link.suspend_deadline()
+
+    def pytest_enter_pdb(self) -> None:
+        self.on_debugger()
+
+    def on_sources(self, sources: dict[str, bool]) -> None:
+        self._sources |= sources
+
+    def send_sources(self) -> None:
+        sources = self._sources | uncompiled.since(self._module_count)
+        for rewritten in (False, True):
+            paths = [
+                str(path) for path, kind in sources.items() if kind == rewritten and len(str(path)) < 400
+            ]
+            for start in range(0, len(paths), _SOURCES_PER_MESSAGE):
+                self._link.tell(
+                    "sources", paths=paths[start : start + _SOURCES_PER_MESSAGE], rewritten=rewritten
+                )
+
+    @contextlib.contextmanager
+    def running_here(self, item: pytest.Item, plan: Plan | None) -> Iterator[None]:
+        assert plan is not None
+        self.on_test(item, plan)
+        with self._own_tests.running(item):
+            yield
+        self.on_test_end()
+
+    def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
+        if achieved.cpu_limited not in self._unmet:
+            self._unmet[achieved.cpu_limited] = supervisor.unmet(policy, achieved)
+        return self._unmet[achieved.cpu_limited]
+
+    def unmet_by(self, policy: Policy, plan: Plan) -> bool:
+        achieved = self._link.surroundings.achieved
+        return (
+            self.unmet(policy, achieved._replace(cpu_limited=True) if plan.limits.cpu_cores else achieved)
+            is not None
+        )
+
+    def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
+        return super().notes(achieved, discarded) if self._sends_record else {}
+
+    def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
+        self._link.tell("refusing", cpu_limited=achieved.cpu_limited)
+        return super().refuse(text, achieved)

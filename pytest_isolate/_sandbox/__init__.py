@@ -1,0 +1,1 @@
+"""The walls and limits, as the operating system offers them."""

@@ -1,0 +1,1 @@
+"""Control groups: finding a parent, and both versions behind one interface."""

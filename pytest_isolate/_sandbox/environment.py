@@ -1,0 +1,66 @@
+"""The allowlist of environment variables."""
+
+import os
+from collections.abc import Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from pytest_isolate._policy.levels import Mechanism
+from pytest_isolate._sandbox import host, libc
+
+_NAMES = """
+    PATH HOME USER LOGNAME SHELL PWD TZ LANG LANGUAGE TMPDIR TEMP TMP
+    TERM TERMINFO COLORTERM COLUMNS LINES NO_COLOR FORCE_COLOR PY_COLORS
+    VIRTUAL_ENV CONDA_PREFIX LD_LIBRARY_PATH DYLD_LIBRARY_PATH
+    PYTHONPATH PYTHONHOME PYTHONSAFEPATH PYTHONPLATLIBDIR PYTHONUSERBASE PYTHONNOUSERSITE PYTHONHASHSEED
+    PYTHONDONTWRITEBYTECODE PYTHONPYCACHEPREFIX PYTHONUNBUFFERED PYTHONIOENCODING PYTHONUTF8
+    PYTHONCOERCECLOCALE PYTHONWARNINGS PYTHONWARNDEFAULTENCODING PYTHONDEVMODE PYTHONOPTIMIZE
+    PYTHONFAULTHANDLER PYTHONTRACEMALLOC PYTHONMALLOC PYTHONASYNCIODEBUG PYTHONBREAKPOINT
+    PYTHONINTMAXSTRDIGITS PYTHONNODEBUGRANGES PYTHON_COLORS PYTHON_GIL PYTHON_JIT PYTHON_CPU_COUNT
+    CI BUILD_NUMBER TOX_ENV_DIR PY_IGNORE_IMPORTMISMATCH DJANGO_SETTINGS_MODULE
+    PYTEST_ADDOPTS PYTEST_PLUGINS PYTEST_VERSION PYTEST_CURRENT_TEST PYTEST_DISABLE_PLUGIN_AUTOLOAD
+    PYTEST_DEBUG PYTEST_THEME PYTEST_THEME_MODE PYTEST_TIMEOUT
+    COVERAGE_FILE COVERAGE_RCFILE COVERAGE_RUN COVERAGE_CORE COVERAGE_DEBUG
+    COVERAGE_PROCESS_START COVERAGE_PROCESS_CONFIG
+"""
+_DEFAULT_NAMES = frozenset(_NAMES.split())
+_DEFAULT_PREFIXES = ("LC_", "PYTEST_XDIST_", "COV_CORE_")
+
+
+def is_allowed(name: str, entries: Iterable[str]) -> bool:
+    """An entry that sets a value does not allow the host's."""
+    if name in _DEFAULT_NAMES or name.startswith(_DEFAULT_PREFIXES):
+        return True
+    return any("=" not in entry and fnmatchcase(name, entry) for entry in entries)
+
+
+def assignments(entries: Iterable[str]) -> dict[str, str]:
+    return dict(entry.split("=", 1) for entry in entries if "=" in entry)
+
+
+def hidden_names(inherited: Mapping[str, str], entries: tuple[str, ...]) -> list[str]:
+    """What must go. A value that this process has set since it started is its own, and stays."""
+    return [
+        name
+        for name, value in os.environ.items()
+        if inherited.get(name) == value and not is_allowed(name, entries)
+    ]
+
+
+def mechanism(entries: tuple[str, ...]) -> Mechanism:
+    if any(set(entry) <= {"*", "?"} and "*" in entry for entry in entries):
+        return Mechanism("none", "--isolate-env='*' allows every variable", "name the variables instead")
+    return Mechanism("allowlist")
+
+
+def scrub(hidden: Iterable[str], changes: Mapping[str, str]) -> None:
+    """Remove variables from Python, from libc and from /proc/self/environ."""
+    hidden = set(hidden)
+    kept = {name: value for name, value in os.environ.items() if name and name not in hidden}
+    for name in filter(None, hidden):
+        os.environ.pop(name, None)
+    if host.is_linux():
+        libc.clear_environment()
+        # Fields 50 and 51 bound the block that exec put on the stack, which is what /proc shows.
+        fields = host.read("/proc/self/stat").rpartition(")")[2].split()
+        libc.zero_memory(int(fields[47]), int(fields[48]))
+    os.environ.update({**kept, **changes})

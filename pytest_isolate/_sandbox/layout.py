@@ -1,0 +1,205 @@
+"""Which access the sandbox has to each part of the files. Mounts or Landlock then carry it out."""
+
+import contextlib
+import os
+import pwd
+import sys
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pytest_isolate._policy.errors import BadValue
+from pytest_isolate._policy.options import Policy
+from pytest_isolate._sandbox import host, paths, secrets
+
+
+class Access(Enum):
+    READ = auto()  # the host's files, read-only
+    WRITE = auto()  # the host's files, writable
+    LAYER = auto()  # the host's files, under a throwaway layer
+    SPLIT = auto()  # the same, pieced together because overlayfs refuses a folder with mounts beneath it
+    PRIVATE = auto()  # an empty, writable folder of our own
+    MEMORY = auto()  # the same, held in memory
+    HIDE = auto()  # empty and read-only
+
+
+OURS = (Access.PRIVATE, Access.MEMORY, Access.HIDE)
+_CHANGEABLE = (Access.WRITE, Access.LAYER)
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+class Needs(NamedTuple):
+    """What a run must be able to see, apart from what its policy says."""
+
+    project: str
+    readable: tuple[str, ...] = ()
+    config_files: tuple[str, ...] = ()
+    programs: tuple[str, ...] = ()
+
+
+class Layout:
+    """`places` maps real paths to their access. The nearest one above a path decides for it."""
+
+    def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: Iterable[str]) -> None:
+        self.project = os.path.realpath(needs.project)
+        self.homes = _home_folders()
+        self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
+        self.links: dict[str, str] = {}
+        self.hidden: list[str] = []
+        self.protected: list[str] = []
+        self.write = [os.path.realpath(path) for path in policy.write]
+        self.revealed = [os.path.realpath(path) for path in policy.read]
+
+        for folder in map(
+            os.path.realpath, ("/tmp", "/var/tmp", "/run", "/var/run", temp_folder, *self.homes)
+        ):
+            if os.path.isdir(folder) and folder not in self.revealed:
+                self.places.setdefault(folder, Access.PRIVATE)
+        self._add_working_folders()
+        for device in _DEVICES:
+            self._keep_readable(f"/dev/{device}")
+        for path in sorted({*needs.readable, *_runtime_paths(needs.programs, policy.network == "host")}):
+            self._keep_readable(path)
+        for folder in sorted({os.path.dirname(path) for path in outputs} - {"/"}):
+            self._make_room_for_outputs(folder)
+        self._hide_secrets(policy)
+        for path in policy.read:
+            self._keep_readable(path, whole=True)
+        self._add_writable(policy)
+        self._protect(policy, needs)
+
+    def access(self, path: str) -> Access:
+        return self.places[self.place_of(path)]
+
+    def place_of(self, path: str) -> str:
+        return paths.nearest(path, self.places) or "/"
+
+    def hide(self, path: str) -> None:
+        if os.path.lexists(path) and self.access(path) not in OURS:
+            self.places[path] = Access.HIDE
+
+    def hide_host_sockets(self) -> None:
+        """A read-only mount does not stop connect()."""
+        for path in map(os.path.realpath, host.socket_paths()):
+            if path not in self.revealed and path not in self.write and not os.path.isdir(path):
+                self.hide(path)
+
+    def _add_working_folders(self) -> None:
+        here = os.getcwd()
+        if self.project != "/":
+            self.places[self.project] = Access.LAYER
+        if not paths.is_within_any(here, ("/proc", "/sys")) and self.access(here) is not Access.LAYER:
+            self.places.setdefault(here, Access.LAYER)
+
+    def _keep_readable(self, path: str, whole: bool = False) -> None:
+        if not os.path.exists(path):
+            return
+        self.links |= paths.symlinks_on_the_way(os.path.abspath(path))
+        real = os.path.realpath(path)
+        if self.access(real) not in OURS:
+            return
+        if real not in self.places or (whole and real not in self.hidden):
+            self.places[real] = Access.READ
+        elif self.places[real] is Access.PRIVATE:
+            # `python -m pytest` in the home folder puts it on sys.path. That is no reason to show it all.
+            for entry in _runnable_entries(real):
+                self.places.setdefault(entry, Access.READ)
+
+    def _make_room_for_outputs(self, folder: str) -> None:
+        if self.access(folder) is Access.READ and not paths.is_within_any(folder, ("/proc", "/sys")):
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+                self.places[folder] = Access.LAYER
+
+    def _hide_secrets(self, policy: Policy) -> None:
+        trees = [path for path, access in self.places.items() if access is Access.LAYER]
+        searched = [tree for tree in trees if tree in (self.project, os.getcwd())]
+        defaults = {*secrets.dotenv_files(searched), *secrets.credentials(self.homes)} - set(self.revealed)
+        for path in sorted(defaults):
+            self.hide(path)
+        for path in map(os.path.realpath, policy.hide):
+            if paths.is_within(self.project, path) and self.access(path) is Access.LAYER:
+                raise BadValue(f"--isolate-hide={path} would hide the project itself")
+            for place in [place for place in self.places if paths.is_within(place, path)]:
+                if self.places[place] is Access.READ and place != "/":
+                    del self.places[place]
+            self.hide(path)
+        self.hidden = [path for path, access in self.places.items() if access is Access.HIDE]
+
+    def _add_writable(self, policy: Policy) -> None:
+        for given, real in zip(policy.write, self.write, strict=True):
+            if real == "/":
+                raise BadValue("--isolate-write=/ leaves no file guarded; use --isolate=process for that")
+            if os.path.exists(real) and real not in self.hidden:
+                self.links |= paths.symlinks_on_the_way(given)
+                self.places[real] = Access.WRITE
+        for place, access in self.places.items():
+            if access is Access.LAYER and paths.is_within_any(place, self.write):
+                self.places[place] = Access.WRITE
+
+    def _protect(self, policy: Policy, needs: Needs) -> None:
+        repositories = [os.path.join(folder, ".git") for folder in (self.project, *self.write)]
+        for given in (*policy.protect, *filter(os.path.exists, (*repositories, *needs.config_files))):
+            real = os.path.realpath(given)
+            self.protected.append(real)
+            if not os.path.exists(real):
+                if self.access(real) is Access.WRITE:
+                    raise BadValue(f"--isolate-protect={given} does not exist; create it, even if empty")
+                continue
+            for place, access in self.places.items():
+                if access in _CHANGEABLE and paths.is_within(place, real):
+                    self.places[place] = Access.READ
+            for path in (real, *paths.symlinks_on_the_way(given)):
+                if self.access(path) in _CHANGEABLE:
+                    self.places[path] = Access.READ
+                # A mount point cannot be renamed, so this keeps the path from being moved aside.
+                for folder in paths.ancestors(path):
+                    if self.access(folder) is Access.WRITE:
+                        self.places[folder] = Access.WRITE
+
+
+def _home_folders() -> list[str]:
+    homes = [os.environ.get("HOME", "")]
+    with contextlib.suppress(KeyError):
+        homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
+    real = (os.path.realpath(home) for home in homes if os.path.isabs(home))
+    return [home for home in dict.fromkeys(real) if home != "/"]
+
+
+def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[str]:
+    """The interpreter, and wherever it finds modules, programs and libraries."""
+    yield from (sys.executable, sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)
+    yield from map(os.path.abspath, sys.path)
+    yield os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+    for name in ("PATH", "LD_LIBRARY_PATH", "COVERAGE_RCFILE", "COVERAGE_PROCESS_START"):
+        for path in filter(os.path.isabs, os.environ.get(name, "").split(os.pathsep)):
+            # The shims of pyenv and its kind run programs from their parent folder.
+            yield os.path.dirname(path) if os.path.basename(path) == "shims" else path
+    yield from programs
+    for folder in {*map(os.path.dirname, programs), *os.environ.get("PATH", "").split(os.pathsep)}:
+        # The programs of a virtual environment need all of it, and the Python that it was made from.
+        if os.path.isabs(folder) and os.path.exists(f"{folder}/../pyvenv.cfg"):
+            python = f"{folder}/python"
+            yield from (
+                os.path.dirname(folder),
+                python,
+                os.path.dirname(os.path.dirname(os.path.realpath(python))),
+            )
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):
+            for path in getattr(module, "MAPPING", {}).values():
+                yield from (path, f"{path}.py")
+    if host_network:
+        yield "/etc/resolv.conf"
+
+
+def _runnable_entries(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.is_dir(follow_symlinks=False):
+                if os.path.exists(f"{entry.path}/__init__.py"):
+                    yield entry.path
+            elif entry.is_file(follow_symlinks=False) and (
+                entry.name.endswith(".py") or entry.stat().st_mode & 0o111
+            ):
+                yield entry.path

@@ -1,0 +1,137 @@
+"""Every call that needs ctypes. Each raises OSError naming the call and its path."""
+
+import ctypes
+import errno
+import os
+import struct
+
+CLONE_NEWNS = 0x00020000
+CLONE_NEWCGROUP = 0x02000000
+CLONE_NEWIPC = 0x08000000
+CLONE_NEWUSER = 0x10000000
+CLONE_NEWPID = 0x20000000
+CLONE_NEWNET = 0x40000000
+
+MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x2, 0x4, 0x8
+MS_REC, MS_PRIVATE = 0x4000, 0x40000
+MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 0x1, 0x2, 0x4
+
+_AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
+_OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 0x1, 0x4, 0x2
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
+_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_CAPABILITY_VERSION_3 = 0x20080522
+
+# Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
+_SYSCALLS = {
+    "open_tree": 428,
+    "move_mount": 429,
+    "mount_setattr": 442,
+    "landlock_create_ruleset": 444,
+    "landlock_add_rule": 445,
+    "landlock_restrict_self": 446,
+}
+
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def _call(name: str, *arguments: int | str | bytes | None) -> int:
+    converted = [
+        ctypes.c_long(value) if isinstance(value, int) else os.fsencode(value) if value is not None else None
+        for value in arguments
+    ]
+    if name in _SYSCALLS:
+        result: int = _libc.syscall(ctypes.c_long(_SYSCALLS[name]), *converted)
+    else:
+        result = getattr(_libc, name)(*converted)
+    if result < 0:
+        code = ctypes.get_errno()
+        paths = [value for value in arguments if isinstance(value, str) and value.startswith("/")]
+        raise OSError(code, f"{name}: {os.strerror(code)}", *paths[-1:])
+    return result
+
+
+def unshare(flags: int) -> None:
+    _call("unshare", flags)
+
+
+def mount(kind: str | None, target: str, flags: int = 0, options: str = "") -> None:
+    _call("mount", kind, target, kind, flags, os.fsencode(options) or None)
+
+
+def unmount(target: str) -> None:
+    _call("umount2", target, _MNT_DETACH)
+
+
+def clone_mounts(source: str) -> int:
+    """A detached copy of `source` and the mounts beneath it. A symlink stands for itself."""
+    flags = _OPEN_TREE_CLONE | os.O_CLOEXEC | _AT_RECURSIVE | _AT_SYMLINK_NOFOLLOW
+    return _call("open_tree", _AT_FDCWD, source, flags)
+
+
+def attach_mounts(tree: int, target: str) -> None:
+    _call("move_mount", tree, "", _AT_FDCWD, target, _MOVE_MOUNT_F_EMPTY_PATH)
+
+
+def restrict_mounts(tree: int | str, attributes: int, recursive: bool = True) -> None:
+    request = struct.pack("=4Q", attributes, 0, 0, 0)
+    flags = _AT_RECURSIVE if recursive else 0
+    where = (tree, "", flags | _AT_EMPTY_PATH) if isinstance(tree, int) else (_AT_FDCWD, tree, flags)
+    _call("mount_setattr", *where, request, len(request))
+
+
+def landlock_abi() -> int:
+    return _call("landlock_create_ruleset", None, 0, 1)
+
+
+def landlock_ruleset(file_rights: int, scopes: int) -> int:
+    # Kernels that know fewer fields accept the longer structure as long as the rest is zero.
+    request = struct.pack("=3Q", file_rights, 0, scopes)
+    return _call("landlock_create_ruleset", request, len(request), 0)
+
+
+def landlock_grant(ruleset: int, beneath: int, rights: int) -> None:
+    _call("landlock_add_rule", ruleset, 1, struct.pack("=Qi", rights, beneath), 0)
+
+
+def landlock_enforce(ruleset: int) -> None:
+    _call("landlock_restrict_self", ruleset, 0)
+
+
+def _prctl(option: int, value: int) -> None:
+    _call("prctl", option, value, 0, 0, 0)
+
+
+def set_parent_death_signal(number: int) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number)
+
+
+def forbid_inspection() -> None:
+    """Close this process's memory and descriptors to others of the same user."""
+    _prctl(_PR_SET_DUMPABLE, 0)
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def drop_privileges() -> None:
+    """Give up every capability, and every way of regaining one through exec."""
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    for capability in range(64):
+        try:
+            _prctl(_PR_CAPBSET_DROP, capability)
+        except OSError as error:
+            # EINVAL: past the last one. EPERM: we are unprivileged, and no_new_privs keeps us so.
+            if error.errno not in (errno.EINVAL, errno.EPERM):
+                raise
+            break
+    _call("capset", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def clear_environment() -> None:
+    _call("clearenv")
+
+
+def zero_memory(start: int, end: int) -> None:
+    ctypes.memset(start, 0, end - start)

@@ -1,0 +1,61 @@
+"""Memory, tasks and CPU for one run: by cgroup where there is one, else by rlimit."""
+
+import dataclasses
+
+from pytest_isolate._policy.errors import Unavailable
+from pytest_isolate._policy.levels import RESOURCES, Mechanism
+from pytest_isolate._policy.options import Policy
+from pytest_isolate._policy.results import Limits, within
+from pytest_isolate._sandbox import host, rlimits
+from pytest_isolate._sandbox.cgroups import discovery
+from pytest_isolate._sandbox.cgroups.base import Cgroup, Tree
+
+DEFAULT_MEMORY_SHARE = 0.8
+
+
+class Resources:
+    def __init__(self, policy: Policy) -> None:
+        positions = discovery.positions() if host.is_linux() else {}
+        usable = min(
+            host.physical_memory_bytes(), discovery.inherited_limits(positions).memory_bytes or 2**62
+        )
+        memory_bytes = policy.ceilings.memory_bytes or int(usable * DEFAULT_MEMORY_SHARE)
+        self.ceilings = dataclasses.replace(policy.ceilings, memory_bytes=memory_bytes)
+        self.tree: Tree | None = None
+        self._serial = 0
+        try:
+            self.tree = discovery.open_tree(policy.cgroup, positions)
+            self.tree.root.set_limits(self.ceilings)
+            missing = self.tree.missing
+        except (Unavailable, OSError) as error:
+            self.close()
+            if isinstance(error, OSError):
+                error = Unavailable(f"cannot set a cgroup limit: {host.explain(error)}")
+            missing = dict.fromkeys(RESOURCES, error)
+        self.mechanisms = {name: self._mechanism(name, missing.get(name), policy) for name in RESOURCES}
+
+    def _mechanism(self, name: str, missing: Unavailable | None, policy: Policy) -> Mechanism:
+        if missing is None and self.tree:
+            return Mechanism(
+                self.tree.root.mechanism, *(self.tree.root.swap_gap() if name == "memory" else ())
+            )
+        assert missing is not None
+        if name == "memory" and not rlimits.holds_memory():
+            return Mechanism("none", f"{missing.reason}, and rlimits do not hold memory here", missing.remedy)
+        if name == "pids" and not rlimits.holds_pids():
+            return Mechanism("none", f"{missing.reason}, and RLIMIT_NPROC spares root", missing.remedy)
+        if name == "cpu" and not policy.limits.timeout_seconds:
+            return Mechanism("none", f"{missing.reason}, and RLIMIT_CPU needs a timeout", missing.remedy)
+        return Mechanism("rlimit", missing.reason, missing.remedy)
+
+    def new_cgroup(self, role: str, limits: Limits | None = None) -> Cgroup | None:
+        if self.tree is None:
+            return None
+        self._serial += 1
+        granted = within(limits, self.ceilings) if limits else Limits()
+        return self.tree.root.make_child(f"{role}-{self._serial}", granted)
+
+    def close(self) -> None:
+        tree, self.tree = self.tree, None
+        if tree:
+            tree.close()

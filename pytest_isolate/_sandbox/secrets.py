@@ -1,0 +1,43 @@
+"""Where secrets usually lie."""
+
+import contextlib
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+
+MAX_FOLDERS_SEARCHED = 20_000
+_CREDENTIALS = """
+    .ssh .gnupg .aws .azure .kube .docker .config .netrc .pgpass .pypirc .npmrc .git-credentials
+    .vault-token .terraform.d .password-store .pki .mozilla .local/share/keyrings .m2/settings.xml
+    .cargo/credentials.toml .gem/credentials .cache/huggingface/token .bash_history .zsh_history
+    .python_history .bashrc .zshrc .profile .bash_profile
+"""
+_TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
+_NOT_THE_PROJECTS_OWN = frozenset({".git", ".hg", "node_modules", "__pycache__", "site-packages"})
+
+
+def credentials(homes: Iterable[str]) -> Iterator[str]:
+    """These matter only where the home folder is visible."""
+    for home in homes:
+        yield from filter(
+            os.path.exists, (os.path.realpath(f"{home}/{name}") for name in _CREDENTIALS.split())
+        )
+
+
+def is_dotenv(name: str) -> bool:
+    return name in (".env", ".envrc") or (name.startswith(".env.") and not name.endswith(_TEMPLATE_ENDINGS))
+
+
+def dotenv_files(trees: Iterable[str]) -> Iterator[str]:
+    """Breadth first, so that it is the deepest folders of a huge tree that go unsearched."""
+    waiting = deque(trees)
+    for _ in range(MAX_FOLDERS_SEARCHED):
+        if not waiting:
+            return
+        with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:
+            for entry in listing:
+                if entry.is_dir(follow_symlinks=False):
+                    if entry.name not in _NOT_THE_PROJECTS_OWN:
+                        waiting.append(entry.path)
+                elif is_dotenv(entry.name) and entry.is_file():
+                    yield os.path.realpath(entry.path)

@@ -1,0 +1,1 @@
+"""Everything that stays outside the walls: launch, deadlines, kept outputs and stamping."""

@@ -1,0 +1,159 @@
+"""A pytest's end of its connection to the supervisor."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pytest_isolate._policy.errors import Fault
+from pytest_isolate._policy.levels import Achieved
+from pytest_isolate._policy.options import Setting
+from pytest_isolate._policy.results import Limits
+from pytest_isolate._sandbox import host
+from pytest_isolate._sandbox.cgroups import base as cgroups
+from pytest_isolate._supervising import wire
+from pytest_isolate._supervising.wire import Wire
+
+MAX_NAME_CHARACTERS = 2000
+
+
+class Surroundings(NamedTuple):
+    """What a process inside the walls may know of them. It holds names and paths, never a hidden value."""
+
+    achieved: Achieved
+    ceilings: Limits
+    hidden_variables: list[str]
+    hidden_paths: list[str]
+    protected_paths: list[str]
+    homes: list[str]
+    redirects: dict[str, str]
+    notice: str
+
+    def to_plain(self) -> list[object]:
+        return [self.achieved.to_plain(), dataclasses.astuple(self.ceilings), *self[2:]]
+
+    @classmethod
+    def from_plain(cls, plain: list[Any]) -> Surroundings:
+        return cls(Achieved.from_plain(plain[0]), Limits(*plain[1]), *plain[2:])
+
+
+class Activity(NamedTuple):
+    """What a pytest is busy with: the name that an error would carry, and the same in words."""
+
+    name: str
+    words: str
+    timeout_seconds: float | None
+
+
+class Link:
+    def __init__(self, connection: Wire, is_worker: bool, report_path: str | None) -> None:
+        self._wire = connection
+        self._finished_tickets: list[int] = []
+        self._activity = Activity("session", "starting", None)
+        self.pid = os.getpid()
+        welcome, files = self._ask("hello", pid=self.pid, is_worker=is_worker, report_path=report_path)
+        self.surroundings = Surroundings.from_plain(welcome["surroundings"])
+        self.settings = [Setting(*setting) for setting in welcome["settings"]]
+        self.has_cgroups: bool = welcome["has_cgroups"]
+        self.keeps_report: bool = welcome["keeps_report"]
+        self.trace, self.journal, self.report, self.coverage = files
+
+    @classmethod
+    def join(cls, path: str, is_worker: bool, report_path: str | None) -> Link:
+        connection = socket.socket(socket.AF_UNIX, wire.kind())
+        try:
+            with short_path(path) as address:
+                connection.connect(address)
+        except OSError as error:
+            connection.close()
+            raise Fault(f"cannot reach the supervisor at {path}: {error.strerror}") from None
+        return cls(Wire(connection), is_worker, report_path)
+
+    def _ask(self, name: str, **fields: object) -> tuple[dict[str, Any], list[int]]:
+        self._wire.send(name, **fields)
+        return _answer(self._wire, name)
+
+    def tell(self, name: str, **fields: object) -> None:
+        # A test that runs in the session may have forked, and its copy must stay silent.
+        if os.getpid() == self.pid:
+            self._wire.send(name, **fields)
+
+    def announce(self, activity: Activity) -> None:
+        self._activity = activity
+        name, words = activity.name[:MAX_NAME_CHARACTERS], activity.words[:MAX_NAME_CHARACTERS]
+        self.tell("doing", activity=(name, words, *activity[2:]), finished=self._finished_tickets)
+        self._finished_tickets.clear()
+
+    @contextlib.contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        before = self._activity
+        self.announce(activity)
+        try:
+            yield
+        except SystemExit:
+            raise  # the session is ending, and this is what the report should blame
+        except BaseException:
+            self.announce(before)
+            raise
+        self.announce(before)
+
+    def suspend_deadline(self) -> None:
+        self.announce(self._activity._replace(timeout_seconds=None))
+
+    def admit(self, ticket: int, limits: Limits, nodeid: str) -> cgroups.Cgroup:
+        """Move the calling process into a new cgroup. A child calls this on the link that it inherited."""
+        ours, theirs = socket.socketpair(socket.AF_UNIX, wire.kind())
+        with ours:
+            with theirs:
+                request = {"ticket": ticket, "limits": dataclasses.astuple(limits)}
+                self._wire.send("admit", [theirs.fileno()], nodeid=nodeid[:MAX_NAME_CHARACTERS], **request)
+            grant, entrances = _answer(Wire(ours), "admit")
+        cgroups.enter(entrances)
+        return cgroups.from_plain(grant["mechanism"], grant["folders"])
+
+    def dismiss(self, ticket: int, wait: bool) -> None:
+        """Have a child's cgroup emptied and removed. Without `wait`, that rides on the next announcement."""
+        if wait:
+            self._ask("dismiss", ticket=ticket)
+        else:
+            self._finished_tickets.append(ticket)
+
+    def discarded(self) -> tuple[list[str], int]:
+        answer, _ = self._ask("discarded")
+        return answer["paths"], answer["count"]
+
+    def leave_to_session(self) -> None:
+        """In a child, give up everything but the file for tracebacks."""
+        self._wire.close()
+        for file in (self.journal, self.report, self.coverage):
+            os.close(file)
+
+    def close(self) -> None:
+        self.leave_to_session()
+        os.close(self.trace)
+
+
+def _answer(connection: Wire, question: str) -> tuple[dict[str, Any], list[int]]:
+    packet = connection.next()
+    if packet is None or packet.message is None:
+        raise Fault(f"the supervisor did not answer {question!r}")
+    if packet.message["is"] == "refused":
+        raise Fault(f"the supervisor refused {question!r}: {packet.message['why']}")
+    return packet.message, packet.descriptors
+
+
+@contextlib.contextmanager
+def short_path(path: str) -> Iterator[str]:
+    """A socket's address holds only about a hundred bytes."""
+    if not host.is_linux():
+        yield path
+        return
+    folder = os.open(os.path.dirname(path), os.O_PATH)
+    try:
+        yield f"/proc/self/fd/{folder}/{os.path.basename(path)}"
+    finally:
+        os.close(folder)

@@ -1,0 +1,250 @@
+"""Serving each pytest in the sandbox: the session, its workers, and any that a command starts."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pytest_isolate._policy.levels import Achieved
+from pytest_isolate._policy.options import PER_CHILD, Policy, Setting, resolve
+from pytest_isolate._policy.results import Limits
+from pytest_isolate._sandbox import paths, processes
+from pytest_isolate._sandbox.cgroups.base import Cgroup
+from pytest_isolate._sandbox.layout import Access
+from pytest_isolate._supervising import junit
+from pytest_isolate._supervising.launch import Sandbox
+from pytest_isolate._supervising.link import Activity, Surroundings
+from pytest_isolate._supervising.outputs import Kind
+from pytest_isolate._supervising.wire import Garbage, Packet, Wire, field, texts
+
+MAX_CHILDREN_PER_MEMBER = 8
+MAX_SOURCES = 50_000
+OWN_TICKET = 0  # under session scope, a pytest is its own child
+_MAX_NAMES_SHOWN = 200
+
+
+class Member:
+    """One connection. Until it has said hello, it is only a stranger."""
+
+    def __init__(self, connection: Wire) -> None:
+        self.wire = connection
+        self.pid = 0
+        self.is_worker = False
+        self.is_connected = True
+        self.has_finished = False
+        self.report_path: str | None = None
+        self.policy: Policy | None = None
+        self.activity = Activity("session", "starting", None)
+        self.deadline = math.inf
+        self.files: dict[str, int] = {}
+        self.children: dict[int, Cgroup] = {}
+
+    def close(self) -> None:
+        self.wire.close()
+        while self.files:
+            os.close(self.files.popitem()[1])
+
+
+def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
+    layout, tree = sandbox.files.layout, sandbox.resources.tree
+    return Surroundings(
+        Achieved(sandbox.mechanisms, cpu_limited),
+        sandbox.resources.ceilings,
+        [name for name in sandbox.hidden_variables if len(name) < 80][: 4 * _MAX_NAMES_SHOWN],
+        layout.hidden[:_MAX_NAMES_SHOWN] if layout else [],
+        layout.protected[:_MAX_NAMES_SHOWN] if layout else [],
+        layout.homes if layout else [],
+        sandbox.files.redirects,
+        tree.notice if tree else "",
+    )
+
+
+class Desk:
+    """Answers members, and keeps the record of what they were granted."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        policy = sandbox.blueprint.policy
+        self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
+        self.members: list[Member] = []
+        self.without_cpu_cgroup: set[tuple[str, str]] = set()
+        self.sources: dict[str, bool] = {}
+        self.named_as_discarded: set[str] = set()
+        self.a_child_ran_out_of_pids = False
+        self.was_refused = False
+        self._lingering: list[Cgroup] = []
+        self._handlers: dict[str, Callable[[Member, dict[str, Any], Packet], None]] = {
+            "chose": self._chose,
+            "admit": self._admit,
+            "doing": self._doing,
+            "dismiss": self._dismiss,
+            "discarded": self._discarded,
+            "sources": self._sources,
+            "refusing": self._refusing,
+            "finished": self._finished,
+        }
+
+    def serve(self, member: Member) -> bool:
+        """Handle one read. Returns False if there was nothing to read."""
+        packets = member.wire.receive()
+        if packets is None:
+            self.part(member)
+        for packet in packets or ():
+            try:
+                self._handle(member, packet)
+            except (ValueError, TypeError, OverflowError):
+                self._end_sender(packet.pid)
+            except OSError:
+                pass  # it did not wait for its answer
+            finally:
+                for descriptor in packet.descriptors:
+                    os.close(descriptor)
+        return bool(packets)
+
+    def _handle(self, member: Member, packet: Packet) -> None:
+        message = packet.message
+        if message is None:
+            raise Garbage
+        if not member.pid and message["is"] == "hello":
+            self._hello(member, message, packet)
+        elif member.pid and message["is"] in self._handlers:
+            self._handlers[message["is"]](member, message, packet)
+        else:
+            raise Garbage
+
+    def _child_holding(self, pid: int | None) -> Cgroup | None:
+        for member in self.members:
+            for ticket, cgroup in member.children.items():
+                if ticket != OWN_TICKET and pid in cgroup.pids():
+                    return cgroup
+        return None
+
+    def _end_sender(self, pid: int | None) -> None:
+        """Garbage from a test costs that test. From anyone else it is ignored."""
+        if child := self._child_holding(pid):
+            child.kill()
+
+    def _hello(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if self._child_holding(packet.pid):
+            raise Garbage("a test may not ask for cgroups, or it could leave its own")
+        member.is_worker = field(message, "is_worker", bool)
+        wanted = message.get("report_path") and field(message, "report_path", str)
+        if wanted and not member.is_worker and self._may_report_to(wanted):
+            member.report_path = wanted
+        member.pid = packet.pid or field(message, "pid", int)
+        for name in ("trace", "journal", "report", "coverage"):
+            member.files[name] = self._sandbox.scratch.nameless_file()
+        # A value given with --isolate-env is in the environment already, and need not fit in a message.
+        settings = [
+            setting._replace(text="".join(setting.text.partition("=")[:2]))
+            if setting.name == "env"
+            else setting
+            for setting in self._sandbox.blueprint.policy.settings
+            if setting.name in (*PER_CHILD, "mode", "require", "network", "env")
+        ]
+        member.wire.send(
+            "welcome",
+            list(member.files.values()),
+            surroundings=surroundings(self._sandbox, self.cpu_limited).to_plain(),
+            settings=settings,
+            has_cgroups=self._sandbox.cgroup is not None,
+            keeps_report=member.report_path is not None,
+        )
+
+    def _may_report_to(self, path: str) -> bool:
+        """Only where the operator named a report, or where the sandbox can write anyway."""
+        files = self._sandbox.files
+        if (path, Kind.JUNIT) in files.kept:
+            return True
+        if "\0" in path or path != os.path.normpath(path) or not os.path.isabs(path) or os.path.isdir(path):
+            return False
+        if files.layout is None:
+            return True
+        guarded = (*files.layout.protected, *files.layout.hidden)
+        return files.layout.access(path) is Access.WRITE and not paths.is_within_any(path, guarded)
+
+    def _chose(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        """What a pytest may choose for itself, and the report has to record."""
+        chosen = (
+            Setting(name, field(message, name, str), name, "/") for name in ("scope", "junit", "require")
+        )
+        member.policy = resolve(chosen)
+
+    def _admit(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        ticket, limits = field(message, "ticket", int), Limits(*field(message, "limits", list))
+        nodeid = field(message, "nodeid", str)
+        if len(packet.descriptors) != 1 or not packet.pid or ticket in member.children:
+            raise Garbage
+        connection = socket.socket(fileno=packet.descriptors[0])
+        packet.descriptors.clear()
+        with connection:
+            answer = Wire(connection)
+            connection.setblocking(False)
+            if len(member.children) >= MAX_CHILDREN_PER_MEMBER:
+                answer.send("refused", why="too many children at once")
+                return
+            try:
+                cgroup = self._sandbox.resources.new_cgroup("child", limits)
+                if cgroup is None:
+                    raise Garbage
+                member.children[ticket] = cgroup
+                entrances = cgroup.admit(packet.pid)
+            except OSError as error:
+                answer.send("refused", why=f"cannot make its cgroup: {error}")
+                return
+            packet.descriptors.extend(entrances)
+            if limits.cpu_cores and "cpu" not in cgroup.folders:
+                self.without_cpu_cgroup.add(junit.address(nodeid))
+            answer.send("granted", entrances, mechanism=cgroup.mechanism, folders=cgroup.folders)
+
+    def _doing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        activity = Activity(*field(message, "activity", list))
+        if not (isinstance(activity.name, str) and isinstance(activity.words, str)):
+            raise Garbage
+        seconds = Limits(timeout_seconds=activity.timeout_seconds).timeout_seconds
+        member.activity, member.deadline = activity, time.monotonic() + (seconds or math.inf)
+        # These had a whole test's time to exit, so most go at the first attempt.
+        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
+        while len(self._lingering) > 2 * MAX_CHILDREN_PER_MEMBER:
+            self._lingering.pop(0).destroy()
+        for ticket in field(message, "finished", list):
+            if ticket in member.children:
+                self._retire(member.children.pop(ticket))
+
+    def _retire(self, cgroup: Cgroup) -> None:
+        if not cgroup.remove_if_empty():
+            for pid in cgroup.pids():
+                processes.send(pid, signal.SIGKILL)
+            self._lingering.append(cgroup)
+
+    def _dismiss(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if child := member.children.pop(field(message, "ticket", int), None):
+            self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
+            child.destroy()
+        member.wire.send("dismissed")
+
+    def _discarded(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        found = self._sandbox.files.discarded()
+        self.named_as_discarded.update(found)
+        member.wire.send("discarded", paths=[path[-200:] for path in found[:50]], count=len(found))
+
+    def _sources(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if len(self.sources) < MAX_SOURCES:
+            self.sources |= dict.fromkeys(texts(message, "paths"), field(message, "rewritten", bool))
+
+    def _refusing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        self.was_refused = True
+        self.cpu_limited |= field(message, "cpu_limited", bool)
+
+    def _finished(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        member.has_finished = True
+
+    def part(self, member: Member) -> None:
+        member.is_connected, member.deadline = False, math.inf
+        for ticket in member.children.keys() - {OWN_TICKET}:
+            with contextlib.suppress(OSError):
+                member.children.pop(ticket).destroy()
