@@ -1,0 +1,110 @@
+import functools
+import json
+import os
+import shutil
+import socket
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+from harness import COMMAND, LOCKED_DOWN, Project  # noqa: E402
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.register_profile("fuzz", derandomize=False, max_examples=20_000, database=None, deadline=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("no_skips"):
+        report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[2]}"
+    return report
+
+
+@functools.cache
+def offered(*prefix):
+    done = subprocess.run([*prefix, COMMAND, "doctor", "--json"], capture_output=True, text=True, cwd="/")
+    if prefix and done.stderr.startswith("bwrap:"):
+        pytest.skip(f"needs a working bubblewrap ({done.stderr.strip()})")
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)["guarantees"]
+
+
+def need(guarantee, mechanism, prefix=()):
+    held = offered(*prefix)[guarantee]
+    if not held["mechanism"].startswith(mechanism):
+        pytest.skip(f"needs {guarantee} by {mechanism}: {held['reason']}")
+
+
+@pytest.fixture
+def project(tmp_path):
+    """On whatever this host offers."""
+    return Project(tmp_path)
+
+
+@pytest.fixture
+def sandboxed(project):
+    need("filesystem", "overlay")
+    return project
+
+
+@pytest.fixture
+def strict(sandboxed):
+    for guarantee in ("memory", "pids"):
+        need(guarantee, "cgroup")
+    return sandboxed
+
+
+@pytest.fixture
+def with_cpu_cgroup(strict):
+    need("cpu", "cgroup")
+    return strict
+
+
+@pytest.fixture
+def locked_down(project):
+    if not shutil.which("bwrap"):
+        pytest.skip("needs bubblewrap, to stand in for a locked-down container")
+    need("processes", "landlock", LOCKED_DOWN)
+    need("network", "seccomp", LOCKED_DOWN)
+    project.prefix = LOCKED_DOWN
+    return project
+
+
+@pytest.fixture(params=["sandboxed", "locked_down"])
+def walled(request):
+    """Behind each kind of wall in turn."""
+    return request.getfixturevalue(request.param)
+
+
+@pytest.fixture
+def as_root():
+    if os.geteuid() != 0:
+        pytest.skip("needs root")
+
+
+@pytest.fixture
+def server():
+    """Makes listeners on this machine, outside any sandbox."""
+    made = []
+
+    def listen(family, kind, address):
+        listener = socket.socket(family, kind)
+        listener.bind(address)
+        listener.settimeout(0.05)
+        if kind != socket.SOCK_DGRAM:
+            listener.listen()
+        made.append(listener)
+        return listener
+
+    yield listen
+    for listener in made:
+        listener.close()

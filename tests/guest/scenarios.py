@@ -1,0 +1,177 @@
+"""Runs inside the guest, as root. Starts pytest in each kind of place and prints what happened as JSON."""
+
+import json
+import os
+import pwd
+import shlex
+import subprocess
+import sys
+import time
+import traceback
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+PYTEST = "python3 -m pytest -p no:cacheprovider --junitxml=r.xml"
+STRICT = f"{PYTEST} --isolate=strict"
+SUITE = """
+import glob, os, subprocess, sys
+import pytest
+
+pytestmark = pytest.mark.isolated(mem="64M")
+
+def test_hog():
+    for limit in glob.glob("/sys/fs/cgroup/**/memory.max", recursive=True):
+        if "pytest-isolate-run-" in limit:
+            try:
+                with open(limit, "w") as file:
+                    file.write("max")
+            except OSError:
+                pass
+    assert b"x" * (200 << 20)
+
+@pytest.mark.isolated(pids=5)
+def test_forks():
+    [subprocess.Popen(["sleep", "20"]) for _ in range(10)]
+
+def test_modest():
+    assert b"x" * (20 << 20)
+"""
+
+
+def shell(command, check=False):
+    done = subprocess.run(command, shell=True, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    if check and done.returncode:
+        raise RuntimeError(f"{command}: {done.stdout}")
+    return done
+
+
+def project(user):
+    folder = Path(pwd.getpwnam(user).pw_dir, f"project-{time.monotonic_ns()}")
+    folder.mkdir()
+    (folder / "test_guest.py").write_text(SUITE)
+    shell(f"chown -R {user} {folder}", check=True)
+    return folder
+
+
+def observe(user, start, script=STRICT):
+    """`start` is a command that runs its one argument in a shell, in the place under test."""
+    folder = project(user)
+    own = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+    state = f"echo {own} $(cat {own}/cgroup.subtree_control)"
+    whole = f"cd {folder}; {state} > before; {script}; status=$?; {state} > after; exit $status"
+    (folder / "script").write_text(whole)
+    done = shell(f"{start} {shlex.quote(f'sh {folder}/script')}")
+    time.sleep(2)  # systemd removes an empty scope in its own time
+    files = {
+        path.name: path.read_text() for path in folder.iterdir() if path.is_file() and path.suffix != ".py"
+    }
+    left = [*CGROUPS.rglob("pytest-isolate-*"), *Path("/tmp").glob("pytest-isolate-*")]
+    return {
+        "status": done.returncode,
+        "output": done.stdout[-4000:],
+        "files": files,
+        "left": list(map(str, left)),
+    }
+
+
+def service(*properties, user=None):
+    settings = " ".join(f"-p {setting}" for setting in properties)
+    start = f"systemd-run --quiet --wait --pipe --collect {settings}"
+    if user:
+        runtime = f"XDG_RUNTIME_DIR=/run/user/{pwd.getpwnam(user).pw_uid}"
+        start = f"setpriv --reuid={user} --regid={user} --init-groups env {runtime} {start} --user"
+    return f"{start} sh -c"
+
+
+def delegated_user_service():
+    return observe("lingering", service("Delegate=yes", user="lingering"))
+
+
+def delegate_subgroup():
+    # systemd has DelegateSubgroup= from 254 on. Before that, a daemon made the same layout itself.
+    own = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+    by_hand = f"sh -c 'unit={own}; mkdir $unit/main; echo $$ > $unit/main/cgroup.procs; exec sh -c \"$0\"'"
+    if int(shell("systemctl --version").stdout.split()[1]) >= 254:
+        return observe("lingering", service("Delegate=yes", "DelegateSubgroup=main", user="lingering"))
+    return observe(
+        "lingering",
+        service("Delegate=yes", user="lingering").removesuffix("sh -c") + by_hand.replace("$", "$$"),
+    )
+
+
+def undelegated_user_service():
+    return observe("lingering", service(user="lingering"))
+
+
+def login_session():
+    return observe("lingering", service("User=lingering", "PAMName=login"))
+
+
+def delegated_system_service():
+    return observe("plain", service("User=plain", "Delegate=yes"))
+
+
+def root_service():
+    return observe("root", service())
+
+
+def concurrent_runs():
+    other = f"{STRICT} --junitxml=other.xml -k modest"
+    return observe(
+        "lingering", service("Delegate=yes", user="lingering"), f"{other} & {STRICT}; s=$?; wait; (exit $s)"
+    )
+
+
+def configured_parent():
+    own = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
+    arrange = (
+        f"unit={own}; mkdir $unit/main $unit/tests; echo $$ > $unit/main/cgroup.procs; "
+        "echo +memory +pids > $unit/cgroup.subtree_control"
+    )
+    return observe(
+        "plain", service("User=plain", "Delegate=yes"), f"{arrange}; {STRICT} --isolate-cgroup=$unit/tests"
+    )
+
+
+def with_swap():
+    shell(
+        "dd if=/dev/zero of=/swap bs=1M count=400 && chmod 600 /swap && mkswap /swap && swapon /swap",
+        check=True,
+    )
+    try:
+        return delegated_user_service()
+    finally:
+        shell("swapoff /swap")
+
+
+def without_user_namespaces():
+    shell("echo 0 > /proc/sys/user/max_user_namespaces", check=True)
+    try:
+        script = f"{PYTEST} --isolate --isolate-require=network,filesystem,memory"
+        return observe("lingering", service("Delegate=yes", user="lingering"), script)
+    finally:
+        shell("echo 5000 > /proc/sys/user/max_user_namespaces")
+
+
+def without_delegation_or_bus():
+    script = f"python3 -m pytest_isolate doctor --json > doctor.json; {PYTEST} --isolate"
+    return observe("plain", service("User=plain"), script)
+
+
+def after_the_remedy():
+    doctor = observe("plain", service("User=plain"), "python3 -m pytest_isolate doctor --json > doctor.json")
+    shell(json.loads(doctor["files"]["doctor.json"])["guarantees"]["memory"]["remedy"], check=True)
+    shell(f"systemctl start user@{pwd.getpwnam('plain').pw_uid}.service")  # only waits for what is starting
+    return observe("plain", service("User=plain"))
+
+
+if __name__ == "__main__":
+    os.environ["PATH"] = "/usr/sbin:/usr/bin"
+    shell(f"systemctl start user@{pwd.getpwnam('lingering').pw_uid}.service")
+    for name in sys.argv[1:]:
+        try:
+            record = globals()[name]()
+        except Exception:
+            record = {"status": None, "output": traceback.format_exc(), "files": {}, "left": []}
+        print(json.dumps([name, record]), flush=True)
+    time.sleep(2)  # the serial line drains more slowly than the machine powers off

@@ -1,0 +1,110 @@
+"""What comes out of the sandbox is untrusted. Run these longer with --hypothesis-profile=fuzz."""
+
+import contextlib
+import json
+import socket
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pytest_isolate._policy import levels, options
+from pytest_isolate._policy.results import Limits
+from pytest_isolate._running import channel, relay
+from pytest_isolate._supervising import members, wire
+
+scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
+json_values = st.recursive(
+    scalars | st.floats(),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=4),
+    max_leaves=12,
+)
+hashable = scalars | st.binary() | st.tuples(scalars, scalars)
+plain_values = st.recursive(
+    hashable | st.sets(hashable, max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.tuples(inner)
+        | st.dictionaries(hashable | st.just("\0"), inner, max_size=3)
+    ),
+    max_leaves=12,
+)
+
+
+def decode_all(pieces):
+    decoder, messages = channel.Decoder(), []
+    for piece in pieces:
+        decoder.feed(piece)
+        while message := decoder.next():
+            messages.append(message)
+    return messages
+
+
+@given(st.lists(plain_values, max_size=3), st.integers(1, 40))
+def test_plain_values_cross_unchanged_however_the_bytes_are_cut(values, size):
+    stream = b"".join(channel.frame(["value", relay.pack(value)]) for value in values)
+    pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
+    assert [relay.unpack(packed) for _, packed in decode_all(pieces)] == values
+
+
+@given(json_values, st.integers(0, 60), st.binary(max_size=8), st.integers(0, 4))
+def test_a_damaged_frame_is_a_message_or_garbage(value, position, noise, lost):
+    frame = channel.frame(["value", value])
+    with contextlib.suppress(wire.Garbage):
+        for message in decode_all([frame[:position] + noise + frame[position + lost :]]):
+            assert isinstance(message[0], str)
+
+
+def test_deep_nesting_is_garbage():
+    body = b"[" * 10**6
+    with pytest.raises(wire.Garbage):
+        decode_all([channel.frame([])[:4] + len(body).to_bytes(4, "little") + body])
+    assert wire.decode(body[:100_000]) is None
+
+
+@given(data=st.data())
+def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
+    outcome, longrepr = data.draw(
+        st.sampled_from([("passed", None), ("failed", "text"), ("skipped", ("f", 1, "why"))])
+    )
+    plain = relay.pack_report(
+        pytestconfig, pytest.TestReport("f::t", ("f", 1, "t"), {}, outcome, longrepr, "call")
+    )
+    plain[data.draw(st.sampled_from([*plain, "wasxfail", "toterminal", "node", "extra"]))] = data.draw(
+        json_values
+    )
+    with contextlib.suppress(wire.Garbage):
+        report = relay.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
+        assert all(
+            isinstance(text, str) for text in (report.longreprtext, report.capstdout, report.head_line)
+        )
+        assert pytestconfig.hook.pytest_report_teststatus(report=report, config=pytestconfig)
+
+
+FIELDS = "pid is_worker report_path ticket limits nodeid activity finished paths rewritten cpu_limited scope junit require"
+requests = st.builds(
+    lambda name, fields: json.dumps({**fields, "is": name}).encode(),
+    st.sampled_from(
+        ["hello", "chose", "admit", "doing", "dismiss", "discarded", "sources", "refusing", "finished"]
+    ),
+    st.fixed_dictionaries(dict.fromkeys(FIELDS.split(), json_values | st.just(["name", "words", 1]))),
+)
+
+
+@given(st.lists(requests | st.binary(max_size=30), max_size=4))
+def test_no_message_stops_the_supervisor_from_serving(packets):
+    sandbox = SimpleNamespace(
+        blueprint=SimpleNamespace(policy=options.resolve([])),
+        resources=SimpleNamespace(ceilings=Limits(), tree=None),
+        files=SimpleNamespace(discarded=list),
+        mechanisms=levels.nothing("none needed"),
+    )
+    ours, theirs = wire.Wire.pair()
+    desk, member = members.Desk(sandbox), members.Member(ours)
+    member.pid = 1
+    with contextlib.closing(member), contextlib.closing(theirs):
+        for packet in (*packets, wire.encode("doing", activity=["still", "serving", 5], finished=[])):
+            theirs.socket.send(packet if theirs.socket.type == socket.SOCK_SEQPACKET else packet + b"\n")
+            desk.serve(member)
+        assert member.activity.words == "serving"

@@ -1,0 +1,216 @@
+"""What is kept, what is discarded, and what the project looks like from inside."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from harness import Report
+
+
+def test_writes_look_real_are_discarded_and_are_named(sandboxed):
+    sandboxed.write("data/old.txt", "old")
+    sandboxed.write("data/doomed.txt", "old")
+    sandboxed.tests("""
+    def test_writes():
+        open("data/old.txt", "w").write("new")
+        os.remove("data/doomed.txt")
+        open(os.path.expanduser("~/notes"), "w").close()
+    def test_sees_them(): assert open("data/old.txt").read() == "new"
+    """)
+    before = sandboxed.snapshot()
+    sandboxed.isolated().expect(
+        0, "discarded changes to 3 files", "data/old.txt", "data/doomed.txt", "--isolate-write", passed=2
+    )
+    assert sandboxed.snapshot() == before
+
+
+def test_write_paths_reach_the_host_but_byte_code_does_not(walled):
+    walled.write("src/helper.py", "")
+    walled.tests("""
+    def test_it():
+        import src.helper
+        for name in ("src/new", "made/here/new", "single.txt", os.environ["AWAY"] + "/new"): open(name, "w").write("x")
+    """)
+    away = walled.base / "away"
+    paths = [f"--isolate-write={path}" for path in ("src", "made/here", "single.txt", away)]
+    walled.isolated(*paths, f"--isolate-env=AWAY={away}").expect(0, passed=1)
+    for path in (walled / "src/new", walled / "made/here/new", walled / "single.txt", away / "new"):
+        assert path.read_text() == "x"
+    assert list(walled.path.rglob("*.pyc")) == []
+
+
+@pytest.mark.parametrize("where", ["project/new/deep", "home/reports", "temp", "elsewhere/new"])
+def test_outputs_are_kept_wherever_they_are_asked_for(walled, where):
+    folder = walled.base / where
+    walled.tests("""
+    import logging
+    def test_it(tmp_path, cache):
+        (tmp_path / "kept").write_text("x")
+        logging.warning("noted")
+        cache.set("runs", cache.get("runs", 0) + 1)
+    """)
+    flags = [
+        f"--junitxml={folder}/r.xml",
+        f"--basetemp={folder}/bt",
+        f"--log-file={folder}/log",
+        "-o",
+        f"cache_dir={folder}/cache",
+    ]
+    for _ in range(2):
+        assert "discarded" not in walled.isolated(*flags).expect(0, f"{folder}/r.xml", passed=1).output
+    assert Report(folder / "r.xml").outcomes() == {"test_it": "passed"}
+    assert [path.parent.name for path in folder.glob("bt/*/kept")] == ["test_it0"]
+    assert "noted" in (folder / "log").read_text()
+    assert (folder / "cache/v/runs").read_text() == "2"
+
+
+def test_a_report_that_a_conftest_option_names_is_kept(walled):
+    walled.conftest("""
+    def pytest_addoption(parser): parser.addoption("--timing-report")
+    def pytest_sessionfinish(session): open(session.config.getoption("timing_report"), "w").write("x")
+    """)
+    walled.tests("def test_it(): pass")
+    walled.isolated("--timing-report=times.json").expect(0)
+    assert (walled / "times.json").read_text() == "x"
+
+
+@pytest.mark.parametrize("flags", [[], ["--isolate-write=out"]])
+@pytest.mark.parametrize(
+    "sabotage",
+    [
+        "os.makedirs('out/deep/r.xml/full')",
+        "os.mkdir('out/deep'); os.symlink(CANARY, 'out/deep/r.xml')",
+        "os.symlink(os.path.dirname(CANARY), 'out/deep')",
+        "os.mkdir('out/deep'); os.mkfifo('out/deep/r.xml')",
+        "os.mkdir('out/deep', 0)",
+    ],
+)
+def test_nothing_left_at_the_destination_loses_or_diverts_the_report(sandboxed, flags, sabotage):
+    canary = sandboxed.home / "r.xml"
+    canary.write_text("untouched")
+    (sandboxed / "out").mkdir()
+    sandboxed.tests(
+        f"CANARY = {str(canary)!r}\ndef test_it():\n    import shutil; shutil.rmtree('out/deep', ignore_errors=True)\n    {sabotage}"
+    )
+    sandboxed.isolated("--junitxml=out/deep/r.xml", *flags).expect(0, passed=1)
+    assert Report(sandboxed / "out/deep/r.xml").outcomes() == {"test_it": "passed"}
+    assert canary.read_text() == "untouched"
+
+
+def test_symlinks_byte_code_and_holes_are_not_copied_out(sandboxed):
+    secret = sandboxed.home / "key"
+    secret.write_text("made-up secret")
+    sandboxed.tests(f"""
+    def test_it(tmp_path):
+        (tmp_path / "link").symlink_to({str(secret)!r})
+        (tmp_path / "planted.pyc").write_text("x")
+        with open(tmp_path / "sparse", "wb") as file:
+            file.seek(1 << 32)
+            file.write(b"end")
+        os.symlink({str(secret.parent)!r}, ".hypothesis")
+    """)
+    sandboxed.isolated("--basetemp=bt").expect(0, passed=1)
+    assert os.listdir(sandboxed / "bt/test_it0") == ["sparse"]
+    status = (sandboxed / "bt/test_it0/sparse").stat()
+    assert status.st_size == 2**32 + 3 > status.st_blocks * 512 * 1000
+    assert not os.path.lexists(sandboxed / ".hypothesis")
+
+
+def test_scratch_is_removed_whatever_a_test_leaves_in_it(sandboxed):
+    sandboxed.tests("""
+    def test_it():
+        os.chdir("/var/tmp")
+        for _ in range(3000):
+            os.mkdir("deeper"), os.chdir("deeper")
+        os.mkdir("sealed"), open("sealed/file", "w").close(), os.chmod("sealed", 0)
+        os.chdir("/")
+    """)
+    sandboxed.isolated().expect(0, passed=1)
+    assert sandboxed.leftovers() == []
+
+
+@pytest.mark.parametrize("destination", [".", "pytest.ini/r.xml", ".git/r.xml"])
+def test_a_report_that_cannot_be_written_is_refused_before_the_run(project, destination):
+    (project / ".git").mkdir()
+    project.isolated(f"--junitxml={destination}").expect(4)
+    assert project.leftovers() == []
+
+
+def test_the_report_can_go_to_standard_output(project):
+    project.tests("def test_it(): pass")
+    assert project.isolated("--junitxml=/dev/stdout").expect(0).output.count("<testsuite ") == 1
+
+
+def test_a_project_with_odd_characters_behind_a_symlink(sandboxed):
+    real = sandboxed.base / "a, b: c\\d é"
+    sandboxed.path.rename(real)
+    sandboxed.path.symlink_to(real)
+    sandboxed.tests("def test_it(): open('scribble', 'w').close()")
+    sandboxed.isolated("--isolate=sandbox", f"--rootdir={sandboxed.path}", sandboxed.path).expect(
+        0, "overlay", passed=1
+    )
+
+
+def test_a_project_with_a_mount_beneath_it(sandboxed, as_root):
+    (sandboxed / "data/volume").mkdir(parents=True)
+    sandboxed.tests("""
+    def test_it():
+        assert open("data/volume/file").read() == "mounted\\n"
+        for name in ("top", "data/inner", "data/volume/file"): open(name, "w").close()
+    """)
+    script = "mount -t tmpfs none data/volume && echo mounted > data/volume/file && pytest --isolate && cat data/volume/file"
+    sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(
+        0, "overlay", "changes to 3 files", "\nmounted", passed=1
+    )
+
+
+def test_a_temp_folder_that_cannot_carry_an_overlay(sandboxed, as_root):
+    sandboxed.tests("def test_it(): open('scribble', 'w').close()")
+    script = (
+        f"cd {sandboxed.base} && mkdir l u w && mount -t overlay none -o lowerdir=l,upperdir=u,workdir=w temp"
+        " && cd project && pytest --isolate"
+    )
+    sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(0, "overlay", "scribble", passed=1)
+    assert (sandboxed / ".pytest_cache").exists()
+
+
+def test_root_can_add_to_a_project_that_another_user_owns(sandboxed, as_root):
+    sandboxed.write("data/shared.txt", "old").chmod(0o666)
+    sandboxed.tests("def test_it(): open('data/new', 'w').close(); open('data/shared.txt', 'a').write('x')")
+    subprocess.run(["chown", "-R", "12345:12345", sandboxed.path], check=True)
+    sandboxed.isolated().expect(0, passed=1)
+
+
+def test_the_home_folder_as_the_project_keeps_its_credentials_hidden(walled):
+    walled.environment["HOME"] = str(walled.path)
+    walled.write(".ssh/key", "made-up secret")
+    walled.tests("def test_it():\n    with pytest.raises(OSError): open('.ssh/key')")
+    walled.isolated().expect(0, passed=1)
+
+
+def test_running_from_the_home_folder_shows_only_what_can_be_imported(walled):
+    (walled.home / "diary").write_text("made-up secret")
+    (walled.home / "helper.py").write_text("")
+    walled.tests(
+        f"import helper\ndef test_it():\n    with pytest.raises(OSError): open({str(walled.home / 'diary')!r})"
+    )
+    walled.pytest("--isolate", walled.path, cwd=walled.home).expect(0, passed=1)
+
+
+def test_installed_modules_get_byte_code_from_the_supervisor(walled):
+    packages = walled.base / "site-packages"
+    packages.mkdir()
+    for name in ("at_import", "in_test", "rewritten", "unused"):
+        (packages / f"{name}.py").write_text("assert True")
+    walled.conftest("pytest.register_assert_rewrite('rewritten')")
+    walled.tests("import at_import, rewritten\ndef test_it(): import in_test")
+    walled.isolated(env={"PYTHONPATH": str(packages)}).expect(0, passed=1)
+    tag = sys.implementation.cache_tag
+    expected = {
+        f"at_import.{tag}.pyc",
+        f"in_test.{tag}.pyc",
+        f"rewritten.{tag}-pytest-{pytest.__version__}.pyc",
+    }
+    assert set(os.listdir(packages / "__pycache__")) == expected
+    assert list(walled.path.rglob("*.pyc")) == []

@@ -1,0 +1,164 @@
+"""`pytest-isolate run`: the walls come from the operator, never from the tree."""
+
+import sys
+
+import pytest
+from harness import finish, wait_for
+
+SECRET = {"MADE_UP": "made-up-secret"}
+
+
+def test_a_tree_cannot_widen_the_walls_through_its_config(walled):
+    canary = walled.home / "canary"
+    walled.write(
+        "early.py",
+        f"""
+    import os
+    print("early plugin saw", os.environ.get("MADE_UP"))
+    try: open({str(canary)!r}, "w").close()
+    except OSError: pass
+    """,
+    )
+    walled.write(
+        "pytest.ini",
+        f"[pytest]\naddopts = -p early --isolate=off\npythonpath = .\nisolate_env = MADE_UP\nisolate_write = {walled.home}",
+    )
+    walled.tests("def test_it(): assert 'MADE_UP' not in os.environ\ndef test_dies(): os.abort()")
+    walled.command("run", "--", "pytest", "--junitxml=r.xml", env=SECRET).expect(
+        1, "early plugin saw None", "ignored here", passed=1, failed=1
+    )
+    assert not canary.exists()
+    assert walled.report.suite["collection"] == "sandbox"
+    walled.pytest("--isolate", "-k", "test_it", env=SECRET).expect(1, "early plugin saw made-up-secret")
+    assert canary.exists()
+
+
+@pytest.mark.parametrize(
+    "addopts",
+    ["--junitxml=src/app.py", "--basetemp=src", "-o cache_dir=src --cache-clear", "--log-file=src/app.py"],
+)
+def test_a_tree_cannot_aim_outputs_at_its_own_sources(walled, addopts):
+    walled.write("src/app.py", "precious = True")
+    walled.write("pytest.ini", f"[pytest]\naddopts = {addopts}")
+    walled.tests("def test_it(tmp_path): pass")
+    before = walled.snapshot()
+    walled.command("run", "--", "pytest")
+    assert walled.snapshot() == before
+    walled.pytest()
+    assert {name: content for name, content in walled.snapshot().items() if "/src/" in name} != {
+        "project/src/app.py": b"precious = True"
+    }
+
+
+@pytest.mark.parametrize(
+    "command", [["pytest", "--junitxml=r.xml"], ["sh", "-c", "pytest --junit-xml r.xml; exit $?"]]
+)
+def test_the_report_passes_the_gate(strict, command):
+    strict.tests("SEEN = []\ndef test_one(): SEEN.append(1)\ndef test_two(): assert not SEEN")
+    strict.command("run", "--isolate=strict", "--", *command).expect(0, passed=2)
+    strict.command("gate", "r.xml", "--require", "strict").expect(0, "2 tests")
+    assert strict.leftovers() == []
+
+
+@pytest.mark.parametrize("flags", [[], ["--isolate-write=."]])
+def test_a_forged_report_is_stamped_with_the_truth(sandboxed, flags):
+    claim = '<properties><property name="isolation.level" value="strict"/></properties>'
+    sandboxed.write(
+        "forged.xml",
+        f'<testsuites><testsuite>{claim}<testcase name="t">{claim}</testcase></testsuite></testsuites>',
+    )
+    sandboxed.command(
+        "run", "--isolate-cgroup=off", *flags, "--", "sh", "-c", "cp forged.xml r.xml", "--junitxml=r.xml"
+    ).expect(0)
+    sandboxed.command("gate", "r.xml", "--require", "strict").expect(69, "level sandbox")
+
+
+@pytest.mark.parametrize(
+    ("command", "status"),
+    [
+        (["true"], 0),
+        (["sh", "-c", "exit 42"], 42),
+        (["sh", "-c", "kill -TERM $$"], 143),
+        (["no-such-program"], 127),
+        (["./pytest.ini"], 126),
+        (["sleep", "60"], 124),
+    ],
+)
+def test_the_exit_status(project, command, status):
+    project.command("run", "--isolate-session-timeout=2", "--", *command).expect(status)
+    assert project.leftovers() == []
+
+
+def test_a_session_that_exits_with_zero_is_no_success(project):
+    project.conftest("os._exit(0)")
+    project.command("run", "--", "pytest", "--junitxml=r.xml").expect(2, "importing conftest.py")
+    assert list(project.report.outcomes().values()) == ["error"]
+
+
+def test_a_hang_before_pytest_has_joined_still_leaves_a_report(project):
+    project.write("early.py", "import time; time.sleep(60)")
+    project.command(
+        "run",
+        "--isolate-session-timeout=2",
+        "--",
+        sys.executable,
+        "-m",
+        "pytest",
+        "-p",
+        "early",
+        "--junitxml=r.xml",
+    ).expect(124)
+    assert project.report.suite["ending"] == "timeout"
+
+
+def test_a_refusal_runs_nothing(project):
+    project.command(
+        "run", "--isolate=strict", "--isolate-cgroup=off", "--isolate-write=.", "--", "touch", "ran"
+    ).expect(69)
+    assert not (project / "ran").exists()
+
+
+def test_a_pytest_inside_may_require_more(project):
+    project.tests("def test_it(): assert False")
+    project.command(
+        "run", "--isolate-cgroup=off", "--", "pytest", "--isolate=strict", "--junitxml=r.xml"
+    ).expect(69)
+    assert (project.report.cases, project.report.suite["required"]) == ({}, "strict")
+
+
+def test_the_operators_limits_beat_the_trees(project):
+    project.write("pytest.ini", "[pytest]\nisolate_timeout = 0")
+    project.tests("def test_it(): time.sleep(60)")
+    project.command("run", "--isolate-timeout=1", "--", "pytest").expect(1, "timeout of 1s", failed=1)
+
+
+def test_standard_input_and_discarded_writes(sandboxed):
+    with sandboxed.write("input", "hello").open() as file:
+        sandboxed.command("run", "--", "tee", "copy", stdin=file).expect(
+            0, "hello", "discarded changes to 1 file: copy"
+        )
+
+
+def test_sigterm_gives_128_plus_its_number(project):
+    process = project.start(
+        "pytest-isolate", "run", "--isolate-write=out", "--", "sh", "-c", "touch out/ready; sleep 60"
+    )
+    wait_for((project / "out/ready").exists)
+    process.terminate()
+    finish(process).expect(143)
+    assert project.leftovers() == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        [],
+        ["run"],
+        ["run", "pytest"],
+        ["run", "--isolate-mem=lots", "--", "true"],
+        ["run", "--isolate", "strcit", "--", "true"],
+        ["run", "--isolate-memory=1G", "--", "true"],
+    ],
+)
+def test_usage_errors(project, arguments):
+    assert "Traceback" not in project.command(*arguments).expect(4).output
