@@ -65,22 +65,24 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         parser.addini(ini_key(name), f"default for {flag(name)}")
 
 
-def _is_mentioned(config: pytest.Config, arguments: list[str]) -> bool:
-    if SUPERVISOR_VARIABLE in os.environ or any(argument.startswith("--isolate") for argument in arguments):
+def _is_mentioned(config: pytest.Config, parsed: object) -> bool:
+    if SUPERVISOR_VARIABLE in os.environ or any(
+        getattr(parsed, ini_key(name)) is not None for name in OPTIONS
+    ):
         return True
     try:
         return any(os.environ.get(variable(name)) or config.getini(ini_key(name)) != "" for name in OPTIONS)
-    except TypeError:
+    except (TypeError, pytest.UsageError):
         return True  # a native TOML value, which we read ourselves
 
 
-# Of these two, pluggy calls the one whose name sorts last first. Both precede capture, pytest-cov and conftests.
+# Both precede capture, pytest-cov and conftests. pluggy calls this one first, as its name sorts last.
 @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_load_initial_conftests")
 def pytest_load_initial_conftests_outer(
     early_config: pytest.Config, args: list[str]
 ) -> Generator[None, object, object]:
     early_config.stash[_inherited] = dict(os.environ)
-    if _is_mentioned(early_config, args):
+    if _is_mentioned(early_config, early_config.known_args_namespace):
         early_config.stash[_is_set_up] = True
         status = _startup().before_conftests(early_config, args, early_config.stash[_inherited])
         if status is not None:
@@ -130,10 +132,10 @@ class _WorkersMarkers:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line(
         "markers",
-        "isolated(mem=, timeout=, cpu=, pids=, env=, network=, scope=): run in a sandboxed child, with these limits",
+        "isolated(mem=, timeout=, cpu=, pids=, env=, network=, scope=): run in a sandboxed child",
     )
     # Loaded by a conftest's pytest_plugins, we were too late for the hooks above.
-    if _inherited not in config.stash and _is_mentioned(config, [*config.invocation_params.args]):
+    if _inherited not in config.stash and _is_mentioned(config, config.option):
         _set_up_late(config)
 
 

@@ -114,7 +114,7 @@ class Project:
     def load_installed_plugins(self):
         del self.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"], self.environment["PYTEST_PLUGINS"]
 
-    def start(self, *command, env=None, **keywords):
+    def start(self, *command, env=None, first=(), **keywords):
         defaults = {
             "stdin": subprocess.DEVNULL,
             "stdout": subprocess.PIPE,
@@ -122,7 +122,7 @@ class Project:
             "cwd": self.path,
         }
         return subprocess.Popen(
-            [*self.prefix, *map(str, command)],
+            [*first, *self.prefix, *map(str, command)],
             env=self.environment | (env or {}),
             start_new_session=True,
             text=True,

@@ -180,7 +180,8 @@ class TestFiles:
         ],
     )
     def test_protected_paths_hold_inside_a_writable_folder(self, walled, path, action):
-        walled.write(path, "[pytest]\n")
+        for name in (path, "rules/deep/guard.txt"):
+            walled.write(name, "[pytest]\n")
         assert_contained(
             walled,
             f"path = {path!r}; {action}",

@@ -135,7 +135,7 @@ def test_a_test_cannot_claim_a_higher_level(sandboxed):
         record_property("isolation.level", "strict")
         record_testsuite_property("isolation.level", "strict")
     """)
-    sandboxed.isolated("--isolate-cgroup=off").expect(0, passed=1)
+    sandboxed.isolated("--isolate-cgroup=off", "-Wignore").expect(0, passed=1)
     assert "strict" not in (sandboxed / "r.xml").read_text()
     assert sandboxed.report.levels() == {"test_it": "sandbox"}
 

@@ -201,15 +201,15 @@ def test_running_from_the_home_folder_shows_only_what_can_be_imported(walled):
 def test_installed_modules_get_byte_code_from_the_supervisor(walled):
     packages = walled.base / "site-packages"
     packages.mkdir()
-    for name in ("at_import", "in_test", "rewritten", "unused"):
+    for name in ("at_import", "lazily", "rewritten", "unused"):
         (packages / f"{name}.py").write_text("assert True")
     walled.conftest("pytest.register_assert_rewrite('rewritten')")
-    walled.tests("import at_import, rewritten\ndef test_it(): import in_test")
+    walled.tests("import at_import, rewritten\ndef test_it(): import lazily")
     walled.isolated(env={"PYTHONPATH": str(packages)}).expect(0, passed=1)
     tag = sys.implementation.cache_tag
     expected = {
         f"at_import.{tag}.pyc",
-        f"in_test.{tag}.pyc",
+        f"lazily.{tag}.pyc",
         f"rewritten.{tag}-pytest-{pytest.__version__}.pyc",
     }
     assert set(os.listdir(packages / "__pycache__")) == expected

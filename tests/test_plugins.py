@@ -59,7 +59,7 @@ class TestXdist:
         @pytest.mark.parametrize("n", range(6))
         def test_it(n):
             assert "MADE_UP" not in os.environ
-            print(open("/proc/self/cgroup").read())
+            subprocess.run(["cat", "/proc/self/cgroup"])
         def test_dies(): os.abort()
         @pytest.mark.isolated(mem="64M")
         def test_hog(): b"x" * (200 << 20)

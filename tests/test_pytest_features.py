@@ -8,15 +8,11 @@ import pytest
 
 def same_as_plain(project, *flags):
     def comparable(run):
-        lines = (
-            line
-            for line in run.output.splitlines()
-            if not line.startswith(("isolation:", "  ", "cachedir")) or line.startswith("    ")
-        )
-        return run.status, re.sub(
-            r"0x[0-9a-f]+|=* in [\d.]+s =*|^=+ (?=\d)", "", "\n".join(lines), flags=re.M
-        )
+        """Without our own lines, addresses, times, padding, and the letters of subtests."""
+        text = re.sub(r"^isolation: .*\n(  .*\n)*", "", run.output, flags=re.M)
+        return run.status, re.sub(r"0x[0-9a-f]+| in [\d.]+s|=+|u(?=[.F])| +(?=\[)", "", text).splitlines()
 
+    project.environment["PYTHONUNBUFFERED"] = "1"
     plain = project.pytest(*flags)
     assert comparable(project.pytest("--isolate", *flags)) == comparable(plain)
     return plain

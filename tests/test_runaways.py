@@ -4,6 +4,7 @@ import signal
 
 import pytest
 from harness import finish, run_cgroups, wait_for
+from soak import soak
 
 RUNAWAYS = {
     "timeout": "time.sleep(60)",
@@ -204,3 +205,13 @@ class TestFloods:
         def test_next(): pass
         """)
         strict.command("run", "--", "pytest").expect(1, failed=3, passed=1)
+
+
+def test_a_conftest_that_fails_to_import_leaves_a_report_too(project):
+    project.conftest("import no_such_module")
+    project.isolated().expect(4, "ImportError while loading conftest")
+    assert "no_such_module" in project.report.cases["conftest.py"].text
+
+
+def test_a_short_soak_leaves_nothing(strict):
+    assert soak(12) == []

@@ -6,6 +6,7 @@ import pty
 import select
 import signal
 import sys
+import time
 
 import psutil
 import pytest
@@ -17,9 +18,8 @@ TAKE_TERMINAL = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTT
 class Terminal:
     def __init__(self, project, *command):
         self._master, slave = pty.openpty()
-        self.process = project.start(
-            sys.executable, "-c", TAKE_TERMINAL, *command, stdin=slave, stdout=slave, stderr=slave
-        )
+        first = [sys.executable, "-c", TAKE_TERMINAL]
+        self.process = project.start(*command, first=first, stdin=slave, stdout=slave, stderr=slave)
         os.close(slave)
         self.screen = ""
         self._seen = 0
@@ -136,7 +136,9 @@ def test_a_third_interrupt_ends_a_session_that_ignores_them(project):
     )
     process = project.start_pytest("--isolate", "--isolate-write=out")
     wait_for((project / "out/ready").exists)
-    wait_for(lambda: process.send_signal(signal.SIGINT) or process.poll() is not None)
+    for _ in range(3):
+        time.sleep(0.3)  # signals that are pending together count as one
+        process.send_signal(signal.SIGINT)
     finish(process).expect(2, "the supervisor got SIGINT")
 
 

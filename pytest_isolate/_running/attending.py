@@ -74,6 +74,7 @@ class Attendance:
             is_done = self.last_words is not None and self.last_words[0] == "done"
             if is_done and not closing and not self._transcript.is_complete():
                 self.verdict = Verdict(Ending.EXIT, "ended without reporting a result.")
+                self._is_excusable = False
         except Garbage as garbage:
             is_overdue, self.last_words, self._is_excusable = False, None, False
             self.verdict = Verdict(
@@ -245,8 +246,8 @@ class Attendance:
         ):
             return Verdict(
                 Ending.TIMEOUT,
-                f"used up the CPU time of {limits.cpu_cores:g} cores over its timeout, which is all that an rlimit "
-                "can cap.\nRaise it with @pytest.mark.isolated(cpu=...) or --isolate-cpu.",
+                f"used up the CPU time of {limits.cpu_cores:g} cores over its timeout; an rlimit can "
+                "cap only that.\nRaise it with @pytest.mark.isolated(cpu=...) or --isolate-cpu.",
             )
         verdict = by_symptom(dict(output).get("stderr", "")[-2000:], limits, self._process.surroundings)
         return endings.by_status(status) if verdict is COMPLETED else verdict

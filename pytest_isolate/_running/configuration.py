@@ -61,6 +61,8 @@ def from_caller(config: pytest.Config) -> list[Setting]:
 
 def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
     """In `--isolate tests/`, argparse has taken the path for the mode."""
+    if "--isolate" in (expanded := _expanded(arguments)):
+        arguments[:] = expanded
     for position, following in enumerate(arguments[1:]):
         if arguments[position] != "--isolate" or following.startswith("-") or options.names_mode(following):
             continue
@@ -100,7 +102,7 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
         found.append(Output(report, Kind.JUNIT))
     if known.basetemp:
         found.append(outputs.output(str(known.basetemp), Kind.BASETEMP))
-    for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.REPORT, "")):
+    for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.FILE, "")):
         if value := internals.raw_ini(config, key):
             found.append(outputs.output(str(value), kind, base))
     if internals.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:

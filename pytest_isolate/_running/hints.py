@@ -2,6 +2,7 @@
 
 import os
 import re
+import tempfile
 
 import pytest
 
@@ -95,7 +96,7 @@ def _path_hint(error: str, path: str, surroundings: Surroundings, mechanism: str
             f"allow this with --isolate-write={path} or --isolate-read={path}"
         )
     private = (*surroundings.homes, "/run", "/tmp", "/var/tmp", "/dev")
-    is_ours = paths.is_within(path, os.getcwd()) or "/pytest-of-" in path
+    is_ours = paths.is_within(path, os.getcwd()) or path.startswith(f"{tempfile.gettempdir()}/pytest-of-")
     if error == "No such file or directory" and paths.is_within_any(path, private) and not is_ours:
         return f"tests get an empty home and temp folder; if the host has {path}, pass --isolate-read={path}"
     return None

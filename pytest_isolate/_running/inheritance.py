@@ -21,7 +21,7 @@ class Inheritance:
             self._loop_policy._local = self._loops
 
     def vary_dice(self, earlier_users: int) -> None:
-        """The first test to draw gets the session's own sequence. Each later one gets another, derived from it."""
+        """The first test to draw gets the session's sequence. Each later one gets its own variation."""
         if earlier_users:
             random.seed(random.getrandbits(128) + earlier_users)
             self._random_state = random.getstate()

@@ -21,7 +21,7 @@ HookExec = Callable[[str, Sequence[Impl], Any, bool], Any]
 _NEEDED = {
     "_pytest.config": "_prepareconfig PytestPluginManager._importconftest Config._ensure_unconfigure",
     "_pytest.runner": "SetupState.setup SetupState.teardown_exact",
-    "_pytest.fixtures": "FixtureDef.cache_key FixtureManager.getfixturedefs FixtureRequest._get_active_fixturedef",
+    "_pytest.fixtures": "FixtureDef.cache_key FixtureManager.getfixturedefs get_scope_package",
     "_pytest.python": "Function._initrequest",
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks xfailed_key",
     "_pytest.junitxml": "xml_key LogXML.node_reporter",

@@ -64,9 +64,20 @@ def ide_notice() -> str | None:
     return ide_problem()
 
 
+def _rerunfailures(config: pytest.Config) -> Any:
+    plugin = sys.modules.get("pytest_rerunfailures")
+    return plugin if plugin and config.pluginmanager.is_registered(plugin) else None
+
+
+def do_without_loopback(config: pytest.Config) -> None:
+    """Beside xdist, pytest-rerunfailures opens a server to track lost workers, of which we have none."""
+    if plugin := _rerunfailures(config):
+        plugin.HAS_PYTEST_HANDLECRASHITEM = False
+
+
 def reruns_allowed(item: pytest.Item) -> int:
     """How often pytest-rerunfailures would retry a crash, had it lived to see one."""
-    plugin: Any = item.config.pluginmanager.get_plugin("rerunfailures")
+    plugin = _rerunfailures(item.config)
     marker = item.get_closest_marker("flaky")
     if plugin is None or item.config.getoption("only_rerun", None):
         return 0

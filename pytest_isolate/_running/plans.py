@@ -115,7 +115,7 @@ class Planner:
         return self._members.get(node, [])
 
     def child_owns(self, plan: Plan, item: pytest.Item, node: Node) -> bool:
-        """Whether the child builds what is scoped to `node`. If another process needs it too, the session does."""
+        """Whether the child builds what is scoped to `node`: only if no other process needs it."""
         if node is item:
             return True
         if plan.node is item or plan.node not in node.listchain():
@@ -153,5 +153,6 @@ def vet_against_session(
             is_glob or environment.is_allowed(entry, policy.env)
         ):
             raise BadValue(
-                f"this test asks for the variable {entry}, which the session lacks; pass --isolate-env={entry}"
+                f"this test asks for the variable {entry}, which the session lacks; "
+                f"pass --isolate-env={entry}"
             )

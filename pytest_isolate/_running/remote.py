@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shlex
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
@@ -58,8 +59,9 @@ class RemoteWorkers:
             text = os.path.relpath(os.path.join(setting.base, text.strip()), self._config.rootpath)
         return f"{flag(setting.name)}={text}"
 
-    @pytest.hookimpl(tryfirst=True, optionalhook=True)
-    def pytest_xdist_setupnodes(self, specs: list[Any]) -> None:
+    @pytest.hookimpl(wrapper=True, optionalhook=True)
+    def pytest_xdist_setupnodes(self, specs: list[Any]) -> Generator[None, object, object]:
+        result = yield
         manager = self._config.pluginmanager.get_plugin("dsession").nodemanager  # type: ignore[union-attr]
         # A worker that has this plugin has pytest, and may have nowhere to put a copy of ours.
         pytests_own = os.path.realpath(os.path.dirname(os.path.dirname(pytest.__file__)))
@@ -88,6 +90,7 @@ class RemoteWorkers:
             spec.python, spec.chdir = f"{python} {shlex.join(wrapper)}", spec.chdir and host.folder
         # The folders that the user named were copied by the check, from outside the walls.
         manager.rsync_roots = lambda gateway: None
+        return result
 
     def _check(self, manager: Any, spec: Any) -> _Host:
         probe = copy.copy(spec)

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 
 import pytest
 
@@ -19,14 +19,27 @@ class Results:
     def __init__(self, config: pytest.Config, link: Link) -> None:
         self._config, self._link = config, link
         self._worst: dict[str, tuple[str, str]] = {}
+        self._noted_early: str | None = None
         self._seconds: dict[str, float] = {}
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if report.failed:
-            self._note(junit.Case(report.nodeid, "error", str(report.longrepr)[-_JOURNAL_TEXT_CHARACTERS:]))
+            self.note_error(report.nodeid, str(report.longrepr))
+
+    def note_error(self, name: str, text: str) -> None:
+        self._note(junit.Case(name, "error", text[-_JOURNAL_TEXT_CHARACTERS:]))
+
+    def note_early(self, reports: Iterable[pytest.TestReport]) -> None:
+        """The next test starts before these are logged, and might end the session."""
+        for report in reports:
+            self.pytest_runtest_logreport(report)
+            self._noted_early = report.nodeid if report.when == "teardown" else None
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         nodeid = report.nodeid
+        if nodeid == self._noted_early:
+            self._noted_early = None if report.when == "teardown" else nodeid
+            return
         self._seconds[nodeid] = self._seconds.get(nodeid, 0.0) + report.duration
         if report.outcome in ("failed", "skipped") and self._worst.get(nodeid, ("skipped",))[0] == "skipped":
             outcome = "skipped" if report.skipped else "failure" if report.when == "call" else "error"
@@ -72,7 +85,7 @@ class Results:
         return (yield)
 
     def _leave_a_copy(self, destination: str) -> None:
-        """For hooks and scripts inside the sandbox that read the report. The supervisor writes the real one."""
+        """For hooks and scripts inside that read the report. The supervisor writes the real one."""
         with contextlib.suppress(OSError):
             if os.path.realpath(destination) != destination or destination.startswith("/dev/"):
                 return

@@ -114,7 +114,7 @@ class Runner:
             transcript.stamp(result)
             notes = self._watcher.notes(attendance.achieved, self._discarded)
             if forks_ahead and nextitem and not transcript.has_failed:
-                self._start_next_early(item, nextitem, protocol)
+                self._start_next_early(transcript, nextitem, protocol)
         if transcript.has_failed:
             self._children.drop_spare()
         transcript.log_up_to_teardown()
@@ -181,9 +181,12 @@ class Runner:
         needs_set_up = bool(requested) or wide.needs_set_up(plan, item)
         if (shared := children.shared) and plan.node is not item:
             is_fresh = not needs_set_up and shared.teardowns == wide.teardowns
-            if is_fresh and plan.can_share_with(shared.assignment.plan):
+            is_its_test = plan.can_share_with(shared.assignment.plan)
+            if is_fresh and is_its_test:
                 return shared, None
-            self._retire_shared(transcript)
+            # One test with limits of its own can run beside it, but there is only one shared child at a time.
+            if is_its_test or self._planner.sharing_after(plan, item, most=1):
+                self._retire_shared(transcript)
         if needs_set_up:
             done = self._in_session(item, protocol, lambda: wide.set_up(plan, item, requested, head is None))
             head = done._replace(hooks=head.hooks) if head else done
@@ -285,14 +288,15 @@ class Runner:
             with contextlib.suppress(OSError, Unavailable):
                 self._children.spare = self._children.hire(nextitem, plan, protocol, live=False, ahead=True)
 
-    def _start_next_early(self, item: pytest.Item, nextitem: pytest.Item, protocol: list[Impl]) -> None:
+    def _start_next_early(self, transcript: Transcript, nextitem: pytest.Item, protocol: list[Impl]) -> None:
         """This test has passed and its child is gone, so the next can run while its reports are logged."""
-        spare, session = self._children.spare, item.session
+        item, spare, session = transcript.item, self._children.spare, transcript.item.session
         # An xdist worker does not know yet which test follows the next.
         if spare is None or hasattr(self._config, "workerinput") or session.shouldstop or session.shouldfail:
             return
         if not spare.process.has_ended() and self._planner.after(item) is nextitem:
             self._children.spare = None
+            self._watcher.before_logging(transcript.phases.values())
             following = self._planner.after(nextitem)
             self._order(spare, nextitem, following, spare.assignment.plan)
             if following:

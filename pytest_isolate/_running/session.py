@@ -17,7 +17,6 @@ from pytest_isolate._policy.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._policy.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._policy.options import Policy, Setting
 from pytest_isolate._running import configuration, internals, measuring, neighbours, plans, spawning
-from pytest_isolate._running.results import Results
 from pytest_isolate._running.runner import Runner
 from pytest_isolate._running.summary import Summary
 from pytest_isolate._running.watched import Watched
@@ -44,19 +43,16 @@ class Session:
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
         runner = Runner(config, policy, self._planner, spawning.Forker(link, foreign), self._watched)
-        for plugin in (
-            self,
-            self._watched,
-            self._summary,
-            runner,
-            *([Results(config, link)] if link.keeps_report else []),
-        ):
+        for plugin in (self, self._watched, self._summary, runner):
             config.pluginmanager.register(plugin)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
-        if "isolate_sends_record" in getattr(config, "workerinput", ()):
+        is_remote = "isolate_sends_record" in getattr(config, "workerinput", ())
+        if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
+        if is_remote or self._link.surroundings.achieved.mechanisms["network"].name == "seccomp":
+            neighbours.do_without_loopback(config)
         given = config.option.basetemp and os.path.realpath(config.option.basetemp)
         config.option.basetemp = self._link.surroundings.redirects.get(given, config.option.basetemp)
         return (yield)
@@ -108,7 +104,7 @@ class Session:
 
 
 class ForkedSession(Session):
-    """The caller of pytest.main() gets its one return in the supervisor, so this process must never return."""
+    """A caller of pytest.main() gets its one return in the supervisor, so this must never return."""
 
     def __init__(self, config: pytest.Config, policy: Policy, link: Link) -> None:
         atexit._clear()

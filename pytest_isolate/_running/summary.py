@@ -104,7 +104,8 @@ class Summary:
             )
         line = f"isolation: {display.counted(self.isolated, 'test')} at level {level}"
         if self._policy.mode is None:
-            line = f"isolation: {display.counted(self.isolated, 'marked test')} at {display.header(self.achieved)}"
+            marked = display.counted(self.isolated, "marked test")
+            line = f"isolation: {marked} at {display.header(self.achieved)}"
             line += f"; {self.unisolated} unmarked at none" if self.unisolated else ""
         notices = [f"  {notice}" for notice in self.notices if self._policy.mode is None]
         return [line, *notices, *display.shortfalls(self.achieved)]

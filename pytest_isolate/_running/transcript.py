@@ -115,7 +115,7 @@ class Transcript:
         self.phases[report.when] = report
 
     def fail(self, verdict: Verdict, trace: str, output: list[tuple[str, str]], is_excusable: bool) -> None:
-        """Record an ending as a failure of the call, whichever phase it came in, unless that is logged already."""
+        """Record an ending in any phase as a failure of the call, unless that is logged already."""
         excuse = self.excuse if "setup" in self.phases else internals.expected_failure(self.item)
         when = next((phase for phase in ("setup", "call") if phase not in self.phases), "teardown")
         if "setup" not in self.phases:

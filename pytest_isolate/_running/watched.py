@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 import pytest
@@ -12,6 +12,7 @@ from pytest_isolate._policy.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._running import internals, uncompiled
 from pytest_isolate._running.own_tests import OwnTests
 from pytest_isolate._running.plans import Plan
+from pytest_isolate._running.results import Results
 from pytest_isolate._supervising import supervisor
 from pytest_isolate._supervising.link import Activity, Link
 
@@ -32,6 +33,8 @@ class Unwatched:
     def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
 
     def on_test_end(self) -> None: ...
+
+    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None: ...
 
     def on_session_work(self, item: pytest.Item) -> None: ...
 
@@ -74,8 +77,11 @@ class Watched(Unwatched):
         self._unmet: dict[bool, Requirement | None] = {}
         self._sources: dict[str, bool] = {}
         self._own_tests = OwnTests(config, policy, link)
+        self._results = Results(config, link) if link.keeps_report else None
+        if self._results:
+            config.pluginmanager.register(self._results)
         self._sends_record = self._is_distributed = False
-        internals.around_conftest_imports(config, self._importing)
+        internals.around_conftest_imports(config, self._importing_conftest)
         link.announce(self._between)
 
     def _relative(self, path: Path) -> str:
@@ -86,6 +92,20 @@ class Watched(Unwatched):
     def _importing(self, path: Path) -> contextlib.AbstractContextManager[None]:
         name = self._relative(path)
         return self._link.doing(Activity(name, f"importing {name}", self._seconds))
+
+    @contextlib.contextmanager
+    def _importing_conftest(self, path: Path) -> Iterator[None]:
+        """pytest writes no report at all if one of the first conftests fails."""
+        __tracebackhide__ = True
+        with self._importing(path):
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error.__cause__, MemoryError):
+                    self._link.tell("starved")
+                elif self._results:
+                    self._results.note_error(self._relative(path), str(error))
+                raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
@@ -143,6 +163,10 @@ class Watched(Unwatched):
         if self._is_distributed:
             # A worker or controller may wait any time for the others.
             self._announce(Activity("session", "waiting for xdist", None))
+
+    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None:
+        if self._results:
+            self._results.note_early(reports)
 
     def on_session_work(self, item: pytest.Item) -> None:
         self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", self._seconds))

@@ -12,6 +12,7 @@ from pytest_isolate._running.internals import Impl, Node
 from pytest_isolate._running.plans import Plan, Planner, scope_node
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
+_Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 
 
 class Head(NamedTuple):
@@ -61,20 +62,21 @@ class WideFixtures:
         node = internals.package_node(item, fixture) if scope == "package" else scope_node(item, scope)
         return None if self._planner.child_owns(plan, item, node) else node
 
-    def _unbuilt(
-        self, plan: Plan, item: pytest.Item
-    ) -> Iterator[tuple[Wanted, pytest.FixtureDef[Any], Node]]:
+    def _owned(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
+        """In the order in which pytest would ask for them."""
         for name in internals.fixture_names(item):
             definitions = internals.definitions(item, name) if name != "request" else ()
             for position in reversed(range(len(definitions))):
                 fixture = definitions[position]
                 if node := self.session_owns(plan, item, fixture):
-                    if not internals.is_built(fixture, internals.scope_and_parameter(item, fixture)[1]):
-                        yield (name, position), fixture, node
+                    yield (name, position), fixture, node
                     break
                 # A narrow fixture may extend a wide one of the same name.
                 if name not in fixture.argnames:
                     break
+
+    def _unbuilt(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
+        return (owned for owned in self._owned(plan, item) if not _is_ready_for(item, owned[1]))
 
     def _collectors(self, plan: Plan, item: pytest.Item) -> list[Node]:
         return [node for node in item.listchain()[:-1] if not self._planner.child_owns(plan, item, node)]
@@ -97,7 +99,8 @@ class WideFixtures:
             self._hook_variables |= {name: (before.get(name), os.environ.get(name)) for name in changed}
             with current_test(item, "setup"):
                 internals.set_up_collectors(self._collectors(plan, item)[-1])
-                for wanted, _, _ in self._unbuilt(plan, item):
+                # Those that are built count too: one may hold an error, or depend on a parameter that changes.
+                for wanted, _, _ in self._owned(plan, item):
                     internals.build_fixture(item, *wanted)
                 for wanted in requested:
                     # It is cached with its error, which the child meets where it asks for the fixture.
@@ -154,13 +157,13 @@ class WideFixtures:
         return phases.tear_down(item, finalise)
 
 
+def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
+    return internals.is_built(fixture, internals.scope_and_parameter(item, fixture)[1])
+
+
 def _switches(item: pytest.Item, built: set[pytest.FixtureDef[Any]]) -> bool:
     names = internals.fixture_names(item)
-    return any(
-        not internals.is_built(fixture, internals.scope_and_parameter(item, fixture)[1])
-        for fixture in built
-        if fixture.argname in names
-    )
+    return not all(_is_ready_for(item, fixture) for fixture in built if fixture.argname in names)
 
 
 def _does_set_up(node: Node) -> bool:
@@ -177,7 +180,7 @@ def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
 
 
 def _is_paired(impl: Impl) -> bool:
-    """An installed plugin that also has a teardown hook changes something for one test, and so for its child."""
+    """An installed plugin with a teardown hook too changes something for one test, so for its child."""
     return hasattr(impl.plugin, "pytest_runtest_teardown") and not impl.plugin_name.endswith("conftest.py")
 
 

@@ -68,8 +68,8 @@ class Files:
         self.direct: list[str] = []
         self._placeholders: list[str] = []
         self._streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
+        self.kept += tuple(_create_write_paths(policy))
         if policy.mode != "process":
-            self.kept += tuple(_create_write_paths(policy))
             copied = [
                 one.path for one in self.kept if one.kind is not Kind.JUNIT and one.path not in self._streams
             ]
@@ -156,7 +156,7 @@ class Files:
                     entry for entry in os.listdir(source) if entry == name or entry.startswith(f"{name}.")
                 ]
             for entry in names:
-                deletions = one.kind not in (Kind.REPORT, Kind.JUNIT)
+                deletions = one.kind in (Kind.CACHE, Kind.BASETEMP, Kind.COVERAGE)
                 afresh = one.kind is Kind.BASETEMP and store[0] != "layers"
                 self._exporter().copy(source, entry, one.path + entry.removeprefix(name), deletions, afresh)
 

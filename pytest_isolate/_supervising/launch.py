@@ -130,7 +130,7 @@ class Sandbox:
         if session := processes.fork():
             keeper.serve_as_init(session, control)
 
-        # Without a session of its own, killpg(0) would reach the caller, and the terminal could be typed into.
+        # Otherwise killpg(0) would reach the caller, and the caller's terminal could be typed into.
         os.setsid()
         _exchange(control, "ready", mechanisms=chosen.enter())
         control.close()

@@ -37,6 +37,7 @@ class Member:
         self.is_connected = True
         self.has_finished = False
         self.report_path: str | None = None
+        self.starved_in: Activity | None = None
         self.policy: Policy | None = None
         self.activity = Activity("session", "starting", None)
         self.deadline = math.inf
@@ -85,6 +86,7 @@ class Desk:
             "discarded": self._discarded,
             "sources": self._sources,
             "refusing": self._refusing,
+            "starved": self._starved,
             "finished": self._finished,
         }
 
@@ -239,6 +241,10 @@ class Desk:
     def _refusing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         self.was_refused = True
         self.cpu_limited |= field(message, "cpu_limited", bool)
+
+    def _starved(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        """An rlimit has no counter for us to read."""
+        member.starved_in = member.activity
 
     def _finished(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         member.has_finished = True

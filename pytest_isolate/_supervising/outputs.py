@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 class Kind(Enum):
     JUNIT = auto()
+    FILE = auto()
     REPORT = auto()  # a file or a folder, only ever added to
     CACHE = auto()  # a folder that the run reads as well
     BASETEMP = auto()  # a folder that pytest empties first
@@ -32,10 +33,11 @@ class Output(NamedTuple):
 
 COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.md", "htmlcov")
 _JUNIT_FLAGS = ("--junitxml", "--junit-xml")
-_REPORT_FLAGS = """
-    --html --log-file --report-log --json-report-file --alluredir --benchmark-json --csv --md --ctrf
-    --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport --tap-outdir --durations-path
+_FILE_FLAGS = """
+    --html --log-file --report-log --json-report-file --benchmark-json --csv --md --ctrf
+    --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport --durations-path
 """
+_FOLDER_FLAGS = ("--alluredir", "--tap-outdir")
 _REPORT_WORDS = re.compile(
     r"--([a-z0-9]+[-_])*(report|output|results?)([-_](file|path|dir|json|xml|html|csv))?"
 )
@@ -68,7 +70,7 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
         if not equals:
             value = arguments[position + 1] if position + 1 < len(arguments) else ""
         if flag == "--debug":
-            yield output(value if value and not value.startswith("-") else "pytestdebug.log", Kind.REPORT)
+            yield output(value if value and not value.startswith("-") else "pytestdebug.log", Kind.FILE)
         elif flag == "--json-report":
             yield output(".report.json", Kind.REPORT)
         elif not value or value.startswith("-"):
@@ -83,12 +85,12 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
                 yield output(destination, Kind.REPORT)
         elif flag in ("-o", "--override-ini") and value.startswith("cache_dir="):
             yield output(value.removeprefix("cache_dir="), Kind.CACHE, project)
-        elif flag in _REPORT_FLAGS.split() or (
-            _REPORT_WORDS.fullmatch(flag) and _is_report_path(value, equals)
-        ):
-            yield output(value, Kind.REPORT)
+        elif flag in _FILE_FLAGS.split():
+            yield output(value, Kind.FILE)
             if flag == "--html":
-                yield output("assets/style.css", Kind.REPORT, os.path.dirname(value))
+                yield output("assets/style.css", Kind.FILE, os.path.dirname(value))
+        elif flag in _FOLDER_FLAGS or (_REPORT_WORDS.fullmatch(flag) and _is_report_path(value, equals)):
+            yield output(value, Kind.REPORT)
 
 
 def _is_report_path(value: str, equals: str) -> bool:

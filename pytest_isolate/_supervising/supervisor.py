@@ -10,7 +10,7 @@ from pytest_isolate._policy import display, errors
 from pytest_isolate._policy.display import say
 from pytest_isolate._policy.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._policy.options import Policy
-from pytest_isolate._policy.results import Ending, Limits
+from pytest_isolate._policy.results import Ending, Limits, Usage
 from pytest_isolate._sandbox import descriptors
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.resources import Resources
@@ -152,6 +152,10 @@ class Supervisor:
         sandbox, members = self._sandbox, [member for member in self._desk.members if member.pid]
         unfinished = [member for member in members if not member.is_worker and not member.has_finished]
         verdict = intervention.verdict if intervention else by_counters
+        for member in members:
+            if member.starved_in and verdict.ending is Ending.COMPLETED:
+                member.activity = member.starved_in
+                verdict = endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
         if verdict.ending is Ending.COMPLETED:
             is_session = not self._job.is_command or any(member.pid == sandbox.pid for member in unfinished)
             if unfinished or (sandbox.status is not None and os.WIFSIGNALED(sandbox.status)):

@@ -11,7 +11,7 @@ HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pytest-isolate-guests"
 TOOLS = ("mmdebstrap", "mkfs.ext4", "qemu-system-x86_64")
-PACKAGES = "linux-image-amd64,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,login,sudo,python3"
+PACKAGES = "linux-image-amd64,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,login,passwd,mount,sudo,python3"
 UNIT = """\
 [Unit]
 After=multi-user.target

@@ -11,7 +11,7 @@ import traceback
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
-PYTEST = "python3 -m pytest -p no:cacheprovider --junitxml=r.xml"
+PYTEST = "python3 -m pytest -p no:cacheprovider --tb=line --junitxml=r.xml"
 STRICT = f"{PYTEST} --isolate=strict"
 SUITE = """
 import glob, os, subprocess, sys
@@ -60,7 +60,7 @@ def observe(user, start, script=STRICT):
     state = f"echo {own} $(cat {own}/cgroup.subtree_control)"
     whole = f"cd {folder}; {state} > before; {script}; status=$?; {state} > after; exit $status"
     (folder / "script").write_text(whole)
-    done = shell(f"{start} {shlex.quote(f'sh {folder}/script')}")
+    done = shell(f"{start} {shlex.quote(f'exec sh {folder}/script')}")
     time.sleep(2)  # systemd removes an empty scope in its own time
     files = {
         path.name: path.read_text() for path in folder.iterdir() if path.is_file() and path.suffix != ".py"
@@ -68,7 +68,7 @@ def observe(user, start, script=STRICT):
     left = [*CGROUPS.rglob("pytest-isolate-*"), *Path("/tmp").glob("pytest-isolate-*")]
     return {
         "status": done.returncode,
-        "output": done.stdout[-4000:],
+        "output": done.stdout,
         "files": files,
         "left": list(map(str, left)),
     }

@@ -51,7 +51,7 @@ class CgroupV1(Cgroup):
                     raise
 
     def admit(self, pid: int) -> list[int]:
-        # Moving another process takes a global lock that can stall for 15 ms. A thread moving itself does not.
+        # Moving a process takes a global lock that can stall for 15 ms. A thread that moves itself does not.
         return [os.open(f"{folder}/tasks", os.O_WRONLY) for folder in self._distinct_folders()]
 
     def usage(self) -> Usage:
