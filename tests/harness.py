@@ -16,9 +16,21 @@ import psutil
 MIB = 2**20
 COMMAND = str(Path(sys.executable).with_name("pytest-isolate"))
 # No namespaces and no cgroups, as in a default Docker container.
-LOCKED_DOWN = (
-    "bwrap --dev-bind / / --ro-bind /sys /sys --unshare-user --disable-userns --uid 1000 --gid 1000".split()
-)
+LOCKED_DOWN = [
+    "bwrap",
+    "--dev-bind",
+    "/",
+    "/",
+    "--ro-bind",
+    "/sys",
+    "/sys",
+    "--unshare-user",
+    "--disable-userns",
+    "--uid",
+    "1000",
+    "--gid",
+    "1000",
+]
 PATIENCE_SECONDS = 120
 
 

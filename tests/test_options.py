@@ -5,19 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_isolate._policy import options, parsing
-from pytest_isolate._policy.catalogue import OPTIONS, flag, ini_key, variable
+from pytest_isolate._policy.catalogue import OPTIONS, flag, variable
 from pytest_isolate._policy.errors import BadValue
 
 SHOW_LIMITS = "def pytest_isolate_limits(limits): print('\\n', limits)"
 EXAMPLES = {
-    **{
-        "mode": "strict",
-        "require": "network",
-        "scope": "class",
-        "network": "host",
-        "cgroup": "off",
-        "junit": "suite",
-    },
+    "mode": "strict",
+    "require": "network",
+    "scope": "class",
+    "network": "host",
+    "cgroup": "off",
+    "junit": "suite",
     **dict.fromkeys(("mem", "session-mem"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),
     **dict.fromkeys(("env", "write", "protect", "hide", "read"), "thing"),

@@ -41,7 +41,7 @@ def _level_of(element: Element) -> Level | None:
 def _suites(element: Element, outer: _Suite | None = None) -> Iterator[_Suite]:
     """A merge may nest suites, and then the inner ones share the record of the outer."""
     cases, level = element.findall("testcase"), _level_of(element)
-    suite = outer._replace(cases=cases) if outer else None
+    suite = outer._replace(cases=cases) if outer and cases else None
     if level is not None:
         suite = _Suite(level, dict(junit.properties(element)), cases)
     if suite:
@@ -51,8 +51,8 @@ def _suites(element: Element, outer: _Suite | None = None) -> Iterator[_Suite]:
             f"it has tests without an {junit.LEVEL}; write it with pytest --isolate --junitxml=..."
         )
     for inner in element:
-        if inner.tag != "testcase":
-            yield from _suites(inner, suite)
+        if inner.tag in ("testsuite", "testsuites"):
+            yield from _suites(inner, suite or outer)
 
 
 def _why(suite: _Suite, level: Level, required: Requirement) -> str | None:
