@@ -85,10 +85,8 @@ def report(name: str, workload: Workload, times: dict[str, list[float]]) -> None
             rounds = zip(own, plain, times[FORKED], strict=True)
             against_forked = spread([(mine - base) / (forked - base) for mine, base, forked in rounds])
         seconds = statistics.median(own)
-        print(
-            f"  {way:<22} {seconds:>8.3f} {1000 * seconds / workload.tests:>10.2f}  {against_plain:<22} {against_forked}",
-            flush=True,
-        )
+        absolute = f"{seconds:>8.3f} {1000 * seconds / workload.tests:>10.2f}"
+        print(f"  {way:<22} {absolute}  {against_plain:<22} {against_forked}", flush=True)
 
 
 def main() -> None:

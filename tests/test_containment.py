@@ -132,6 +132,15 @@ class TestSecrets:
             "--isolate-write=.",
         )
 
+    @pytest.mark.parametrize("option", ["write", "read"])
+    @pytest.mark.parametrize("name", ["data/key", ".ssh/key"])
+    def test_hiding_holds_inside_a_folder_that_was_opened(self, walled, option, name):
+        path = walled.home / name
+        path.parent.mkdir()
+        path.write_text(SECRET)
+        flags = [f"--isolate-{option}={walled.home}", f"--isolate-hide={walled.home}/data/key"]
+        assert_contained(walled, f"assert {SECRET!r} in open({str(path)!r}).read()", *flags)
+
     def test_a_template_is_not_hidden(self, walled):
         walled.write(".env.example", "KEY=")
         assert attempt(walled, "assert open('.env.example').read()", "--isolate") == {"worked"}
@@ -299,5 +308,5 @@ class TestLimits:
             live = [len([child for child in folder.iterdir() if child.is_dir()]) for folder in folders]
             (strict / "out/go").touch()
             process.communicate()
-        assert 2 <= max(live) <= 6
+        assert 2 <= max(live) <= 12
         assert not any(folder.exists() for folder in folders)

@@ -82,7 +82,7 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
         assert pytestconfig.hook.pytest_report_teststatus(report=report, config=pytestconfig)
 
 
-FIELDS = "pid is_worker report_path ticket limits nodeid activity finished paths rewritten cpu_limited scope junit require"
+FIELDS = "pid is_worker report ticket limits nodeid activity finished paths rewritten cpu_limited scope junit require"
 requests = st.builds(
     lambda name, fields: json.dumps({**fields, "is": name}).encode(),
     st.sampled_from(
@@ -97,7 +97,7 @@ def test_no_message_stops_the_supervisor_from_serving(packets):
     sandbox = SimpleNamespace(
         blueprint=SimpleNamespace(policy=options.resolve([])),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
-        files=SimpleNamespace(discarded=list),
+        files=SimpleNamespace(discarded=list, kept=()),
         mechanisms=levels.nothing("none needed"),
     )
     ours, theirs = wire.Wire.pair()

@@ -318,3 +318,51 @@ class TestScopes:
         )
         assert strict.report.outcomes() == {"test_fine": "passed", "test_hog": "error"}
         assert (strict.report.suite["level"], strict.report.suite["ending"]) == ("strict", "memory")
+
+
+@pytest.mark.parametrize("flags", [["--isolate"], ["--isolate", "-s"], []])
+@pytest.mark.parametrize(
+    "patch",
+    [
+        "mock.patch('socket.socket', side_effect=RuntimeError)",
+        "mock.patch.multiple('time', monotonic=lambda: 0, time=lambda: 0)",
+        "mock.patch.multiple('os', read=None, pread=None, lseek=None, fork=None, waitpid=None, wait4=None, kill=None)",
+    ],
+)
+def test_a_wide_fixture_that_patches_the_standard_library(project, flags, patch):
+    project.tests(f"""
+    from unittest import mock
+    pytestmark = pytest.mark.isolated(timeout=1)
+    @pytest.fixture(scope="module", autouse=True)
+    def patched():
+        with {patch}: yield
+    def test_passes(): pass
+    def test_hangs(): time.sleep(20)
+    """)
+    project.pytest(*flags).expect(1, "timeout of 1s", passed=1, failed=1)
+
+
+def test_a_class_cleanup_that_a_test_adds_can_fail(project):
+    project.tests(
+        "import unittest\nclass TestIt(unittest.TestCase):\n    def test_it(self): self.addClassCleanup(self.fail, 'late')"
+    )
+    project.isolated().expect(1, "late", passed=1, error=1)
+
+
+def test_a_fixture_sees_its_own_test_fail(project):
+    project.tests("""
+    @pytest.fixture
+    def watchful(request):
+        before = request.session.testsfailed
+        yield
+        print("more failures:", request.session.testsfailed - before)
+    def test_it(watchful): assert False
+    """)
+    project.isolated().expect(1, "more failures: 1")
+
+
+def test_a_markers_timeout_covers_its_wide_fixture(project):
+    project.tests(
+        "@pytest.fixture(scope='module')\ndef slow(): time.sleep(2)\n@pytest.mark.isolated(timeout=30)\ndef test_it(slow): pass"
+    )
+    project.isolated("--isolate-timeout=1").expect(0, passed=1)

@@ -191,3 +191,15 @@ def test_ways_to_switch_it_on(strict, arguments):
 def test_a_bad_value_exits_4_and_says_where_it_came_from(project, arguments, variables, ini, words):
     project.write("pytest.ini", f"[pytest]\n{ini}")
     assert "Traceback" not in project.pytest(*arguments, env=variables).expect(4, words).output
+
+
+def test_the_end_of_addopts_does_not_swallow_a_path(project):
+    project.write("pytest.ini", "[pytest]\naddopts = --isolate")
+    project.tests("def test_it(): pass", "process/test_it.py")
+    project.tests("def test_other(): assert False", "test_other.py")
+    project.pytest("process").expect(0, "isolation: ", passed=1)
+
+
+def test_a_limit_without_the_flag_says_that_it_did_nothing(project):
+    project.tests("def test_it(): pass")
+    project.pytest("--isolate-mem=64M").expect(0, "--isolate-mem applies only to marked tests")

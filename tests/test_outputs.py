@@ -214,3 +214,24 @@ def test_installed_modules_get_byte_code_from_the_supervisor(walled):
     }
     assert set(os.listdir(packages / "__pycache__")) == expected
     assert list(walled.path.rglob("*.pyc")) == []
+
+
+@pytest.mark.parametrize("basetemp", ["project/out", "temp"])
+def test_a_base_temp_folder_that_is_a_mount_point(walled, basetemp):
+    walled.tests("def test_it(tmp_path): (tmp_path / 'kept').write_text('x')")
+    walled.isolated("--isolate-write=out", f"--basetemp={walled.base / basetemp}").expect(0, passed=1)
+    assert (walled.base / basetemp / "test_it0/kept").exists()
+
+
+def test_a_base_temp_folder_that_no_test_uses_is_left_alone(walled):
+    precious = walled.write("bt/precious", "")
+    walled.tests("def test_it(): pass")
+    walled.isolated("--basetemp=bt").expect(0, passed=1)
+    assert precious.exists()
+
+
+def test_root_reaches_a_project_beneath_another_users_closed_folder(sandboxed, as_root):
+    sandboxed.tests("def test_it(): pass")
+    os.chown(sandboxed.base, 12345, 12345)
+    sandboxed.base.chmod(0o750)
+    sandboxed.isolated(f"--isolate-read={sandboxed.base.parent}").expect(0, passed=1)

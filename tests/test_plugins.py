@@ -207,3 +207,18 @@ class TestNeighbours:
         project.tests("def test_it(): pass")
         project.isolated("-p", module).expect(4, "--isolate=off")
         project.isolated("-p", module, "--isolate=off").expect(0, passed=1)
+
+
+def test_a_rerun_tries_a_failed_wide_fixture_again_for_later_tests_too(project):
+    project.tests("""
+    @pytest.fixture(scope="module")
+    def unsteady(tmp_path_factory):
+        flag = tmp_path_factory.getbasetemp() / "tried"
+        was_tried = flag.exists()
+        flag.touch()
+        assert was_tried
+    @pytest.mark.flaky(reruns=1)
+    def test_first(unsteady): pass
+    def test_second(unsteady): pass
+    """)
+    project.isolated("-p", "pytest_rerunfailures").expect(0, passed=2, rerun=1)

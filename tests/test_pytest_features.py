@@ -250,3 +250,27 @@ def test_a_pytest_whose_internals_have_moved_is_refused_at_start_up(project):
         3, "lacks _pytest.skipping.evaluate_skip_marks", "--isolate=off"
     )
     assert "collected" not in run.output
+
+
+def test_unusual_reports_and_warnings_still_cross(project):
+    project.conftest("""
+    import collections
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(item):
+        report = yield
+        report.node, report.table = item, collections.OrderedDict(a=1)
+        return report
+    def pytest_runtest_logreport(report): assert report.table["a"] == 1
+    def pytest_warning_recorded(warning_message): assert warning_message.message.args == (str(warning_message.message),)
+    """)
+    project.tests("""
+    import warnings
+    class Worded(UserWarning):
+        def __init__(self, what): self.what = what
+        def __str__(self): return self.what
+    @pytest.mark.xfail(reason=None)
+    def test_no_reason(): assert False
+    def test_odd_property(request): request.node.user_properties.append("single")
+    def test_warns(): warnings.warn(Worded("in words"))
+    """)
+    project.pytest("--isolate").expect(0, "Worded: in words", xfailed=1, passed=2, warning=1)

@@ -164,3 +164,14 @@ def test_a_lost_connection_leaves_nothing_running(strict, workers):
 
 def test_a_socket_gateway_is_a_usage_error(project):
     project.isolated("-p", "xdist.plugin", "-d", "--tx=2*socket=127.0.0.1:1").expect(4, "--tx ssh=")
+
+
+def test_the_session_deadline_is_not_begun_anew_by_restarted_workers(strict, workers):
+    strict.tests(MANY.replace("pass", "time.sleep(60)"))
+    assert (
+        "replacing crashed worker"
+        not in strict.isolated(*workers(), "--isolate-session-timeout=8")
+        .expect(2, "--isolate-session-timeout=8s")
+        .output
+    )
+    assert strict.report.suite["ending"] == "timeout"

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import finish, wait_for
+from harness import Report, finish, wait_for
 
 SECRET = {"MADE_UP": "made-up-secret"}
 
@@ -162,3 +162,63 @@ def test_sigterm_gives_128_plus_its_number(project):
 )
 def test_usage_errors(project, arguments):
     assert "Traceback" not in project.command(*arguments).expect(4).output
+
+
+def test_the_trees_symlinks_lead_nowhere(walled):
+    victim = walled.home / "victim"
+    victim.mkdir()
+    (victim / "file").write_text("made-up-secret")
+    for name in (".hypothesis", ".pytest_cache", "src", "out"):
+        (walled / name).symlink_to(victim)
+    for name in ("coverage.xml", ".coverage", "r.xml"):
+        (walled / name).symlink_to(victim / "file")
+    walled.tests("def test_it(): pass")
+    script = "cat .hypothesis/file src/file ${COVERAGE_FILE:-.coverage}; echo x > .hypothesis/new; echo x > coverage.xml; rm .pytest_cache/file"
+    run = walled.command(
+        "run", "--", "sh", "-c", f"{script}; pytest --junitxml=r.xml test_it.py", env={"PYTHONPATH": "src"}
+    )
+    assert "made-up-secret" not in run.output
+    assert [path.read_text() for path in victim.iterdir()] == ["made-up-secret"]
+    assert walled.report.outcomes() == {"test_it": "passed"}
+    walled.command("run", "--isolate-write=out", "--", "true").expect(4, "out is a symlink in the tree")
+    walled.command("run", "--", "pytest", "--junitxml=out/r.xml").expect(4, "out is a symlink in the tree")
+    walled.run("sh", "-c", script).expect(0, "made-up-secret")
+
+
+def test_an_earlier_report_does_not_stand_for_a_run_that_wrote_none(project):
+    project.tests("def test_it(): pass")
+    project.command("run", "--", "pytest", "--junitxml=r.xml").expect(0)
+    project.write("leaves.py", "import sys; sys.exit(0)")
+    project.write("pytest.ini", "[pytest]\naddopts = -p leaves\npythonpath = .")
+    project.command("run", "--", "pytest", "--junitxml=r.xml").expect(2, "before it had reported")
+    assert list(project.report.outcomes().values()) == ["error"]
+
+
+@pytest.mark.parametrize(
+    ("script", "place"),
+    [
+        ("pytest --junitxml=~/r.xml", "home"),
+        ("pytest --junitxml=~/link/r.xml", "real"),
+        ("cd sub && pytest --junitxml=r.xml", "project/sub"),
+    ],
+)
+def test_the_report_is_kept_however_the_pytest_inside_reads_its_path(walled, script, place):
+    (walled.base / "real").mkdir()
+    (walled.home / "link").symlink_to(walled.base / "real")
+    walled.tests("def test_it(): pass", "sub/test_it.py")
+    walled.command("run", "--", "sh", "-c", script).expect(0)
+    assert Report(walled.base / place / "r.xml").outcomes() == {"test_it": "passed"}
+
+
+def test_closed_standard_input(project):
+    project.tests("def test_it(): pass")
+    project.run("sh", "-c", "pytest-isolate run -- sh -c 'pytest <&-' <&-").expect(0, passed=1)
+
+
+def test_a_caller_that_does_not_read_still_gets_its_report_by_the_deadline(project):
+    project.tests("def test_it(): print('x' * 10**6)")
+    with project.start(
+        "pytest-isolate", "run", "--isolate-session-timeout=3", "--", "pytest", "-s", "--junitxml=r.xml"
+    ) as process:
+        assert process.wait(60) == 124
+    assert project.report.suite["ending"] == "timeout"

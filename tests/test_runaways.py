@@ -199,7 +199,7 @@ class TestFloods:
         @pytest.mark.parametrize("garbage", [b"garbage", b"", b'{"is": "hello", "is_worker": true}'])
         def test_scribbles(garbage):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
-                connection.connect("/run/pytest-isolate/supervisor")
+                connection.connect("/dev/pytest-isolate/supervisor")
                 connection.send(garbage)
                 time.sleep(10)
         def test_next(): pass

@@ -88,7 +88,10 @@ def _dispatch(arguments: list[str]) -> int:
         raise BadValue(f"this release speaks worker protocol {WORKER_PROTOCOL}, not {given.worker_protocol}")
     if given.worker_folder:
         os.chdir(given.worker_folder)
-    here = os.getcwd()
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise BadValue("the working folder no longer exists") from None
     if given.isolate is not None:
         options.resolve([options.Setting("mode", given.isolate, "--isolate", here)])
     settings = [*options.from_variables(os.environ, here), *options.from_arguments(arguments, here)]

@@ -44,11 +44,13 @@ def execute(settings: list[Setting], program: list[str], is_worker: bool) -> int
     found = shutil.which(program[0])
     needs = Needs(
         here,
+        is_unread=True,
         programs=(os.path.abspath(found),) if found else (),
         config_files=tuple(f"{here}/{name}" for name in _CONFIG_FILES),
     )
     # A worker sends its coverage and results to the controller, which writes the reports.
-    named = [] if is_worker else outputs.from_command([*_added_options(), *program], here)
+    named = [] if is_worker else [*outputs.from_command([*_added_options(), *program], here)]
+    outputs.refuse_links_of_the_tree(named, (*policy.write, *policy.read), here)
     kept = outputs.distinct([*outputs.defaults(here, coverage=not is_worker), *named], here)
     supervisor = Supervisor(
         policy, Job(needs, kept, joinable=True, is_command=True, ends_with_input=is_worker)

@@ -2,10 +2,14 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 
 from pytest_isolate._policy.levels import GUARANTEES, Achieved, Requirement
+
+_READER_PATIENCE_SECONDS = 2
+_CHARACTERS_PER_WRITE = 1024  # what a writable pipe is sure to take
 
 
 def size(amount_bytes: int) -> str:
@@ -78,6 +82,12 @@ def discarded(paths: list[str], count: int, here: str, shown: int = 5) -> str:
 
 
 def say(text: str) -> None:
-    # A caller that has stopped listening still gets its report.
-    with contextlib.suppress(OSError):
-        print(f"pytest-isolate: {text}", file=sys.stderr, flush=True)
+    """Give up on a reader that has gone, or that waits for our exit before it reads."""
+    text = f"pytest-isolate: {text}\n"
+    with contextlib.suppress(OSError, AttributeError):
+        for start in range(0, len(text), _CHARACTERS_PER_WRITE):
+            with contextlib.suppress(OSError, ValueError):
+                if not select.select([], [sys.stderr], [], _READER_PATIENCE_SECONDS)[1]:
+                    return
+            sys.stderr.write(text[start : start + _CHARACTERS_PER_WRITE])
+            sys.stderr.flush()

@@ -127,7 +127,7 @@ def _path(setting: Setting) -> str:
 
 def names_mode(argument: str) -> bool:
     """Whether the word after a bare --isolate is its value, rather than a path to test."""
-    return argument.strip().lower() in parsing.MODES
+    return argument.strip().lower() in (*parsing.MODES, "true", "false", "yes", "no", "on")
 
 
 def from_arguments(arguments: Sequence[str], base: str, source: str = "") -> Iterator[Setting]:

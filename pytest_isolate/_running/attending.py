@@ -1,11 +1,8 @@
 """Attending one child through one test: its messages, its deadline, and how it ended."""
 
 import contextlib
-import os
 import re
-import select
 import signal
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +15,7 @@ from pytest_isolate._running.channel import Message
 from pytest_isolate._running.spawning import Process
 from pytest_isolate._running.transcript import Transcript, turn_into_failure
 from pytest_isolate._sandbox import processes
+from pytest_isolate._sandbox.unpatched import os, select, time
 from pytest_isolate._supervising import endings
 from pytest_isolate._supervising.endings import COMPLETED, Verdict
 from pytest_isolate._supervising.link import Surroundings

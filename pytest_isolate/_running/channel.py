@@ -1,10 +1,10 @@
 """The connection between a session and one child: length-prefixed JSON."""
 
-import _socket
 import json
 import struct
 from typing import Any
 
+from pytest_isolate._sandbox.unpatched import socket
 from pytest_isolate._supervising.wire import Garbage
 
 MAX_MESSAGE_BYTES = 512 * 2**20
@@ -13,10 +13,9 @@ _HEADER = struct.Struct("=4sI")
 _MAGIC = b"\xf1iso"
 _READ_BYTES = 64 * 1024
 
-# A test may patch json, socket or os. It cannot patch these, nor the methods of a type written in C.
+# Taken now, as a test may patch json.
 _encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().decode
-_socketpair = _socket.socketpair
 
 Message = list[Any]
 
@@ -57,7 +56,7 @@ class Decoder:
 
 
 class Channel:
-    def __init__(self, connection: _socket.socket) -> None:
+    def __init__(self, connection: socket.socket) -> None:
         connection.settimeout(None)
         self.socket = connection
         self.decoder = Decoder()
@@ -65,14 +64,14 @@ class Channel:
 
     @classmethod
     def pair(cls) -> tuple["Channel", "Channel"]:
-        first, second = _socketpair()
+        first, second = socket.socketpair()
         return cls(first), cls(second)
 
     def send(self, *message: Any) -> None:
         self.send_frames(frame(list(message)))
 
     def send_frames(self, frames: bytes) -> None:
-        self.socket.sendall(frames, getattr(_socket, "MSG_NOSIGNAL", 0))
+        self.socket.sendall(frames, getattr(socket, "MSG_NOSIGNAL", 0))
 
     def fill(self) -> bool:
         """Read once. Returns False when the other end has gone."""

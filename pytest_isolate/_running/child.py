@@ -2,9 +2,9 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import mmap
-import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
@@ -19,10 +19,9 @@ from pytest_isolate._running.internals import Impl
 from pytest_isolate._running.plans import Plan, Planner
 from pytest_isolate._running.wide import Head, Wanted, WideFixtures
 from pytest_isolate._sandbox import environment, processes, rlimits
+from pytest_isolate._sandbox.unpatched import os
 
 _SHORT_TEXT_CHARACTERS = 2**20
-# Tests may patch os.
-_getpid, _closerange = os.getpid, os.closerange
 
 
 class Assignment(NamedTuple):
@@ -52,13 +51,13 @@ class Child:
     ) -> None:
         self._assignment, self._planner, self._wide = assignment, planner, wide
         self._channel, self._reserve = connection, reserve
-        self._item = assignment.item
+        self._item, self._plan = assignment.item, assignment.plan
         self._config = self._item.config
         self._execute = internals.hook_executor(self._config)
         self._terminal = internals.terminal_writer(self._config)
         self._junit = internals.junit_writer(self._config)
         self._suite_properties_sent = len(self._junit.global_properties) if self._junit else 0
-        self._pid = _getpid()
+        self._pid = os.getpid()
         self._module_count = len(sys.modules)
         self._head = assignment.head
         self._may_restart = True
@@ -86,7 +85,7 @@ class Child:
         self._inherited_fixtures = list(self._wide.built)
         # These are the session's to run. We keep them, as a generator that is freed runs its `finally`.
         self._not_ours: list[object] = []
-        for finalizers in (*self._finalizer_lists(), self._class_cleanups()):
+        for finalizers in self._finalizer_lists():
             self._not_ours += finalizers
             finalizers.clear()
         hook = self._config.hook
@@ -118,6 +117,10 @@ class Child:
             self._item = item = self._planner.items[position]
             nextitem = None if next_position is None else self._planner.items[next_position]
             if is_first:
+                self._not_ours += self._class_cleanups()
+                self._class_cleanups().clear()
+                if self._plan.node is self._assignment.item:
+                    self._plan = self._plan._replace(node=item)  # a spare may get any test with its limits
                 self._assignment.inheritance.vary_dice(dice_users)
             else:
                 internals.tear_down_to(item.session, item)
@@ -155,8 +158,8 @@ class Child:
         self._queue(*last_words, self._news())
         # The next test may start before our exit is over, and must find our ports and locks free.
         ours = self._channel.socket.fileno()
-        _closerange(0, ours)
-        _closerange(ours + 1, processes.descriptor_limit())
+        os.closerange(0, ours)
+        os.closerange(ours + 1, processes.descriptor_limit())
         self._send()
         processes.exit_now(0)
 
@@ -175,7 +178,9 @@ class Child:
             for finalizer in internals.fixture_finalizers(fixture)
         ]
         if self._class_cleanups():
-            added.append(self._item.cls.doClassCleanups)  # type: ignore[attr-defined]
+            added += (
+                functools.partial(call, *given, **named) for call, given, named in self._class_cleanups()
+            )
         phases.run_all([*added, lambda: internals.tear_down_to(self._item.session, None)])
 
     def _give_up(self, error: BaseException) -> None:
@@ -212,7 +217,7 @@ class Child:
 
     def _leave_if_a_copy(self) -> None:
         """The test forked, and this is the copy that returned into pytest."""
-        if _getpid() != self._pid:
+        if os.getpid() != self._pid:
             processes.exit_now(0)
 
     def _flush_output(self) -> None:
@@ -264,11 +269,7 @@ class Child:
     def _on_fixture(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         __tracebackhide__ = True
         fixture, item = arguments["fixturedef"], self._item
-        if (
-            self._is_setting_up
-            and self._may_restart
-            and self._wide.session_owns(self._assignment.plan, item, fixture)
-        ):
+        if self._is_setting_up and self._may_restart and self._wide.session_owns(self._plan, item, fixture):
             definitions = internals.definitions(item, fixture.argname)
             if fixture in definitions:
                 wanted = fixture.argname, definitions.index(fixture)
@@ -284,6 +285,8 @@ class Child:
 
     def _on_report(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
         report, item = arguments["report"], self._item
+        # Fixtures compare this before and after, to learn whether their test has failed.
+        item.session.testsfailed += report.failed and not hasattr(report, "wasxfail")
         extras: dict[str, object] = {}
         if report.when == "setup" and (reason := internals.expected_failure(item)) is not None:
             extras["xfail"] = reason

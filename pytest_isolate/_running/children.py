@@ -1,7 +1,6 @@
-"""The children that a session has alive: the one at work, a shared one, and one forked ahead."""
+"""The children that a session has alive: the one at work, and a shared one between its tests."""
 
 import contextlib
-import select
 import signal
 import threading
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from pytest_isolate._running.plans import Plan, Planner
 from pytest_isolate._running.spawning import Process, Spawner
 from pytest_isolate._running.wide import Head, Wanted, WideFixtures
 from pytest_isolate._sandbox import processes
+from pytest_isolate._sandbox.unpatched import select
 
 _INTERRUPT_PATIENCE_SECONDS = 60
 
@@ -36,7 +36,6 @@ class Children:
         self.bystanders = {threading.current_thread()}
         self.working: Hired | None = None
         self.shared: Hired | None = None
-        self.spare: Hired | None = None
 
     def hire(
         self,
@@ -44,22 +43,33 @@ class Children:
         plan: Plan,
         protocol: Sequence[Impl],
         live: bool,
-        head: Head | None = None,
-        requested: Sequence[Wanted] = (),
-        ahead: bool = False,
+        head: Head | None,
+        requested: Sequence[Wanted],
     ) -> Hired:
-        if not ahead:
-            self.dice.refresh()
-            if writer := internals.terminal_writer(item.config):
-                writer.flush()
+        # pytest empties a base temp folder that the user named, so that one is made only once it is used.
+        if any(one.argname == "tmp_path_factory" for one in self._wide.built):
+            internals.base_temp(item.config)
+        self.dice.refresh()
+        if writer := internals.terminal_writer(item.config):
+            writer.flush()
         assignment = Assignment(
             item, plan, protocol, live, head, requested, Inheritance(self.dice, self.bystanders)
         )
-        spawn = self._spawner.spawn if ahead else self._spawner.spawn_patiently
-        process = spawn(
-            plan, item, lambda *given: Child(assignment, self._planner, self._wide, *given).serve()
+        return Hired(
+            self._spawner.spawn_patiently(plan, item, self._main(assignment)),
+            assignment,
+            self._wide.teardowns,
         )
-        return Hired(process, assignment, self._wide.teardowns)
+
+    def hire_ahead(self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int) -> list[Hired]:
+        assignment = Assignment(
+            item, plan, protocol, False, None, (), Inheritance(self.dice, self.bystanders)
+        )
+        forked = self._spawner.spawn(plan, item, self._main(assignment), count)
+        return [Hired(process, assignment, self._wide.teardowns) for process in forked]
+
+    def _main(self, assignment: Assignment) -> spawning.Main:
+        return lambda *given: Child(assignment, self._planner, self._wide, *given).serve()
 
     def order(self, hired: Hired, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool) -> None:
         plan, surroundings = self._planner.plan(item), hired.process.surroundings
@@ -73,19 +83,8 @@ class Children:
         with contextlib.suppress(OSError):
             hired.process.channel.send("run", *positions, is_last, self.dice.users, cpu_seconds)
 
-    def drop_spare(self) -> None:
-        spare, self.spare = self.spare, None
-        if spare:
-            spare.process.close()
-
-    def make_way(self) -> None:
-        """Before the session runs project code: a spare would be stale, and holds copies of its pipes."""
-        self.drop_spare()
-        self._spawner.settle()
-
     def dismiss_all(self) -> None:
         """The run is ending early. A child gets the interrupt that plain pytest's test would have got."""
-        self.drop_spare()
         remaining = {id(hired): hired.process for hired in (self.working, self.shared) if hired}
         self.working = self.shared = None
         try:

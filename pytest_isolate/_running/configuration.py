@@ -61,6 +61,11 @@ def from_caller(config: pytest.Config) -> list[Setting]:
 
 def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
     """In `--isolate tests/`, argparse has taken the path for the mode."""
+    # The end of addopts does not take the start of the command line as its value.
+    for end in (len(config.getini("addopts")), len(arguments) - len(config.invocation_params.args)):
+        if 0 < end < len(arguments) and arguments[end - 1] == "--isolate":
+            arguments[end - 1] = "--isolate=auto"
+            internals.parse_known_again(config, arguments)
     if "--isolate" in (expanded := _expanded(arguments)):
         arguments[:] = expanded
     for position, following in enumerate(arguments[1:]):
@@ -98,8 +103,7 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
     # Of several, only the last --junitxml and --basetemp count.
     named = outputs.from_arguments(_expanded(arguments), root)
     found += [one for one in named if one.kind not in (Kind.JUNIT, Kind.BASETEMP)]
-    if report := report_path(config):
-        found.append(Output(report, Kind.JUNIT))
+    found += filter(None, [report(config)])
     if known.basetemp:
         found.append(outputs.output(str(known.basetemp), Kind.BASETEMP))
     for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.FILE, "")):
@@ -112,9 +116,9 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
     return outputs.distinct(found, root)
 
 
-def report_path(config: pytest.Config) -> str | None:
+def report(config: pytest.Config) -> Output | None:
     given = getattr(config.known_args_namespace, "xmlpath", None)
-    return outputs.output(given, Kind.JUNIT).path if given else None
+    return outputs.junit(given, str(config.rootpath)) if given else None
 
 
 def _configured_coverage_outputs(config_file: str) -> list[Output]:

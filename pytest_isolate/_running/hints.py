@@ -1,6 +1,5 @@
 """One more line on a failure that isolation is likely to have caused."""
 
-import os
 import re
 import tempfile
 
@@ -9,6 +8,7 @@ import pytest
 from pytest_isolate._policy.display import printable
 from pytest_isolate._running import internals
 from pytest_isolate._sandbox import paths
+from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising.link import Surroundings
 
 _SEARCHED_CHARACTERS = 20_000
@@ -19,7 +19,7 @@ _UNREACHABLE = re.compile(
 )
 _REFUSED_PATH = re.compile(
     r"(Read-only file system|Permission denied|No such file or directory|Device or resource busy"
-    r"|Invalid cross-device link): (?:\w+\()?'([^'\n]{1,4096})'"
+    r"|Invalid cross-device link|Value too large for defined data type): (?:\w+\()?'([^'\n]{1,4096})'"
 )
 
 
@@ -88,6 +88,8 @@ def _path_hint(error: str, path: str, surroundings: Surroundings, mechanism: str
         )
     if error == "Invalid cross-device link":
         return f"the throwaway layer cannot rename {path}; use shutil.move, or --isolate-write on its parent"
+    if error.startswith("Value too large"):
+        return f"the layer cannot copy {path}, which has another group; chgrp it, or use --isolate-write"
     if error == "Read-only file system":
         return f"{path} is read-only for tests; allow writes with --isolate-write={path}"
     if mechanism == "landlock" and error == "Permission denied":

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import importlib
-import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -13,6 +12,8 @@ from typing import Any, NoReturn
 
 import pluggy
 import pytest
+
+from pytest_isolate._sandbox.unpatched import os
 
 Node = Any  # pytest exports no name for the common base of items and collectors
 Impl = pluggy.HookImpl
@@ -115,6 +116,15 @@ def is_xdist_worker() -> bool:
     return bool(frame and frame.f_back and frame.f_back.f_globals.get("__name__") == "__channelexec__")
 
 
+def is_whole_program() -> bool:
+    """Whether the process ends with this run, as it does for the `pytest` command."""
+    frame: Any = sys._getframe()
+    while frame and frame.f_code.co_name != "_prepareconfig":
+        frame = frame.f_back
+    caller = frame and frame.f_back and frame.f_back.f_back
+    return bool(caller and caller.f_code.co_name.endswith("console_main"))
+
+
 def around_conftest_imports(
     config: pytest.Config, context: Callable[[Path], contextlib.AbstractContextManager[object]]
 ) -> None:
@@ -160,9 +170,9 @@ def rewritten_cache(source: str) -> Path:
     return Path(rewrite.get_cache_dir(path), path.name[:-3] + rewrite.PYC_TAIL)
 
 
-def base_temp(config: pytest.Config) -> Path | None:
+def base_temp(config: pytest.Config, create: bool = True) -> Path | None:
     factory = getattr(config, "_tmp_path_factory", None)
-    return factory.getbasetemp() if factory else None
+    return factory and (factory.getbasetemp() if create else factory._basetemp)
 
 
 # Fixtures
@@ -187,6 +197,11 @@ def node_finalizers(session: pytest.Session) -> Iterator[list[Callable[[], objec
 
 def fixture_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
     return fixture._finalizers
+
+
+def forget_fixture(fixture: pytest.FixtureDef[Any]) -> None:
+    fixture.cached_result = None
+    fixture._finalizers.clear()
 
 
 def is_spent(finalizer: Callable[[], object]) -> bool:

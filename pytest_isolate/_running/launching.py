@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import io
 import sys
 import tempfile
@@ -39,8 +40,10 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
         rewrite=functools.partial(internals.cache_rewritten, config),
         take_coverage=measuring.load if measuring.current() else None,
     )
-    report_path = configuration.report_path(config)
+    report = configuration.report(config)
     supervisor = Supervisor(policy, job)
+    # A collection on either side of the fork would copy every page that the two share.
+    gc.freeze()
     try:
         connection = supervisor.start()
         if connection is None:
@@ -48,10 +51,12 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
     finally:
         if supervisor.is_outside:
             _empty_into_streams(stand_ins)
+            if not internals.is_whole_program():
+                gc.unfreeze()
     try:
         for name, file in stand_ins.items():
             setattr(sys, name, file)
-        session.ForkedSession(config, policy, Link(connection, is_worker=False, report_path=report_path))
+        session.ForkedSession(config, policy, Link(connection, is_worker=False, report=report))
     except BaseException:
         sys.excepthook(*sys.exc_info())
         processes.exit_now(EXIT_FAULT)
@@ -82,6 +87,7 @@ def _empty_into_streams(stand_ins: dict[str, IO[str]]) -> None:
 
 
 def join(config: pytest.Config, door: str) -> None:
+    descriptors.open_standard_streams()
     is_worker = internals.is_xdist_worker()
     # The pipes and sockets that a worker has this early are its connection to the controller.
     foreign = {number for number in descriptors.listing() if number > 2 and descriptors.is_stream(number)}

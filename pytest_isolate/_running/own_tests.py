@@ -1,7 +1,6 @@
 """Tests that run in the session itself, which then counts as their child."""
 
 import contextlib
-import os
 from collections.abc import Generator, Iterator
 
 import pytest
@@ -11,6 +10,7 @@ from pytest_isolate._policy.results import Result, Usage
 from pytest_isolate._running import attending, hints, internals, spawning, transcript
 from pytest_isolate._sandbox import processes, rlimits
 from pytest_isolate._sandbox.cgroups.base import Cgroup
+from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import endings
 from pytest_isolate._supervising.endings import COMPLETED
 from pytest_isolate._supervising.link import Link
@@ -53,7 +53,7 @@ class OwnTests:
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if item is self._item and _getpid() != self._pid and not _is_forked_on_purpose(item):
+        if item is self._item and os.getpid() != self._pid and not _is_forked_on_purpose(item):
             processes.exit_now(0)  # the test forked, and this is the copy
         report = yield
         if item is not self._item:
@@ -88,9 +88,6 @@ class OwnTests:
                 )
         if report.failed:
             hints.add(report, self._surroundings, lost_threads=[])
-
-
-_getpid = os.getpid  # tests may patch os
 
 
 def _is_forked_on_purpose(item: pytest.Item) -> bool:

@@ -28,10 +28,14 @@ class Plan(NamedTuple):
     in_session: bool = False
     error: str = ""
 
-    def can_share_with(self, other: "Plan | None") -> bool:
-        if other is None or other.node is not self.node:
+    def has_terms_of(self, other: "Plan | None") -> bool:
+        """Whether a child that was made for one would do for the other."""
+        if other is None:
             return False
         return _without_timeout(other.limits) == _without_timeout(self.limits) and other[2:] == self[2:]
+
+    def can_share_with(self, other: "Plan | None") -> bool:
+        return other is not None and other.node is self.node and self.has_terms_of(other)
 
 
 def _without_timeout(limits: Limits) -> tuple[object, ...]:

@@ -1,5 +1,6 @@
 """Reports and warnings as plain data, and back. What comes back is checked before pytest sees it."""
 
+import functools
 import math
 import sys
 import warnings
@@ -36,11 +37,11 @@ def pack(value: Any, limit: int = MAX_TEXT_CHARACTERS, depth: int = 0) -> Any:
     if kind in _SCALARS or (kind is int and value.bit_length() < 4096):
         return value
     if depth < _MAX_DEPTH:
-        if kind is list:
+        if isinstance(value, list):
             return [pack(entry, limit, depth + 1) for entry in value]
-        if kind is dict and _TAG not in value and all(type(key) is str for key in value):
+        if isinstance(value, dict) and _TAG not in value and all(type(key) is str for key in value):
             return {key: pack(entry, limit, depth + 1) for key, entry in value.items()}
-        if kind is dict:
+        if isinstance(value, dict):
             return {_TAG: "dict", "of": [pack(list(pair), limit, depth) for pair in value.items()]}
         if kind in (tuple, set, frozenset):
             return {_TAG: kind.__name__, "of": [pack(entry, limit, depth + 1) for entry in value]}
@@ -69,11 +70,29 @@ def unpack(value: Any) -> Any:
 _FLAT_FIELDS = frozenset(
     {"nodeid", "location", "outcome", "when", "duration", "start", "stop", "$report_type"}
 )
+_FIELDS = _FLAT_FIELDS | {"keywords", "longrepr", "sections", "user_properties", "_id"}
 
 
 def pack_report(config: pytest.Config, report: pytest.TestReport, limit: int = MAX_TEXT_CHARACTERS) -> Any:
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
-    return {name: value if name in _FLAT_FIELDS else pack(value, limit) for name, value in data.items()}
+    # Plugins put all sorts of things on a report. Only what could not cross or be logged is left out.
+    data["user_properties"] = [pair for pair in data["user_properties"] if _is_pair(pair)]
+    if "wasxfail" in data:
+        data["wasxfail"] = str(data["wasxfail"] or "")
+    return {
+        name: value if name in _FLAT_FIELDS else pack(value, limit)
+        for name, value in data.items()
+        if not _is_reserved(name)
+    }
+
+
+def _is_pair(value: object) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
+@functools.cache
+def _is_reserved(name: str) -> bool:
+    return name not in _FIELDS and (name in ("node", "isolation") or hasattr(pytest.TestReport, name))
 
 
 def unpack_report(config: pytest.Config, plain: Any) -> pytest.TestReport:
@@ -89,13 +108,9 @@ def unpack_report(config: pytest.Config, plain: Any) -> pytest.TestReport:
     raise Garbage("a report has fields of the wrong kind")
 
 
-_FIELDS = frozenset({*_FLAT_FIELDS, "keywords", "longrepr", "sections", "user_properties", "_id"})
-
-
 def _is_sound(report: pytest.TestReport) -> bool:
     path, line, domain = report.location
     times = (report.duration, report.start, report.stop)
-    extras = report.__dict__.keys() - _FIELDS
     if report.longrepr is not None:
         str(report.longrepr)  # rendering is what would fail later
     if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
@@ -106,19 +121,19 @@ def _is_sound(report: pytest.TestReport) -> bool:
             and _are_text(*skip[::2])
             and isinstance(skip[1], int | None)
         ):
-            return False
+            report.longrepr = path, line or 0, str(skip)  # the one shape that the JUnit writer takes
+    if report.outcome == "failed" and report.longrepr is None:
+        report.longrepr = ""
     return (
         report.when in ("setup", "call", "teardown")
-        and report.outcome in ("passed", "failed", "skipped", "rerun")
-        and (report.outcome != "failed" or report.longrepr is not None)
-        and _are_text(report.nodeid, path, domain, getattr(report, "wasxfail", ""))
+        and _are_text(report.outcome, report.nodeid, path, domain, getattr(report, "wasxfail", ""))
         and isinstance(line, int | None)
         and all(isinstance(time, int | float) and math.isfinite(time) and abs(time) < 2**40 for time in times)
         and isinstance(report.keywords, dict)
         and type(report.sections) is list
         and all(_are_text(title, content) for title, content in report.sections)
-        and all(type(pair) in (tuple, list) and len(pair) == 2 for pair in report.user_properties)
-        and not any(name in ("node", "isolation") or hasattr(pytest.TestReport, name) for name in extras)
+        and all(map(_is_pair, report.user_properties))
+        and not any(map(_is_reserved, report.__dict__))
     )
 
 
@@ -137,11 +152,17 @@ def unpack_warning(plain: list[Any]) -> warnings.WarningMessage:
     if not (_are_text(text, filename, line or "") and isinstance(lineno, int)):
         raise Garbage("a warning has fields of the wrong kind")
     category = _category(lineage)
-    # Only Python's own classes are sure to be built from a text, and to run no code when they are.
-    message = category(text) if category.__module__ == "builtins" else text
+    # Made without its constructor, whose arguments we do not have. One that words itself needs them too.
+    is_plain = category.__str__ is Warning.__str__
+    message = Warning.__new__(category, text) if is_plain else _stand_in(category, text)
     return warnings.WarningMessage(
         message, category, filename, lineno, None, line, () if has_source else None
     )
+
+
+def _stand_in(category: type[Warning], text: str) -> Warning:
+    members = {"__module__": category.__module__, "__str__": Warning.__str__}
+    return Warning.__new__(type(category.__name__, (category,), members), text)
 
 
 def _category(lineage: list[list[str]]) -> type[Warning]:

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shlex
+import time
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from pytest_isolate._policy import display, levels
 from pytest_isolate._policy.catalogue import PATH_LISTS, WORKER_PROTOCOL, flag
 from pytest_isolate._policy.levels import GUARANTEES, Achieved, Mechanism, Requirement
 from pytest_isolate._policy.options import Policy, Setting
+from pytest_isolate._policy.results import Ending
 from pytest_isolate._running.summary import Summary
 
 _CHECKS_AT_ONCE = 8  # sshd drops connections beyond ten that have yet to log in
@@ -50,7 +52,18 @@ def _place(spec: Any) -> tuple[object, ...]:
 class RemoteWorkers:
     def __init__(self, config: pytest.Config, policy: Policy, summary: Summary) -> None:
         self._config, self._policy, self._summary = config, policy, summary
+        self._started = time.monotonic()
         self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, policy.settings)]
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        """Each worker's supervisor keeps the run's deadline, which a restarted one would begin anew."""
+        seconds = self._policy.ceilings.timeout_seconds
+        if error and seconds and time.monotonic() - self._started >= seconds:
+            self._summary.ending = Ending.TIMEOUT
+            distributor: Any = self._config.pluginmanager.get_plugin("dsession")
+            distributor.shouldstop = f"the run passed --isolate-session-timeout={display.seconds(seconds)}"
+            distributor._max_worker_restart = 0
 
     def _as_flag(self, setting: Setting) -> str:
         """A path in the project means the same path in the worker's copy."""

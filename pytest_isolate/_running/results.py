@@ -1,18 +1,17 @@
 """Handing a session's results to the supervisor, in a way that survives the session."""
 
 import contextlib
-import os
 import stat
 from collections.abc import Generator, Iterable
 
 import pytest
 
 from pytest_isolate._running import internals
+from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import junit, record
 from pytest_isolate._supervising.link import Link
 
 _JOURNAL_TEXT_CHARACTERS = 4000
-_write = os.write  # tests that run in the session may patch os
 
 
 class Results:
@@ -59,7 +58,7 @@ class Results:
             )
 
     def _note(self, case: junit.Case) -> None:
-        _write(self._link.journal, record.journal_line(case))
+        os.write(self._link.journal, record.journal_line(case))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:

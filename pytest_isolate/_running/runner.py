@@ -15,6 +15,7 @@ from pytest_isolate._running.attending import Attendance
 from pytest_isolate._running.children import Children, Hired
 from pytest_isolate._running.internals import Impl
 from pytest_isolate._running.plans import Plan, Planner
+from pytest_isolate._running.spares import Spares
 from pytest_isolate._running.spawning import Spawner
 from pytest_isolate._running.transcript import Transcript
 from pytest_isolate._running.watched import Unwatched
@@ -32,6 +33,7 @@ class Runner:
         self._execute = internals.hook_executor(config)
         self._wide = WideFixtures(planner, watcher.on_fixture)
         self._children = Children(spawner, planner, self._wide)
+        self._spares = Spares(self._children, spawner, planner, self._wide)
         self._coverage = measuring.Measurements()
         self._is_prepared = False
         self._live = self._forks_ahead = False
@@ -47,6 +49,7 @@ class Runner:
             return (yield)
         finally:
             # Before pytest-cov reports, and before pytest finalises what the children depend on.
+            self._spares.drop()
             self._children.dismiss_all()
             self._coverage.hand_to_coverage()
 
@@ -54,22 +57,23 @@ class Runner:
         config, option = self._config, self._config.getoption
         self._is_prepared = True
         self._children.bystanders |= neighbours.own_threads()
-        internals.base_temp(config)
+        if not config.option.basetemp:
+            internals.base_temp(config)  # children have to agree on it
         internals.limit_capture(config, relay.MAX_TEXT_CHARACTERS, relay.truncation_notice)
         prints_as_it_goes = option("capture", "no") in ("no", "tee-sys") or internals.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self._live = prints_as_it_goes or is_followed or neighbours.has_unknown_observers(config)
-        self._forks_ahead = self._watcher.is_supervised and not self._live
+        self._forks_ahead = not self._live
 
     def _on_protocol(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         __tracebackhide__ = True
         item, nextitem = arguments["item"], arguments["nextitem"]
         if unknown := [test for test in (item, nextitem) if test and self._planner.position(test) is None]:
             self._planner.enrol(unknown)
-            self._children.drop_spare()
+            self._spares.drop()
         plan = self._planner.plan(item)
         if plan is None or plan.in_session:
-            self._children.make_way()
+            self._spares.make_way()
             with self._watcher.running_here(item, plan):
                 return self._execute(name, impls, arguments, first)
         if not self._is_prepared:
@@ -116,7 +120,9 @@ class Runner:
             if forks_ahead and nextitem and not transcript.has_failed:
                 self._start_next_early(transcript, nextitem, protocol)
         if transcript.has_failed:
-            self._children.drop_spare()
+            self._spares.drop()  # they were forked from a session that had not seen this failure
+        if transcript.was_rerun:
+            self._wide.forget_errors(item)
         transcript.log_up_to_teardown()
         self._tear_down(transcript, nextitem, protocol)
         if attendance:
@@ -142,8 +148,8 @@ class Runner:
             if children.working is None or children.working.assignment.item is not item:
                 hired, head = self._find_child(transcript, plan, protocol, requested, head)
                 self._order(hired, item, nextitem, plan)
-            if forks_ahead and nextitem:
-                self._fork_ahead(item, nextitem, protocol)
+            if forks_ahead:
+                self._spares.top_up(item, nextitem, protocol)
             attendance = self._attend(transcript, plan)
             name, *fields = attendance.last_words or ["died"]
             if name in ("exit", "interrupted"):
@@ -174,10 +180,9 @@ class Runner:
         item, children, wide = transcript.item, self._children, self._wide
         if children.working:
             raise Fault(f"a plugin ran {item.nodeid} out of turn")
-        if (spare := children.spare) and spare.assignment.item is item and not spare.process.has_ended():
-            children.spare = None
+        if not requested and (spare := self._spares.take(item)):
             return spare, None
-        children.drop_spare()
+        self._spares.drop()
         needs_set_up = bool(requested) or wide.needs_set_up(plan, item)
         if (shared := children.shared) and plan.node is not item:
             is_fresh = not needs_set_up and shared.teardowns == wide.teardowns
@@ -195,14 +200,13 @@ class Runner:
             self._in_session(item, protocol, lambda: wide.set_up_ahead(plan, item))
         hired = children.hire(item, plan, protocol, self._live, head, requested)
         internals.take_sections(item)
-        wide.undo_hook_variables()
         return hired, head
 
     def _in_session(self, item: pytest.Item, protocol: list[Impl], action: Callable[[], Any]) -> Any:
         """Run project code here, under the warning filters and timers that the test itself has."""
         __tracebackhide__ = True
-        self._children.make_way()
-        self._watcher.on_session_work(item)
+        self._spares.make_way()
+        self._watcher.on_session_work(item, self._planner.plan(item))
         wrappers = [
             impl for impl in protocol if internals.is_wrapper(impl) and neighbours.is_understood(impl)
         ]
@@ -268,39 +272,15 @@ class Runner:
             self._attend(farewell, hired.assignment.plan, closing=True)
             transcript.absorb(farewell)
 
-    def _can_fork_ahead(self, item: pytest.Item, nextitem: pytest.Item) -> Plan | None:
-        """Only if the session has nothing to run between now and that test."""
-        plan = self._planner.plan(nextitem)
-        if (
-            plan is None
-            or plan.error
-            or plan.in_session
-            or plan.node is not nextitem
-            or self._children.shared
-        ):
-            return None
-        if self._wide.needs_tear_down(item, nextitem) or self._wide.needs_set_up(plan, nextitem):
-            return None
-        return None if self._watcher.unmet_by(self._policy, plan) else plan
-
-    def _fork_ahead(self, item: pytest.Item, nextitem: pytest.Item, protocol: list[Impl]) -> None:
-        if self._children.spare is None and (plan := self._can_fork_ahead(item, nextitem)):
-            with contextlib.suppress(OSError, Unavailable):
-                self._children.spare = self._children.hire(nextitem, plan, protocol, live=False, ahead=True)
-
     def _start_next_early(self, transcript: Transcript, nextitem: pytest.Item, protocol: list[Impl]) -> None:
         """This test has passed and its child is gone, so the next can run while its reports are logged."""
-        item, spare, session = transcript.item, self._children.spare, transcript.item.session
+        item, session = transcript.item, transcript.item.session
         # An xdist worker does not know yet which test follows the next.
-        if spare is None or hasattr(self._config, "workerinput") or session.shouldstop or session.shouldfail:
+        if hasattr(self._config, "workerinput") or session.shouldstop or session.shouldfail:
             return
-        if not spare.process.has_ended() and self._planner.after(item) is nextitem:
-            self._children.spare = None
+        if self._planner.after(item) is nextitem and (spare := self._spares.take(nextitem, after=item)):
             self._watcher.before_logging(transcript.phases.values())
-            following = self._planner.after(nextitem)
-            self._order(spare, nextitem, following, spare.assignment.plan)
-            if following:
-                self._fork_ahead(nextitem, following, protocol)
+            self._order(spare, nextitem, self._planner.after(nextitem), spare.assignment.plan)
 
     def _tear_down(self, transcript: Transcript, nextitem: pytest.Item | None, protocol: list[Impl]) -> None:
         __tracebackhide__ = True

@@ -39,7 +39,7 @@ class Session:
         has_network = surroundings.achieved.mechanisms["network"].name == "none"
         vet = functools.partial(plans.vet_against_session, policy, surroundings.hidden_variables, has_network)
         self._planner = plans.Planner(config, policy, vet)
-        notices = [*notices, *filter(None, (surroundings.notice, neighbours.ide_notice()))]
+        notices = [*notices, *surroundings.notices, *filter(None, [neighbours.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
         runner = Runner(config, policy, self._planner, spawning.Forker(link, foreign), self._watched)
@@ -160,7 +160,7 @@ def _status_of(outcome: object) -> int:
 
 def join(config: pytest.Config, door: str, is_worker: bool, foreign: set[int]) -> None:
     """The walls and ceilings are the supervisor's. This pytest chooses only what happens within them."""
-    link = Link.join(door, is_worker, None if is_worker else configuration.report_path(config))
+    link = Link.join(door, is_worker, None if is_worker else configuration.report(config))
     try:
         project, caller = configuration.from_project(config), configuration.from_caller(config)
         own, operator = options.resolve([*project, *caller]), options.resolve(link.settings)

@@ -4,7 +4,6 @@ import contextlib
 import faulthandler
 import itertools
 import mmap
-import os
 import signal
 import traceback
 from abc import ABC, abstractmethod
@@ -14,7 +13,7 @@ from typing import Any, NoReturn
 import pytest
 
 from pytest_isolate._policy.errors import EXIT_FAULT, Fault
-from pytest_isolate._policy.levels import Achieved
+from pytest_isolate._policy.levels import CGROUPS, RESOURCES, Achieved
 from pytest_isolate._policy.options import Policy
 from pytest_isolate._policy.results import Limits, Usage, within
 from pytest_isolate._running import configuration, internals, neighbours
@@ -24,12 +23,14 @@ from pytest_isolate._sandbox import descriptors, processes, rlimits, seccomp
 from pytest_isolate._sandbox.cgroups import base as cgroups
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.resources import Resources
+from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import endings, members
 from pytest_isolate._supervising.launch import Blueprint, Sandbox
 from pytest_isolate._supervising.link import Link, Surroundings
 from pytest_isolate._supervising.outputs import Kind
 
 Main = Callable[[Channel, mmap.mmap | None], NoReturn]
+_MOST_AHEAD = 8
 _RESERVE_BYTES = 48 * 2**20
 
 
@@ -94,7 +95,12 @@ class Process(ABC):
 
 class Spawner(ABC):
     @abstractmethod
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> Process: ...
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+        """At least one child, and at most `count`."""
+
+    def most_ahead(self, plan: Plan) -> int:
+        """How many children with this plan may wait for their turn."""
+        return 0
 
     def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> Process:
         """Another worker's test may be holding all the tasks that the session is allowed."""
@@ -102,7 +108,7 @@ class Spawner(ABC):
 
         def attempt() -> bool:
             with contextlib.suppress(BlockingIOError):
-                spawned.append(self.spawn(plan, item, main))
+                spawned.extend(self.spawn(plan, item, main))
             return bool(spawned)
 
         if not processes.wait_until(attempt):
@@ -120,7 +126,16 @@ class Spawner(ABC):
 
 
 class _Forked(Process):
-    def __init__(self, spawner: "Forker", pid: int, ticket: int, tag: int) -> None:
+    def __init__(
+        self,
+        spawner: "Forker",
+        pid: int,
+        ticket: int,
+        tag: int,
+        connection: Channel,
+        surroundings: Surroundings,
+    ) -> None:
+        self.channel, self.trace, self.surroundings = connection, spawner.link.trace, surroundings
         self._spawner, self.pid, self._ticket, self._tag = spawner, pid, ticket, tag
         self._is_reaped = False
 
@@ -169,41 +184,69 @@ class Forker(Spawner):
         self.link = link
         self._foreign = foreign
         self._tickets = itertools.count(members.OWN_TICKET + 1)
+        achieved, ceilings, *_ = link.surroundings
+        self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
+        # Spares count toward the ceilings, and must not be what makes a test pass a tight one.
+        room = min((ceilings.pids or 0) // 256, (ceilings.memory_bytes or 0) // (256 * 2**20))
+        self._most_ahead = max(
+            1, min(room, int(os.environ.get("AHEAD", _MOST_AHEAD)) // (2 if foreign else 1))
+        )
         self.open: list[_Forked] = []
         self.exiting: list[_Forked] = []
         self._limited = link.surroundings._replace(
             achieved=link.surroundings.achieved._replace(cpu_limited=True)
         )
 
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> Process:
+    def most_ahead(self, plan: Plan) -> int:
+        # These limits are counted from the fork, or recorded under the test's own name.
+        is_personal = (plan.limits.cpu_cores and "cpu" in self._weak) or (
+            plan.limits.pids and "pids" in self._weak
+        )
+        return 0 if is_personal else self._most_ahead
+
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
         link = self.link
         self.exiting = [process for process in self.exiting if not process.has_ended()]
         if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
-        ticket, tag = next(self._tickets), 0 if link.has_cgroups else processes.new_tag()
-        ours, theirs = Channel.pair()
+        seats = [
+            (next(self._tickets), 0 if link.has_cgroups else processes.new_tag(), *Channel.pair())
+            for _ in range(count)
+        ]
+        channels = [end for seat in seats for end in seat[2:]] + [process.channel for process in self.open]
+        pids: list[int] = []
         try:
-            pid = processes.fork()
-        except OSError:
-            ours.close()
-            theirs.close()
-            raise
-        if pid == 0:
-            try:
-                for other in (ours, *(process.channel for process in self.open)):
+            pids = processes.fork_several(count)
+            if not pids[-1]:
+                self._become_child(plan, item, main, seats[len(pids) - 1], channels)
+        finally:
+            for position, (_, _, ours, theirs) in enumerate(seats):
+                theirs.close()
+                if position >= len(pids):
+                    ours.close()
+        surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
+        forked = [_Forked(self, pid, *seat[:3], surroundings) for pid, seat in zip(pids, seats, strict=False)]
+        self.open += forked
+        return [*forked]
+
+    def _become_child(
+        self,
+        plan: Plan,
+        item: pytest.Item,
+        main: Main,
+        seat: tuple[int, int, Channel, Channel],
+        channels: list[Channel],
+    ) -> NoReturn:
+        ticket, tag, _, own = seat
+        try:
+            for other in channels:
+                if other is not own:
                     other.close()
-                reserve = self._confine(plan, item, ticket, tag, theirs)
-                main(theirs, reserve)
-            except Exception:
-                theirs.send("fault", traceback.format_exc())
-            finally:
-                processes.exit_now(EXIT_FAULT)
-        theirs.close()
-        process = _Forked(self, pid, ticket, tag)
-        process.channel, process.trace = ours, link.trace
-        process.surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
-        self.open.append(process)
-        return process
+            main(own, self._confine(plan, item, ticket, tag, own))
+        except Exception:
+            own.send("fault", traceback.format_exc())
+        finally:
+            processes.exit_now(EXIT_FAULT)
 
     def _confine(
         self, plan: Plan, item: pytest.Item, ticket: int, tag: int, connection: Channel
@@ -276,11 +319,11 @@ class SandboxMaker(Spawner):
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: Resources | None = None
 
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> Process:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
         config = self._config
         self._resources = self._resources or Resources(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
-        shared = tuple(map(str, filter(None, [internals.base_temp(config)])))
+        shared = tuple(map(str, filter(None, [internals.base_temp(config, create=False)])))
         policy = self._policy._replace(
             env=self._policy.env + plan.env, network=network, write=self._policy.write + shared
         )
@@ -328,7 +371,7 @@ class SandboxMaker(Spawner):
                 processes.exit_now(EXIT_FAULT)
         theirs.close()
         sandbox.release()
-        return _Sandboxed(sandbox, ours, trace, bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores))
+        return [_Sandboxed(sandbox, ours, trace, bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores))]
 
     def settle(self) -> None:
         """Each child is waited for when it is closed."""

@@ -7,9 +7,11 @@ from collections.abc import Callable, Generator
 import pytest
 
 from pytest_isolate._policy import display, levels
+from pytest_isolate._policy.catalogue import flag
 from pytest_isolate._policy.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._policy.levels import Achieved, Level
 from pytest_isolate._policy.options import Policy
+from pytest_isolate._policy.results import Ending
 from pytest_isolate._supervising import junit
 
 _HEAVIEST_SHOWN = 5
@@ -26,6 +28,7 @@ class Summary:
         self.notices = notices
         self.isolated = self.unisolated = 0
         self.refusal = ""
+        self.ending = Ending.COMPLETED
         self.ask_discarded: Callable[[], tuple[list[str], int]] = lambda: (
             sorted(self._discarded),
             len(self._discarded),
@@ -89,6 +92,12 @@ class Summary:
             terminalreporter.write_line(f"pytest-isolate: {self.refusal}", red=True)
 
     def _level_lines(self, is_quiet: bool) -> list[str]:
+        if self.achieved is None and self._policy.mode is None and self.unisolated:
+            typed = [one.origin for one in self._policy.settings if one.origin == flag(one.name)]
+            return [
+                f"isolation: none; without --isolate, {name} applies only to marked tests"
+                for name in typed[:1]
+            ]
         if self.achieved is None or self.refusal:
             return []
         level = levels.lowest(self.achieved.level, self._lowest)

@@ -1,6 +1,5 @@
 """One test's reports on their way to pytest: held back where an ending may yet change them."""
 
-import time
 import warnings
 from typing import Literal
 
@@ -8,6 +7,7 @@ import pytest
 
 from pytest_isolate._policy.results import Ending, Result
 from pytest_isolate._running import internals
+from pytest_isolate._sandbox.unpatched import time
 from pytest_isolate._supervising import junit
 from pytest_isolate._supervising.endings import Verdict
 
@@ -58,7 +58,7 @@ class Transcript:
         self._leftovers: list[pytest.TestReport] = []
         self._is_open = False
         self.phases: dict[str, pytest.TestReport] = {}
-        self.has_failed = False
+        self.has_failed = self.was_rerun = False
         self.excuse: str | None = None
         self.set_up_seconds = 0.0
         self.started = time.time()
@@ -68,7 +68,8 @@ class Transcript:
             if event == "start":
                 self.phases = {}
         else:
-            self.has_failed |= event.outcome in ("failed", "rerun")
+            self.has_failed |= event.outcome not in ("passed", "skipped")
+            self.was_rerun |= str(event.outcome) == "rerun"
             if type(event) is pytest.TestReport:
                 self.phases[event.when] = event
                 event.sections = _joined(event.sections)

@@ -1,9 +1,9 @@
 """Installed modules that this process had to compile, because no byte code was stored for them."""
 
-import os
 import sys
 
 from pytest_isolate._running import internals
+from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import bytecode
 
 

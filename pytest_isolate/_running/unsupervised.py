@@ -56,7 +56,14 @@ class Recorder:
             unclaimed = Level.NONE if policy.mode is None else achieved.level
             ceiling = Level.STRICT if summary.isolated else achieved.level
             stamp = junit.Stamp(
-                achieved, policy.required, policy.scope, "host", policy.junit == "full", ceiling, unclaimed
+                achieved,
+                policy.required,
+                policy.scope,
+                "host",
+                policy.junit == "full",
+                ceiling,
+                unclaimed,
+                summary.ending,
             )
             with contextlib.suppress(BadValue), open(writer.logfile, "r+b") as file:
                 root = junit.parse(file, junit.MAX_OWN_REPORT_BYTES)

@@ -28,15 +28,13 @@ _CONFTEST_HOOKS = """
 class Unwatched:
     """What the runner needs of a supervisor, for a pytest that has none. Its reports carry the record."""
 
-    is_supervised = False
-
     def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
 
     def on_test_end(self) -> None: ...
 
     def before_logging(self, reports: Iterable[pytest.TestReport]) -> None: ...
 
-    def on_session_work(self, item: pytest.Item) -> None: ...
+    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None: ...
 
     def on_fixture(self, words: str | None) -> None: ...
 
@@ -50,9 +48,6 @@ class Unwatched:
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         return supervisor.unmet(policy, achieved)
 
-    def unmet_by(self, policy: Policy, plan: Plan) -> bool:
-        return False
-
     def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
         """Attributes for a test's last report, which is all that reaches an xdist controller."""
         return {"isolation": {"achieved": achieved.to_plain(), "discarded": discarded}}
@@ -62,8 +57,6 @@ class Unwatched:
 
 
 class Watched(Unwatched):
-    is_supervised = True
-
     def __init__(self, config: pytest.Config, policy: Policy, link: Link, module_count: int) -> None:
         self._config, self._link, self._module_count = config, link, module_count
         self._seconds = policy.limits.timeout_seconds
@@ -168,11 +161,14 @@ class Watched(Unwatched):
         if self._results:
             self._results.note_early(reports)
 
-    def on_session_work(self, item: pytest.Item) -> None:
-        self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", self._seconds))
+    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None:
+        # A marker that gives its test longer means the test's fixtures too.
+        own = plan.limits.timeout_seconds if plan else self._seconds
+        seconds = own and self._seconds and max(own, self._seconds)
+        self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", seconds))
 
     def on_fixture(self, words: str | None) -> None:
-        self._link.announce(Activity(self._current.name, words, self._seconds) if words else self._current)
+        self._link.announce(self._current._replace(words=words) if words else self._current)
 
     def on_debugger(self) -> None:
         self._link.suspend_deadline()
@@ -206,13 +202,6 @@ class Watched(Unwatched):
         if achieved.cpu_limited not in self._unmet:
             self._unmet[achieved.cpu_limited] = supervisor.unmet(policy, achieved)
         return self._unmet[achieved.cpu_limited]
-
-    def unmet_by(self, policy: Policy, plan: Plan) -> bool:
-        achieved = self._link.surroundings.achieved
-        return (
-            self.unmet(policy, achieved._replace(cpu_limited=True) if plan.limits.cpu_cores else achieved)
-            is not None
-        )
 
     def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
         return super().notes(achieved, discarded) if self._sends_record else {}

@@ -1,8 +1,11 @@
 """Fixtures wider than a child: built once and finalised once, in the session."""
 
 import contextlib
+import io
 import os
+import socket
 from collections.abc import Callable, Generator, Iterator
+from types import MappingProxyType, ModuleType
 from typing import Any, NamedTuple
 
 import pytest
@@ -10,6 +13,7 @@ import pytest
 from pytest_isolate._running import internals, phases
 from pytest_isolate._running.internals import Impl, Node
 from pytest_isolate._running.plans import Plan, Planner, scope_node
+from pytest_isolate._supervising import bytecode
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
@@ -31,7 +35,7 @@ class WideFixtures:
         self.watch = watch
         self.built: set[pytest.FixtureDef[Any]] = set()
         self.teardowns = 0
-        self._hook_variables: dict[str, tuple[str | None, str | None]] = {}
+        self._owed_teardown_hooks: list[Impl] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -91,15 +95,26 @@ class WideFixtures:
     def set_up(self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool) -> Head:
         """`requested` are fixtures that a child found it needed only as it ran."""
         hooks = _hooks_that_may_skip(item) if with_hooks else []
-        before = dict(os.environ)
+        before = {
+            impl: _footprint(impl.plugin) for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown")
+        }
+
+        def note_what_hooks_changed() -> None:
+            changed = [
+                impl.plugin for impl, footprint in before.items() if _footprint(impl.plugin) != footprint
+            ]
+            before.clear()
+            teardowns = item.ihook.pytest_runtest_teardown.get_hookimpls()
+            self._owed_teardown_hooks += (
+                impl for impl in teardowns if impl.plugin in changed and not internals.is_wrapper(impl)
+            )
 
         def build() -> None:
             __tracebackhide__ = True
-            changed = {name for name, _ in before.items() ^ os.environ.items()}
-            self._hook_variables |= {name: (before.get(name), os.environ.get(name)) for name in changed}
+            note_what_hooks_changed()
             with current_test(item, "setup"):
                 internals.set_up_collectors(self._collectors(plan, item)[-1])
-                # Those that are built count too: one may hold an error, or depend on a parameter that changes.
+                # Built ones count too: one may hold an error, or depend on a parameter that changes.
                 for wanted, _, _ in self._owned(plan, item):
                     internals.build_fixture(item, *wanted)
                 for wanted in requested:
@@ -108,6 +123,12 @@ class WideFixtures:
                         internals.build_fixture(item, *wanted)
 
         call = phases.set_up(item, hooks, build)
+        note_what_hooks_changed()
+        for fixture in self.built:
+            # Otherwise every child would write out the same buffer again.
+            if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
+                with contextlib.suppress(OSError, ValueError):
+                    value.flush()
         return Head(hooks, call.excinfo.value if call.excinfo else None, call.duration)
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
@@ -137,20 +158,31 @@ class WideFixtures:
 
         phases.set_up(item, [], build)
 
-    def undo_hook_variables(self) -> None:
-        """The teardown hook that would have undone them ran in the child."""
-        while self._hook_variables:
-            name, (before, after) = self._hook_variables.popitem()
-            if os.environ.get(name) == after:
-                _set_variable(name, before)
+    def forget_errors(self, item: pytest.Item) -> None:
+        """As pytest-rerunfailures has done in the child, so that a fixture that failed is tried again."""
+        for fixture in [*self.built]:
+            if (
+                fixture.argname in internals.fixture_names(item)
+                and fixture.cached_result
+                and fixture.cached_result[2]
+            ):
+                self.built.discard(fixture)
+                internals.forget_fixture(fixture)
 
     def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        if self._owed_teardown_hooks:
+            return True
         active = internals.active_nodes(item.session)
         return bool(active) and (nextitem is None or next(reversed(active)) not in nextitem.listchain())
 
     def tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
         def finalise() -> None:
             __tracebackhide__ = True
+            # Its set-up hook left a mark here. The child has run this one too, and reported any error.
+            while self._owed_teardown_hooks:
+                with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                    hook, arguments = self._owed_teardown_hooks.pop(), {"item": item, "nextitem": nextitem}
+                    internals.hook_executor(item.config)("pytest_runtest_teardown", [hook], arguments, False)
             with current_test(item, "teardown"):
                 internals.tear_down_to(item.session, nextitem)
 
@@ -182,6 +214,41 @@ def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
 def _is_paired(impl: Impl) -> bool:
     """An installed plugin with a teardown hook too changes something for one test, so for its child."""
     return hasattr(impl.plugin, "pytest_runtest_teardown") and not impl.plugin_name.endswith("conftest.py")
+
+
+def _footprint(conftest: object) -> object:
+    """Enough of what a hook can reach to tell whether it has changed something."""
+
+    def identify(value: Any, depth: int) -> object:
+        members = value if type(value) is dict else _attributes(value) if depth else None
+        if isinstance(members, dict | MappingProxyType):
+            named = [(key, entry) for key, entry in members.items() if not str(key).startswith("__")]
+            return id(value), [
+                (id(key), identify(entry, depth - 1) if depth else id(entry)) for key, entry in named
+            ]
+        return [*map(id, value)] if type(value) in (list, set) else id(value)
+
+    # Its globals, and the attributes of the modules, classes and objects among them.
+    reached = [
+        value
+        for name, value in vars(conftest).items()
+        if not name.startswith("__")
+        if type(value) is not ModuleType or not _is_library(value)
+    ]
+    return [identify(value, 1) for value in reached], dict(os.environ), os.getcwd(), id(socket.socket)
+
+
+def _attributes(value: object) -> object:
+    """Without waking a lazy proxy, as getattr would."""
+    with contextlib.suppress(AttributeError, TypeError):
+        return vars(value) if type(value) is type else object.__getattribute__(value, "__dict__")
+    return None
+
+
+def _is_library(module: ModuleType) -> bool:
+    return module.__name__ != "builtins" and bytecode.is_installed(
+        getattr(module, "__file__", None) or os.__file__
+    )
 
 
 def _set_variable(name: str, value: str | None) -> None:

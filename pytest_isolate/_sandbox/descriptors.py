@@ -2,12 +2,11 @@
 
 import contextlib
 import fcntl
-import os
-import socket
 import stat
 from collections.abc import Iterable
 
 from pytest_isolate._sandbox import host
+from pytest_isolate._sandbox.unpatched import os, socket
 
 
 def listing() -> set[int]:
@@ -21,6 +20,13 @@ def _is_open(descriptor: int) -> bool:
     except OSError:
         return False
     return True
+
+
+def open_standard_streams() -> None:
+    """If one is closed, a socket of ours would take its number, and pytest's capture would replace it."""
+    while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(lowest, True)
+    os.close(lowest)
 
 
 def disconnect(descriptors: Iterable[int]) -> None:

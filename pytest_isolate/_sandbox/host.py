@@ -1,9 +1,10 @@
 """Facts about the host, as the kernel lists them."""
 
-import os
 import re
 import sys
 from typing import NamedTuple
+
+from pytest_isolate._sandbox.unpatched import os
 
 
 class Mount(NamedTuple):

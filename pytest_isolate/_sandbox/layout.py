@@ -4,7 +4,7 @@ import contextlib
 import os
 import pwd
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
@@ -35,12 +35,13 @@ class Needs(NamedTuple):
     readable: tuple[str, ...] = ()
     config_files: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
+    is_unread: bool = False
 
 
 class Layout:
     """`places` maps real paths to their access. The nearest one above a path decides for it."""
 
-    def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: Iterable[str]) -> None:
+    def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
         self.project = os.path.realpath(needs.project)
         self.homes = _home_folders()
         self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
@@ -56,16 +57,22 @@ class Layout:
             if os.path.isdir(folder) and folder not in self.revealed:
                 self.places.setdefault(folder, Access.PRIVATE)
         self._add_working_folders()
+        self._open_the_way_for_root()
         for device in _DEVICES:
             self._keep_readable(f"/dev/{device}")
         for path in sorted({*needs.readable, *_runtime_paths(needs.programs, policy.network == "host")}):
-            self._keep_readable(path)
-        for folder in sorted({os.path.dirname(path) for path in outputs} - {"/"}):
+            # The tree's own symlinks reveal nothing, but for the Python of a virtual environment in it.
+            if not (needs.is_unread and paths.link_within(path, self.project)) or _is_python(path):
+                self._keep_readable(path)
+        for path in outputs:
+            self.links |= paths.symlinks_on_the_way(path)
+        for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in outputs} - {"/"}):
             self._make_room_for_outputs(folder)
-        self._hide_secrets(policy)
-        for path in policy.read:
-            self._keep_readable(path, whole=True)
+        self._reveal(policy)
         self._add_writable(policy)
+        # Last, as what is in a folder only needs hiding once that folder is visible.
+        self._hide_secrets(policy)
+        self._reveal(policy)
         self._protect(policy, needs)
 
     def access(self, path: str) -> Access:
@@ -77,6 +84,9 @@ class Layout:
     def hide(self, path: str) -> None:
         if os.path.lexists(path) and self.access(path) not in OURS:
             self.places[path] = Access.HIDE
+
+    def notice(self) -> str:
+        return "the project is the home folder, so tests can read most of it" * (self.project in self.homes)
 
     def hide_host_sockets(self) -> None:
         """A read-only mount does not stop connect()."""
@@ -90,6 +100,18 @@ class Layout:
             self.places[self.project] = Access.LAYER
         if not paths.is_within_any(here, ("/proc", "/sys")) and self.access(here) is not Access.LAYER:
             self.places.setdefault(here, Access.LAYER)
+
+    def _open_the_way_for_root(self) -> None:
+        """Without capabilities, root cannot cross another user's closed folder, so ours stands in."""
+        if os.geteuid() == 0:
+            for folder in {*paths.ancestors(self.project), *paths.ancestors(os.path.realpath(sys.prefix))}:
+                status = os.stat(folder)
+                if status.st_uid and not status.st_mode & 0o001:
+                    self.places.setdefault(folder, Access.PRIVATE)
+
+    def _reveal(self, policy: Policy) -> None:
+        for path in policy.read:
+            self._keep_readable(path, whole=True)
 
     def _keep_readable(self, path: str, whole: bool = False) -> None:
         if not os.path.exists(path):
@@ -112,17 +134,20 @@ class Layout:
                 self.places[folder] = Access.LAYER
 
     def _hide_secrets(self, policy: Policy) -> None:
-        trees = [path for path, access in self.places.items() if access is Access.LAYER]
-        searched = [tree for tree in trees if tree in (self.project, os.getcwd())]
-        defaults = {*secrets.dotenv_files(searched), *secrets.credentials(self.homes)} - set(self.revealed)
-        for path in sorted(defaults):
+        named = {*self.revealed, *self.write}
+        trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
+        for path in sorted({*secrets.dotenv_files(trees), *secrets.credentials(self.homes)} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
-            if paths.is_within(self.project, path) and self.access(path) is Access.LAYER:
+            if path in ("/", self.project):
                 raise BadValue(f"--isolate-hide={path} would hide the project itself")
-            for place in [place for place in self.places if paths.is_within(place, path)]:
-                if self.places[place] is Access.READ and place != "/":
+            for place in [
+                place for place in self.places if paths.is_within(place, path) and place not in named
+            ]:
+                if self.places[place] is Access.READ:
                     del self.places[place]
+                elif self.places[place] is Access.LAYER and not paths.is_within(place, self.project):
+                    self.places[place] = Access.PRIVATE
             self.hide(path)
         self.hidden = [path for path, access in self.places.items() if access is Access.HIDE]
 
@@ -130,7 +155,7 @@ class Layout:
         for given, real in zip(policy.write, self.write, strict=True):
             if real == "/":
                 raise BadValue("--isolate-write=/ leaves no file guarded; use --isolate=process for that")
-            if os.path.exists(real) and real not in self.hidden:
+            if os.path.exists(real):
                 self.links |= paths.symlinks_on_the_way(given)
                 self.places[real] = Access.WRITE
         for place, access in self.places.items():
@@ -166,6 +191,11 @@ def _home_folders() -> list[str]:
     return [home for home in dict.fromkeys(real) if home != "/"]
 
 
+def _is_python(path: str) -> bool:
+    folder, name = os.path.split(os.path.realpath(path))
+    return name.startswith("python") and os.path.basename(folder) == "bin" and os.path.isfile(path)
+
+
 def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[str]:
     """The interpreter, and wherever it finds modules, programs and libraries."""
     yield from (sys.executable, sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)
@@ -178,8 +208,8 @@ def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[st
     yield from programs
     for folder in {*map(os.path.dirname, programs), *os.environ.get("PATH", "").split(os.pathsep)}:
         # The programs of a virtual environment need all of it, and the Python that it was made from.
-        if os.path.isabs(folder) and os.path.exists(f"{folder}/../pyvenv.cfg"):
-            python = f"{folder}/python"
+        python = f"{folder}/python"
+        if os.path.isabs(folder) and os.path.exists(f"{folder}/../pyvenv.cfg") and _is_python(python):
             yield from (
                 os.path.dirname(folder),
                 python,

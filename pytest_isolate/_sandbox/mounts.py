@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pytest_isolate._sandbox import host, libc, paths
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
-DOOR = "/run/pytest-isolate"  # where the supervisor's socket appears
+DOOR = "/dev/pytest-isolate"  # where the supervisor's socket appears
 _COPY_LIMIT_BYTES = 2**20
 _SAFE = libc.MOUNT_ATTR_NOSUID | libc.MOUNT_ATTR_NODEV
 _DEVICE_LINKS = {
@@ -145,7 +145,8 @@ class View:
         os.mkdir(f"{upper}.work")
         status = os.stat(place)
         os.chmod(upper, status.st_mode & 0o7777 | (0 if status.st_uid == os.geteuid() else 0o700))
-        if os.geteuid() == 0 and status.st_uid != 0:
+        is_ours = status.st_uid == os.geteuid() and (os.geteuid() == 0 or status.st_gid == os.getegid())
+        if place == self.layout.project and not is_ours:
             _mirror_folders(place, upper)
         # By descriptor, as commas and colons in a path would be read as syntax.
         lower, top, work = (os.open(folder, os.O_PATH) for folder in (place, upper, f"{upper}.work"))
@@ -207,7 +208,7 @@ def _clone(source: str, attributes: int) -> int:
 
 
 def _mirror_folders(lower: str, upper: str) -> None:
-    """Root has no capabilities inside, so it can add to another user's folder only through one of its own."""
+    """A folder of another owner or group cannot be copied up and added to. One of our own on top can."""
     for folder, names, _ in os.walk(lower):
         names[:] = [name for name in names if name not in (".git", "node_modules", "site-packages")]
         for name in names:

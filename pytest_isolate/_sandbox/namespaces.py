@@ -2,12 +2,11 @@
 
 import contextlib
 import fcntl
-import os
-import socket
 import struct
 
 from pytest_isolate._policy.errors import Unavailable
 from pytest_isolate._sandbox import host, libc
+from pytest_isolate._sandbox.unpatched import os, socket
 
 _SIOCSIFFLAGS, _IFF_UP_AND_RUNNING = 0x8914, 0x41
 
@@ -41,7 +40,7 @@ def enter_inner(private_network: bool, private_cgroups: bool) -> None:
     # With a cgroup namespace of its own, a test could mount its cgroup afresh and raise its limits.
     host.write("/proc/sys/user/max_cgroup_namespaces", 0)
     if private_network:
-        with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as control:
+        with contextlib.closing(socket.socket(socket.AF_INET, socket.SOCK_DGRAM)) as control:
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_AND_RUNNING))
 
 

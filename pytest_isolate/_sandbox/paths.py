@@ -43,3 +43,8 @@ def symlinks_on_the_way(path: str) -> dict[str, str]:
         else:
             break
     return links
+
+
+def link_within(path: str, folder: str) -> str | None:
+    """A symlink inside `folder` that resolving `path` goes through."""
+    return next((link for link in symlinks_on_the_way(path) if is_within(link, folder)), None)

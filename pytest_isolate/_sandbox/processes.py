@@ -1,33 +1,40 @@
 """Forking, and ending process trees where there is no cgroup to list them."""
 
 import contextlib
-import os
 import resource
 import signal
 import sys
-import time
 import warnings
 from collections.abc import Callable, Iterable
 
 from pytest_isolate._sandbox import host
+from pytest_isolate._sandbox.unpatched import os, time
 
 PATIENCE_SECONDS = 10.0
 # The kernel has not enforced RLIMIT_LOCKS since 2.4, but it is inherited and can be read from outside.
 _TAG_LIMIT = 10
 
-# Taken now, as coverage and tests replace them.
-_fork = os.fork
 exit_now = os._exit
 
 
 def fork() -> int:
+    return fork_several(1)[0]
+
+
+def fork_several(count: int) -> list[int]:
+    """The pids so far, of which the last is 0 in a child. There are fewer if the host runs out."""
     flush_streams()
-    if sys.version_info < (3, 12):
-        return _fork()
+    pids: list[int] = []
     with warnings.catch_warnings():
         # Python warns of threads here. We name them ourselves, on a test that fails.
         warnings.simplefilter("ignore", DeprecationWarning)
-        return _fork()
+        try:
+            while len(pids) < count and 0 not in pids:
+                pids.append(os.fork())
+        except OSError:
+            if not pids:
+                raise
+    return pids
 
 
 def descriptor_limit() -> int:

@@ -2,12 +2,12 @@
 
 import contextlib
 import math
-import os
 import resource
 import sys
 
 from pytest_isolate._policy.results import Limits, Usage
 from pytest_isolate._sandbox import host
+from pytest_isolate._sandbox.unpatched import os
 
 
 def _lower(kind: int, value: int, firm: bool) -> None:

@@ -1,11 +1,11 @@
 """Deciding how a process ended, and saying so in words."""
 
-import os
 import signal
 from typing import NamedTuple
 
 from pytest_isolate._policy import display
 from pytest_isolate._policy.results import Ending, Limits, Usage, within
+from pytest_isolate._sandbox.unpatched import os
 
 MAX_TRACE_BYTES = 64 * 1024
 # Sent at a deadline. The receiver prints every thread's stack and dies.

@@ -16,6 +16,7 @@ from pytest_isolate._supervising.outputs import Kind, Output
 
 SCRATCH_PREFIX = "pytest-isolate-scratch-"
 MAX_DISCARDED_LISTED = 10_000
+_SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
 
 
 class Scratch:
@@ -71,7 +72,9 @@ class Files:
         self.kept += tuple(_create_write_paths(policy))
         if policy.mode != "process":
             copied = [
-                one.path for one in self.kept if one.kind is not Kind.JUNIT and one.path not in self._streams
+                one.given or one.path
+                for one in self.kept
+                if one.kind is not Kind.JUNIT and one.path not in self._streams
             ]
             self.layout = Layout(policy, needs, scratch.parent, copied)
             self.layout.hide(scratch.path)
@@ -84,12 +87,18 @@ class Files:
     def use_mounts(self) -> View:
         assert self.layout is not None
         self.view = View(self.layout, self.scratch.path)
+        for one in self.kept:
+            # pytest removes its base temp folder, which it cannot do to a mount point or the way to one.
+            if one.kind is Kind.BASETEMP and any(
+                paths.is_within(place, one.path) for place in self.view.places
+            ):
+                self.redirects[one.path] = _SPARE_BASETEMP
         return self.view
 
     def use_landlock(self) -> None:
         """With no layer, each output is either written in place or sent to a folder of ours."""
         assert self.layout is not None
-        self.view = None
+        self.view, self.redirects = None, {}
         for number, one in enumerate(self.kept):
             guarded = (*self.layout.protected, *self.layout.hidden)
             if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
@@ -119,7 +128,7 @@ class Files:
     def _exporter(self) -> export.Exporter:
         if self.layout is None:
             return export.Exporter((), ())
-        return export.Exporter(self.layout.protected, self.layout.write)
+        return export.Exporter((*self.layout.protected, self.scratch.path), self.layout.write)
 
     def write_report(self, path: str, content: bytes) -> None:
         if path in self._streams:
@@ -138,13 +147,17 @@ class Files:
                 continue  # the run did not write it
             except OSError as error:
                 problems.append(f"could not keep all of {one.path}: {error.strerror}")
-        for path in self._placeholders:
-            _settle_placeholder(path)
+        self.settle_placeholders()
         return problems
 
+    def settle_placeholders(self) -> None:
+        placeholders, self._placeholders = self._placeholders, []
+        for path in sorted(placeholders, reverse=True):
+            _settle_placeholder(path)
+
     def _keep(self, one: Output) -> None:
-        store = self.view.store(one.path) if self.view else None
-        if one.path in self.redirects:
+        store = self.view.store(self.redirects.get(one.path, one.path)) if self.view else None
+        if one.path in self.redirects and not self.view:
             store = "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
         if store is None or store[0] not in self.shelves or one.path in self._streams:
             return
@@ -197,6 +210,7 @@ class Files:
                     self._list_changes(sub, inner, found, depth_left - 1)
 
     def close(self) -> None:
+        self.settle_placeholders()
         while self.shelves:
             os.close(self.shelves.popitem()[1])
 

@@ -6,8 +6,6 @@ as that ignores signals such as the one from abort().
 """
 
 import contextlib
-import os
-import select
 import signal
 import traceback
 from collections.abc import Callable, Iterator
@@ -15,6 +13,7 @@ from typing import NoReturn
 
 from pytest_isolate._policy.errors import EXIT_FAULT, Unavailable
 from pytest_isolate._sandbox import descriptors, host, libc, processes, rlimits
+from pytest_isolate._sandbox.unpatched import os, select
 from pytest_isolate._supervising.wire import Wire
 
 _PARENT_CHECK_MILLISECONDS = 500

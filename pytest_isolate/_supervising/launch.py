@@ -1,8 +1,6 @@
 """Starting a process inside the walls, with the best of them that this host offers."""
 
 import contextlib
-import os
-import select
 import signal
 import sys
 from collections.abc import Callable, Mapping
@@ -17,6 +15,7 @@ from pytest_isolate._sandbox import descriptors, environment, host, libc, namesp
 from pytest_isolate._sandbox.cgroups import base as cgroups
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.resources import Resources
+from pytest_isolate._sandbox.unpatched import os, select
 from pytest_isolate._supervising import keeper, walls
 from pytest_isolate._supervising.files import Files, Scratch
 from pytest_isolate._supervising.outputs import Output
@@ -212,6 +211,7 @@ class Sandbox:
             self._lifeline.close()
 
     def _clean_up_for_good(self) -> None:
+        self.files.settle_placeholders()
         self.resources.close()
         self.scratch.remove()
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import os
-import socket
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -15,7 +13,9 @@ from pytest_isolate._policy.options import Setting
 from pytest_isolate._policy.results import Limits
 from pytest_isolate._sandbox import host
 from pytest_isolate._sandbox.cgroups import base as cgroups
+from pytest_isolate._sandbox.unpatched import os, socket
 from pytest_isolate._supervising import wire
+from pytest_isolate._supervising.outputs import Output
 from pytest_isolate._supervising.wire import Wire
 
 MAX_NAME_CHARACTERS = 2000
@@ -31,7 +31,7 @@ class Surroundings(NamedTuple):
     protected_paths: list[str]
     homes: list[str]
     redirects: dict[str, str]
-    notice: str
+    notices: list[str]
 
     def to_plain(self) -> list[object]:
         return [self.achieved.to_plain(), dataclasses.astuple(self.ceilings), *self[2:]]
@@ -50,12 +50,14 @@ class Activity(NamedTuple):
 
 
 class Link:
-    def __init__(self, connection: Wire, is_worker: bool, report_path: str | None) -> None:
+    def __init__(self, connection: Wire, is_worker: bool, report: Output | None) -> None:
         self._wire = connection
         self._finished_tickets: list[int] = []
         self._activity = Activity("session", "starting", None)
         self.pid = os.getpid()
-        welcome, files = self._ask("hello", pid=self.pid, is_worker=is_worker, report_path=report_path)
+        welcome, files = self._ask(
+            "hello", pid=self.pid, is_worker=is_worker, report=report and (report.path, report.typed)
+        )
         self.surroundings = Surroundings.from_plain(welcome["surroundings"])
         self.settings = [Setting(*setting) for setting in welcome["settings"]]
         self.has_cgroups: bool = welcome["has_cgroups"]
@@ -63,7 +65,7 @@ class Link:
         self.trace, self.journal, self.report, self.coverage = files
 
     @classmethod
-    def join(cls, path: str, is_worker: bool, report_path: str | None) -> Link:
+    def join(cls, path: str, is_worker: bool, report: Output | None) -> Link:
         connection = socket.socket(socket.AF_UNIX, wire.kind())
         try:
             with short_path(path) as address:
@@ -71,7 +73,7 @@ class Link:
         except OSError as error:
             connection.close()
             raise Fault(f"cannot reach the supervisor at {path}: {error.strerror}") from None
-        return cls(Wire(connection), is_worker, report_path)
+        return cls(Wire(connection), is_worker, report)
 
     def _ask(self, name: str, **fields: object) -> tuple[dict[str, Any], list[int]]:
         self._wire.send(name, **fields)
@@ -107,9 +109,9 @@ class Link:
     def admit(self, ticket: int, limits: Limits, nodeid: str) -> cgroups.Cgroup:
         """Move the calling process into a new cgroup. A child calls this on the link that it inherited."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, wire.kind())
-        with ours:
-            with theirs:
-                request = {"ticket": ticket, "limits": dataclasses.astuple(limits)}
+        with contextlib.closing(ours):
+            with contextlib.closing(theirs):
+                request = {"ticket": ticket, "limits": [*vars(limits).values()]}
                 self._wire.send("admit", [theirs.fileno()], nodeid=nodeid[:MAX_NAME_CHARACTERS], **request)
             grant, entrances = _answer(Wire(ours), "admit")
         cgroups.enter(entrances)

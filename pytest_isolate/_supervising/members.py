@@ -21,7 +21,7 @@ from pytest_isolate._supervising.link import Activity, Surroundings
 from pytest_isolate._supervising.outputs import Kind
 from pytest_isolate._supervising.wire import Garbage, Packet, Wire, field, texts
 
-MAX_CHILDREN_PER_MEMBER = 8
+MAX_CHILDREN_PER_MEMBER = 40
 MAX_SOURCES = 50_000
 OWN_TICKET = 0  # under session scope, a pytest is its own child
 _MAX_NAMES_SHOWN = 200
@@ -60,7 +60,7 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
         layout.protected[:_MAX_NAMES_SHOWN] if layout else [],
         layout.homes if layout else [],
         sandbox.files.redirects,
-        tree.notice if tree else "",
+        [*filter(None, (tree.notice if tree else "", layout.notice() if layout else ""))],
     )
 
 
@@ -76,7 +76,8 @@ class Desk:
         self.sources: dict[str, bool] = {}
         self.named_as_discarded: set[str] = set()
         self.a_child_ran_out_of_pids = False
-        self.was_refused = False
+        self.was_refused = self.has_had_members = False
+        self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[Cgroup] = []
         self._handlers: dict[str, Callable[[Member, dict[str, Any], Packet], None]] = {
             "chose": self._chose,
@@ -134,9 +135,9 @@ class Desk:
         if self._child_holding(packet.pid):
             raise Garbage("a test may not ask for cgroups, or it could leave its own")
         member.is_worker = field(message, "is_worker", bool)
-        wanted = message.get("report_path") and field(message, "report_path", str)
-        if wanted and not member.is_worker and self._may_report_to(wanted):
-            member.report_path = wanted
+        if message.get("report") and not member.is_worker:
+            member.report_path = self._place_for_report(*texts(message, "report"))
+        self.has_had_members = True
         member.pid = packet.pid or field(message, "pid", int)
         for name in ("trace", "journal", "report", "coverage"):
             member.files[name] = self._sandbox.scratch.nameless_file()
@@ -157,17 +158,27 @@ class Desk:
             keeps_report=member.report_path is not None,
         )
 
-    def _may_report_to(self, path: str) -> bool:
+    def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""
-        files = self._sandbox.files
-        if (path, Kind.JUNIT) in files.kept:
-            return True
-        if "\0" in path or path != os.path.normpath(path) or not os.path.isabs(path) or os.path.isdir(path):
-            return False
-        if files.layout is None:
-            return True
-        guarded = (*files.layout.protected, *files.layout.hidden)
-        return files.layout.access(path) is Access.WRITE and not paths.is_within_any(path, guarded)
+        layout = self._sandbox.files.layout
+        is_sound = (
+            "\0" not in path
+            and os.path.isabs(path)
+            and path == os.path.normpath(path)
+            and not os.path.isdir(path)
+        )
+        is_free = is_sound and not (layout and paths.is_within_any(path, (*layout.protected, *layout.hidden)))
+        for one in self._sandbox.files.kept:
+            if one.kind is Kind.JUNIT and (path == one.path or typed == one.typed):
+                self.awaited_reports.discard(one.path)
+                # The command may have changed to a folder of the project before it started pytest.
+                has_moved = (
+                    is_free
+                    and path.endswith(f"/{os.path.normpath(typed)}")
+                    and os.path.realpath(path) == path
+                )
+                return path if has_moved and paths.is_within(path, os.getcwd()) else one.path
+        return path if is_free and (layout is None or layout.access(path) is Access.WRITE) else None
 
     def _chose(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         """What a pytest may choose for itself, and the report has to record."""
@@ -211,7 +222,7 @@ class Desk:
         member.activity, member.deadline = activity, time.monotonic() + (seconds or math.inf)
         # These had a whole test's time to exit, so most go at the first attempt.
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
-        while len(self._lingering) > 2 * MAX_CHILDREN_PER_MEMBER:
+        while len(self._lingering) > MAX_CHILDREN_PER_MEMBER:
             self._lingering.pop(0).destroy()
         for ticket in field(message, "finished", list):
             if ticket in member.children:

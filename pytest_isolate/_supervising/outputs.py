@@ -7,6 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from pytest_isolate._policy.errors import BadValue
+from pytest_isolate._sandbox import paths
+
 
 class Kind(Enum):
     JUNIT = auto()
@@ -18,8 +21,12 @@ class Kind(Enum):
 
 
 class Output(NamedTuple):
+    """`path` has no symlinks. `given` is the same place before they were resolved, and `typed` its text."""
+
     path: str
     kind: Kind
+    given: str = ""
+    typed: str = ""
 
     def covers(self, path: str) -> bool:
         separators = "/." if self.kind is Kind.COVERAGE else "/"
@@ -49,18 +56,37 @@ def names_folder(path: str) -> bool:
 
 
 def output(path: str, kind: Kind, base: str = "") -> Output:
-    """Symlinks that are there before the run are the user's, so they are resolved now and never again."""
+    """Symlinks are resolved now and never again, so that those which a test plants lead nowhere."""
     given = os.path.abspath(os.path.join(base, os.path.expanduser(os.path.expandvars(path))))
     is_stream = given.startswith(("/dev/std", "/dev/fd/", "/proc/self/"))
-    return Output(given if is_stream else os.path.realpath(given), kind)
+    return Output(given if is_stream else os.path.realpath(given), kind, given, path)
 
 
 def defaults(project: str, coverage: bool) -> Iterator[Output]:
-    yield output(".pytest_cache", Kind.CACHE, project)
-    yield output(".hypothesis", Kind.CACHE)
+    """Nobody asked for these, so a symlink that the tree has in their place is not followed."""
+    found = [output(".pytest_cache", Kind.CACHE, project), output(".hypothesis", Kind.CACHE)]
     if coverage:
-        yield output(os.environ.get("COVERAGE_FILE") or ".coverage", Kind.COVERAGE)
-        yield from (output(name, Kind.REPORT) for name in COVERAGE_REPORTS)
+        found.append(output(os.environ.get("COVERAGE_FILE") or ".coverage", Kind.COVERAGE))
+        found += (output(name, Kind.REPORT) for name in COVERAGE_REPORTS)
+    return (one for one in found if not os.path.islink(one.given))
+
+
+def junit(path: str, project: str) -> Output:
+    """A symlink in the project at the report's own name is replaced by the report."""
+    named = output(path, Kind.JUNIT)
+    unresolved = os.path.join(os.path.realpath(os.path.dirname(named.given)), os.path.basename(named.given))
+    is_in_project = paths.is_within(unresolved, os.path.realpath(project))
+    return named._replace(path=unresolved) if is_in_project else named
+
+
+def refuse_links_of_the_tree(named: Iterable[Output], others: Iterable[str], project: str) -> None:
+    """An unread tree must not choose where on the host the operator's paths lead."""
+    places = [os.path.dirname(one.given) if one.kind is Kind.JUNIT else one.given for one in named]
+    for place in (*places, *others):
+        if link := paths.link_within(place, project):
+            raise BadValue(
+                f"{link} is a symlink in the tree, which run does not follow; name its target instead"
+            )
 
 
 def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
@@ -76,7 +102,7 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
         elif not value or value.startswith("-"):
             continue
         elif flag in _JUNIT_FLAGS:
-            yield output(value, Kind.JUNIT)
+            yield junit(value, project)
         elif flag == "--basetemp":
             yield output(value, Kind.BASETEMP)
         elif flag == "--cov-report":
@@ -118,7 +144,7 @@ def distinct(found: Iterable[Output], project: str) -> tuple[Output, ...]:
     above = (os.path.realpath(project) + "/", os.getcwd() + "/")
     return tuple(
         one
-        for one in dict.fromkeys(found)
+        for one in {one[:2]: one for one in found}.values()
         if one.kind is Kind.JUNIT
         or not any(folder.startswith(one.path.rstrip("/") + "/") for folder in above)
     )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
 from pytest_isolate._policy import display, errors
+from pytest_isolate._policy.catalogue import flag
 from pytest_isolate._policy.display import say
 from pytest_isolate._policy.levels import RESOURCES, Achieved, Level, Requirement
-from pytest_isolate._policy.options import Policy
+from pytest_isolate._policy.options import PER_CHILD, Policy
 from pytest_isolate._policy.results import Ending, Limits, Usage
 from pytest_isolate._sandbox import descriptors
 from pytest_isolate._sandbox.layout import Needs
@@ -52,11 +53,13 @@ class Supervisor:
     def __init__(self, policy: Policy, job: Job) -> None:
         self._policy, self._job = policy, job
         self.is_outside = True
+        self._lines: list[str] = []
         self._listener: socket.socket | None = None
         self._reports = {one.path: record.fingerprint(one.path) for one in job.kept if one.kind is Kind.JUNIT}
 
     def start(self) -> Wire | None:
         """Returns twice, like fork. Inside the walls it gives the connection to the supervisor."""
+        descriptors.open_standard_streams()
         self._signals = Signals()
         self._connection, inner = Wire.pair()
         kept_open = {inner.fileno(), *self._job.open_descriptors}
@@ -112,6 +115,9 @@ class Supervisor:
             return self._conclude(watch.intervention, verdict)
         finally:
             self.close()
+            # Last, so that a caller who is not reading still gets the report and a clean host.
+            if self._lines:
+                say(display.printable("\npytest-isolate: ".join(self._lines), keep="\n"))
 
     def close(self) -> None:
         for member in self._desk.members:
@@ -124,7 +130,7 @@ class Supervisor:
 
     def _refuse(self, required: Requirement) -> int:
         self._sandbox.stop()
-        say(display.refusal(required, self.achieved))
+        self._lines.append(display.refusal(required, self.achieved))
         self._sandbox.files.keep_outputs()
         for path in self._reports:
             self._write(path, junit.new_report(), Ending.COMPLETED)
@@ -148,39 +154,49 @@ class Supervisor:
                 return verdict
         return endings.COMPLETED
 
-    def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
-        sandbox, members = self._sandbox, [member for member in self._desk.members if member.pid]
-        unfinished = [member for member in members if not member.is_worker and not member.has_finished]
-        verdict = intervention.verdict if intervention else by_counters
+    def _verdict_by_members(self, members: list[Member]) -> Verdict:
+        sandbox = self._sandbox
         for member in members:
-            if member.starved_in and verdict.ending is Ending.COMPLETED:
+            if member.starved_in:
                 member.activity = member.starved_in
-                verdict = endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
-        if verdict.ending is Ending.COMPLETED:
-            is_session = not self._job.is_command or any(member.pid == sandbox.pid for member in unfinished)
-            if unfinished or (sandbox.status is not None and os.WIFSIGNALED(sandbox.status)):
-                verdict = endings.by_status(sandbox.status if is_session or not unfinished else None)
-            elif not members and not self._job.is_command:
-                verdict = endings.by_status(sandbox.status)
-        error = (
-            self._error_case(verdict, intervention, members)
-            if verdict.ending is not Ending.COMPLETED
-            else None
+                return endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
+        unfinished = [member for member in members if not member.is_worker and not member.has_finished]
+        if unfinished:
+            # We learn the status only of the process that we started.
+            return endings.by_status(
+                sandbox.status if any(member.pid == sandbox.pid for member in unfinished) else None
+            )
+        is_missing_a_report = any(
+            record.fingerprint(path) == self._reports[path] for path in self._desk.awaited_reports
         )
-        if error and (members or intervention or by_counters.explanation or not self._job.is_command):
-            say(error.text)
+        was_signalled = sandbox.status is not None and os.WIFSIGNALED(sandbox.status)
+        if was_signalled or (not members and (is_missing_a_report or not self._job.is_command)):
+            return endings.by_status(sandbox.status)
+        return endings.COMPLETED
 
+    def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
+        files, members = self._sandbox.files, [member for member in self._desk.members if member.pid]
+        self._lines += files.keep_outputs()
+        verdict = intervention.verdict if intervention else by_counters
+        if verdict is endings.COMPLETED:
+            verdict = self._verdict_by_members(members)
+        error = None if verdict is endings.COMPLETED else self._error_case(verdict, intervention, members)
+        if error:
+            self._lines.append(error.text)
         is_whole = self._write_reports(members, error, verdict.ending)
-        left_unnamed = [
-            path for path in sandbox.files.discarded() if path not in self._desk.named_as_discarded
-        ]
-        if left_unnamed:
-            say(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
+        if left_unnamed := [path for path in files.discarded() if path not in self._desk.named_as_discarded]:
+            self._lines.append(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
+        if not self._desk.has_had_members and (
+            unused := [name for name in PER_CHILD if self._policy.gives(name)]
+        ):
+            self._lines.append(
+                f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
+            )
         for member in members:
-            if member.pid == sandbox.pid and self._job.take_coverage and member.files:
+            if member.pid == self._sandbox.pid and self._job.take_coverage and member.files:
                 self._job.take_coverage(member.files["coverage"])
-        if error is None and sandbox.files.layout:
-            bytecode.compile_installed(self._desk.sources, sandbox.files.layout.write, self._job.rewrite)
+        if error is None and files.layout:
+            bytecode.compile_installed(self._desk.sources, files.layout.write, self._job.rewrite)
         return self._exit_status(intervention, error is not None, is_whole)
 
     def _error_case(
@@ -208,8 +224,6 @@ class Supervisor:
 
     def _write_reports(self, members: list[Member], error: junit.Case | None, ending: Ending) -> bool:
         """Returns False if a report could not be written."""
-        for problem in self._sandbox.files.keep_outputs():
-            say(display.printable(problem))
         reports: dict[str, Element] = {}
         for member in members:
             if member.report_path:
@@ -220,7 +234,7 @@ class Supervisor:
                     reports[member.report_path] = record.rebuilt_from(member.files["journal"])
         for path, before in self._reports.items():
             changed = record.fingerprint(path) != before
-            if path not in reports and (error or changed):
+            if path not in reports and (changed or (error and path in self._desk.awaited_reports)):
                 found = record.found_at(path) if changed else None
                 reports[path] = junit.new_report() if found is None else found
         for root in reports.values():
@@ -247,7 +261,7 @@ class Supervisor:
         try:
             self._sandbox.files.write_report(path, junit.serialise(root))
         except OSError as error:
-            say(display.printable(f"cannot write the report {path}: {error.strerror}"))
+            self._lines.append(f"cannot write the report {path}: {error.strerror}")
             return False
         return True
 

@@ -102,7 +102,7 @@ class Filters(Walls):
         self._missing: dict[str, Unavailable] = {}
         self._abi = 0
         self.variables = _bytecode_variables(policy)
-        files.view = None
+        files.view, files.redirects = None, {}
         try:
             seccomp.prepare()
         except Unavailable as error:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import array
 import json
-import os
-import socket
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from pytest_isolate._sandbox import host
+from pytest_isolate._sandbox.unpatched import os, socket
 
 MAX_MESSAGE_BYTES = 128 * 1024
 _MAX_DESCRIPTORS = 8
@@ -34,7 +33,7 @@ class Packet(NamedTuple):
     descriptors: list[int]
 
 
-def kind() -> socket.SocketKind:
+def kind() -> int:
     return socket.SOCK_SEQPACKET if host.is_linux() else socket.SOCK_STREAM
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,6 +10,7 @@ from typing import NamedTuple
 from pytest_isolate._policy.errors import Unavailable
 from pytest_isolate._policy.results import Limits, Usage
 from pytest_isolate._sandbox import host, processes
+from pytest_isolate._sandbox.unpatched import os
 
 RUN_PREFIX = "pytest-isolate-run-"
 CPU_PERIOD_MICROSECONDS = 100_000
