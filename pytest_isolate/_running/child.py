@@ -18,7 +18,7 @@ from pytest_isolate._running.inheritance import Inheritance
 from pytest_isolate._running.internals import Impl
 from pytest_isolate._running.plans import Plan, Planner
 from pytest_isolate._running.wide import Head, Wanted, WideFixtures
-from pytest_isolate._sandbox import environment, processes, rlimits
+from pytest_isolate._sandbox import environment, pages, processes, rlimits
 from pytest_isolate._sandbox.unpatched import os
 
 _SHORT_TEXT_CHARACTERS = 2**20
@@ -34,6 +34,7 @@ class Assignment(NamedTuple):
     head: Head | None
     requested: Sequence[Wanted]
     inheritance: Inheritance
+    is_spare: bool = False
 
 
 class _SessionMustBuild(BaseException):
@@ -61,7 +62,7 @@ class Child:
         self._module_count = len(sys.modules)
         self._head = assignment.head
         self._may_restart = True
-        self._is_setting_up = False
+        self._is_setting_up = self._surveys = False
         self._is_announced = True
         self._unsent = b""
 
@@ -113,7 +114,7 @@ class Child:
     def _follow_orders(self) -> None:
         is_first = True
         while (order := self._channel.receive()) is not None and order[0] == "run":
-            _, position, next_position, is_last, dice_users, cpu_seconds = order
+            _, position, next_position, is_last, dice_users, cpu_seconds, self._surveys = order
             self._item = item = self._planner.items[position]
             nextitem = None if next_position is None else self._planner.items[next_position]
             if is_first:
@@ -145,7 +146,10 @@ class Child:
             "shouldfail": session.shouldfail and str(session.shouldfail),
         }
         self._module_count = len(sys.modules)
-        return {name: value for name, value in news.items() if value} | {"usage": rlimits.own_usage()}
+        always: dict[str, object] = {"usage": rlimits.own_usage()}
+        if self._surveys:
+            always["pages"] = pages.own_pages()
+        return {name: value for name, value in news.items() if value} | always
 
     def _finish(self, *last_words: object) -> NoReturn:
         """Finalise whatever was added here to the session's fixtures, say the last words and exit."""

@@ -32,7 +32,7 @@ class Hired(NamedTuple):
 class Children:
     def __init__(self, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
         self._spawner, self._planner, self._wide = spawner, planner, wide
-        self.dice = Dice()
+        self.dice, self.pattern = Dice(), spawner.pattern
         self.bystanders = {threading.current_thread()}
         self.working: Hired | None = None
         self.shared: Hired | None = None
@@ -63,7 +63,7 @@ class Children:
 
     def hire_ahead(self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int) -> list[Hired]:
         assignment = Assignment(
-            item, plan, protocol, False, None, (), Inheritance(self.dice, self.bystanders)
+            item, plan, protocol, False, None, (), Inheritance(self.dice, self.bystanders), is_spare=True
         )
         forked = self._spawner.spawn(plan, item, self._main(assignment), count)
         return [Hired(process, assignment, self._wide.teardowns) for process in forked]
@@ -78,10 +78,11 @@ class Children:
         is_rationed = cores and "cpu" in spawning.by_rlimit(surroundings.achieved)
         cpu_seconds = cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0
         positions = self._planner.position(item), nextitem and self._planner.position(nextitem)
+        surveys = hired.assignment.is_spare and self.pattern.wants_survey()
         self.working = hired
         # If it has died, attending to it will find out why.
         with contextlib.suppress(OSError):
-            hired.process.channel.send("run", *positions, is_last, self.dice.users, cpu_seconds)
+            hired.process.channel.send("run", *positions, is_last, self.dice.users, cpu_seconds, surveys)
 
     def dismiss_all(self) -> None:
         """The run is ending early. A child gets the interrupt that plain pytest's test would have got."""

@@ -13,7 +13,7 @@ from pytest_isolate._sandbox.cgroups.base import Cgroup
 from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import endings
 from pytest_isolate._supervising.endings import COMPLETED
-from pytest_isolate._supervising.link import Link
+from pytest_isolate._supervising.link import Link, cgroup_granted
 from pytest_isolate._supervising.members import OWN_TICKET
 
 
@@ -31,7 +31,10 @@ class OwnTests:
         limits = policy.limits
         if policy.scope == "session" and (limits.memory_bytes or limits.pids or limits.cpu_cores):
             achieved, ceilings, *_ = link.surroundings
-            self._cgroup = link.admit(OWN_TICKET, limits, "session") if link.has_cgroups else None
+            if link.has_cgroups:
+                self._cgroup = cgroup_granted(
+                    link.admit(link.request_admission(OWN_TICKET, limits, "session"))
+                )
             # A marked test's child may still be given more.
             rlimits.apply(spawning.explicit(limits, ceilings), spawning.by_rlimit(achieved), firm=False)
 

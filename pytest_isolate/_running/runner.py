@@ -257,6 +257,8 @@ class Runner:
         with contextlib.suppress(TypeError, ValueError, OverflowError):
             if "coverage" in news:
                 self._coverage.add_plain(news["coverage"])
+            if "pages" in news:
+                self._children.pattern.learn(list(news["pages"]))
             if "sources" in news:
                 self._watcher.on_sources(dict(news["sources"]))
 

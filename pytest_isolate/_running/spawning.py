@@ -8,7 +8,7 @@ import signal
 import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
@@ -19,14 +19,14 @@ from pytest_isolate._policy.results import Limits, Usage, within
 from pytest_isolate._running import configuration, internals, neighbours
 from pytest_isolate._running.channel import Channel
 from pytest_isolate._running.plans import Plan
-from pytest_isolate._sandbox import descriptors, processes, rlimits, seccomp
+from pytest_isolate._sandbox import descriptors, pages, processes, rlimits, seccomp
 from pytest_isolate._sandbox.cgroups import base as cgroups
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._sandbox.unpatched import os
 from pytest_isolate._supervising import endings, members
 from pytest_isolate._supervising.launch import Blueprint, Sandbox
-from pytest_isolate._supervising.link import Link, Surroundings
+from pytest_isolate._supervising.link import Link, Surroundings, cgroup_granted
 from pytest_isolate._supervising.outputs import Kind
 
 Main = Callable[[Channel, mmap.mmap | None], NoReturn]
@@ -69,8 +69,8 @@ class Process(ABC):
     def on_ready(self, plain: Any) -> None:
         """Take the first message, which the child sends before any test code has run."""
         self.is_ready = True
-        if plain:
-            self.cgroup = cgroups.from_plain(*plain)
+        if plain is not None:
+            self.cgroup = cgroup_granted(plain)
 
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()
@@ -94,6 +94,9 @@ class Process(ABC):
 
 
 class Spawner(ABC):
+    def __init__(self) -> None:
+        self.pattern = pages.Pattern()
+
     @abstractmethod
     def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
         """At least one child, and at most `count`."""
@@ -125,18 +128,20 @@ class Spawner(ABC):
     def close(self) -> None: ...
 
 
+class _Seat(NamedTuple):
+    """Made before a fork. A child has a `request` for a cgroup, or else a `tag` that marks its tree."""
+
+    ticket: int
+    request: bytes
+    tag: int
+    ours: Channel
+    theirs: Channel
+
+
 class _Forked(Process):
-    def __init__(
-        self,
-        spawner: "Forker",
-        pid: int,
-        ticket: int,
-        tag: int,
-        connection: Channel,
-        surroundings: Surroundings,
-    ) -> None:
-        self.channel, self.trace, self.surroundings = connection, spawner.link.trace, surroundings
-        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, ticket, tag
+    def __init__(self, spawner: "Forker", pid: int, seat: _Seat, surroundings: Surroundings) -> None:
+        self.channel, self.trace, self.surroundings = seat.ours, spawner.link.trace, surroundings
+        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, seat.ticket, seat.tag
         self._is_reaped = False
 
     def _wait(self, flags: int) -> bool:
@@ -181,6 +186,7 @@ class Forker(Spawner):
     """Children of a session that is inside the walls already. `foreign` descriptors are not theirs to use."""
 
     def __init__(self, link: Link, foreign: set[int]) -> None:
+        super().__init__()
         self.link = link
         self._foreign = foreign
         self._tickets = itertools.count(members.OWN_TICKET + 1)
@@ -188,9 +194,7 @@ class Forker(Spawner):
         self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
         # Spares count toward the ceilings, and must not be what makes a test pass a tight one.
         room = min((ceilings.pids or 0) // 256, (ceilings.memory_bytes or 0) // (256 * 2**20))
-        self._most_ahead = max(
-            1, min(room, int(os.environ.get("AHEAD", _MOST_AHEAD)) // (2 if foreign else 1))
-        )
+        self._most_ahead = max(1, min(room, _MOST_AHEAD // (2 if foreign else 1)))
         self.open: list[_Forked] = []
         self.exiting: list[_Forked] = []
         self._limited = link.surroundings._replace(
@@ -209,54 +213,48 @@ class Forker(Spawner):
         self.exiting = [process for process in self.exiting if not process.has_ended()]
         if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
-        seats = [
-            (next(self._tickets), 0 if link.has_cgroups else processes.new_tag(), *Channel.pair())
-            for _ in range(count)
-        ]
-        channels = [end for seat in seats for end in seat[2:]] + [process.channel for process in self.open]
+        seats = []
+        for ticket in itertools.islice(self._tickets, count):
+            request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
+            seats.append(_Seat(ticket, request, 0 if request else processes.new_tag(), *Channel.pair()))
+        channels = [end for seat in seats for end in (seat.ours, seat.theirs)]
+        channels += [process.channel for process in self.open]
         pids: list[int] = []
         try:
             pids = processes.fork_several(count)
             if not pids[-1]:
-                self._become_child(plan, item, main, seats[len(pids) - 1], channels)
+                self._become_child(plan, main, seats[len(pids) - 1], channels)
         finally:
-            for position, (_, _, ours, theirs) in enumerate(seats):
-                theirs.close()
+            for position, seat in enumerate(seats):
+                seat.theirs.close()
                 if position >= len(pids):
-                    ours.close()
+                    seat.ours.close()
         surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
-        forked = [_Forked(self, pid, *seat[:3], surroundings) for pid, seat in zip(pids, seats, strict=False)]
+        forked = [_Forked(self, pid, seat, surroundings) for pid, seat in zip(pids, seats, strict=False)]
         self.open += forked
         return [*forked]
 
-    def _become_child(
-        self,
-        plan: Plan,
-        item: pytest.Item,
-        main: Main,
-        seat: tuple[int, int, Channel, Channel],
-        channels: list[Channel],
-    ) -> NoReturn:
-        ticket, tag, _, own = seat
+    def _become_child(self, plan: Plan, main: Main, seat: _Seat, channels: list[Channel]) -> NoReturn:
+        own = seat.theirs
         try:
+            if len(channels) > 2:  # another child is at work, so this one has time
+                self.pattern.copy_ahead()
             for other in channels:
                 if other is not own:
                     other.close()
-            main(own, self._confine(plan, item, ticket, tag, own))
+            main(own, self._confine(plan, seat))
         except Exception:
             own.send("fault", traceback.format_exc())
         finally:
             processes.exit_now(EXIT_FAULT)
 
-    def _confine(
-        self, plan: Plan, item: pytest.Item, ticket: int, tag: int, connection: Channel
-    ) -> mmap.mmap | None:
+    def _confine(self, plan: Plan, seat: _Seat) -> mmap.mmap | None:
         link, (achieved, ceilings, *_) = self.link, self.link.surroundings
         # Its own group, so that a test which signals its group does not end the session.
         os.setpgid(0, 0)
-        cgroup = link.admit(ticket, plan.limits, item.nodeid) if link.has_cgroups else None
-        if tag:
-            processes.wear(tag)
+        grant = link.admit(seat.request) if seat.request else None
+        if seat.tag:
+            processes.wear(seat.tag)
         link.leave_to_session()
         if self._foreign:
             descriptors.disconnect(self._foreign)
@@ -267,7 +265,7 @@ class Forker(Spawner):
             rules = seccomp.Filter()
             rules.deny_network()
             rules.enforce()
-        connection.send("ready", cgroup and [cgroup.mechanism, cgroup.folders])
+        seat.theirs.send("ready", grant)
         return reserve
 
     def settle(self) -> None:
@@ -316,6 +314,7 @@ class SandboxMaker(Spawner):
     """Children of a pytest that runs on the host. It is the supervisor of each one."""
 
     def __init__(self, config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
+        super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: Resources | None = None
 

@@ -5,7 +5,7 @@ import io
 import os
 import socket
 from collections.abc import Callable, Generator, Iterator
-from types import MappingProxyType, ModuleType
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pytest
@@ -13,7 +13,6 @@ import pytest
 from pytest_isolate._running import internals, phases
 from pytest_isolate._running.internals import Impl, Node
 from pytest_isolate._running.plans import Plan, Planner, scope_node
-from pytest_isolate._supervising import bytecode
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
@@ -95,9 +94,11 @@ class WideFixtures:
     def set_up(self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool) -> Head:
         """`requested` are fixtures that a child found it needed only as it ran."""
         hooks = _hooks_that_may_skip(item) if with_hooks else []
-        before = {
-            impl: _footprint(impl.plugin) for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown")
-        }
+        before: dict[Impl, object] = {}
+
+        def note_state() -> None:
+            paired = (impl for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown"))
+            before.update({impl: _footprint(impl.plugin) for impl in paired})
 
         def note_what_hooks_changed() -> None:
             changed = [
@@ -122,8 +123,8 @@ class WideFixtures:
                     with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                         internals.build_fixture(item, *wanted)
 
-        call = phases.set_up(item, hooks, build)
-        note_what_hooks_changed()
+        call = phases.set_up(item, [*hooks, internals.implementation(note_state)], build)
+        note_what_hooks_changed()  # a hook may have raised
         for fixture in self.built:
             # Otherwise every child would write out the same buffer again.
             if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
@@ -219,22 +220,18 @@ def _is_paired(impl: Impl) -> bool:
 def _footprint(conftest: object) -> object:
     """Enough of what a hook can reach to tell whether it has changed something."""
 
+    # The standard streams change with capture, not with the hook.
     def identify(value: Any, depth: int) -> object:
         members = value if type(value) is dict else _attributes(value) if depth else None
         if isinstance(members, dict | MappingProxyType):
-            named = [(key, entry) for key, entry in members.items() if not str(key).startswith("__")]
+            named = [(key, entry) for key, entry in members.items() if not str(key).startswith(("__", "std"))]
             return id(value), [
                 (id(key), identify(entry, depth - 1) if depth else id(entry)) for key, entry in named
             ]
         return [*map(id, value)] if type(value) in (list, set) else id(value)
 
     # Its globals, and the attributes of the modules, classes and objects among them.
-    reached = [
-        value
-        for name, value in vars(conftest).items()
-        if not name.startswith("__")
-        if type(value) is not ModuleType or not _is_library(value)
-    ]
+    reached = [value for name, value in vars(conftest).items() if not name.startswith("__")]
     return [identify(value, 1) for value in reached], dict(os.environ), os.getcwd(), id(socket.socket)
 
 
@@ -243,12 +240,6 @@ def _attributes(value: object) -> object:
     with contextlib.suppress(AttributeError, TypeError):
         return vars(value) if type(value) is type else object.__getattribute__(value, "__dict__")
     return None
-
-
-def _is_library(module: ModuleType) -> bool:
-    return module.__name__ != "builtins" and bytecode.is_installed(
-        getattr(module, "__file__", None) or os.__file__
-    )
 
 
 def _set_variable(name: str, value: str | None) -> None:

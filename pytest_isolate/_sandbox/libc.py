@@ -20,12 +20,14 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 0x1, 0x4, 0x2
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_MADV_POPULATE_WRITE, _PIDFD_SELF = 23, -10001
 _CAPABILITY_VERSION_3 = 0x20080522
 
 # Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
 _SYSCALLS = {
     "open_tree": 428,
     "move_mount": 429,
+    "process_madvise": 440,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,
@@ -127,6 +129,16 @@ def drop_privileges() -> None:
                 raise
             break
     _call("capset", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+
+
+def populate(ranges: bytes) -> None:
+    """Take the write faults of these iovecs now. It is only a hint, so nothing is raised."""
+    pair = struct.Struct("NN")
+    try:
+        _call("process_madvise", _PIDFD_SELF, ranges, len(ranges) // pair.size, _MADV_POPULATE_WRITE, 0)
+    except OSError:  # older kernels cannot advise their caller this way
+        for start, length in pair.iter_unpack(ranges):
+            _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
 
 
 def clear_environment() -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from pytest_isolate._supervising.outputs import Output
 from pytest_isolate._supervising.wire import Wire
 
 MAX_NAME_CHARACTERS = 2000
+_GRANT_BYTES = 16384
 
 
 class Surroundings(NamedTuple):
@@ -77,7 +79,8 @@ class Link:
 
     def _ask(self, name: str, **fields: object) -> tuple[dict[str, Any], list[int]]:
         self._wire.send(name, **fields)
-        return _answer(self._wire, name)
+        packet = self._wire.next() or wire.Packet(None, None, [])
+        return _checked(packet.message, name), packet.descriptors
 
     def tell(self, name: str, **fields: object) -> None:
         # A test that runs in the session may have forked, and its copy must stay silent.
@@ -106,16 +109,26 @@ class Link:
     def suspend_deadline(self) -> None:
         self.announce(self._activity._replace(timeout_seconds=None))
 
-    def admit(self, ticket: int, limits: Limits, nodeid: str) -> cgroups.Cgroup:
-        """Move the calling process into a new cgroup. A child calls this on the link that it inherited."""
-        ours, theirs = socket.socketpair(socket.AF_UNIX, wire.kind())
-        with contextlib.closing(ours):
-            with contextlib.closing(theirs):
-                request = {"ticket": ticket, "limits": [*vars(limits).values()]}
-                self._wire.send("admit", [theirs.fileno()], nodeid=nodeid[:MAX_NAME_CHARACTERS], **request)
-            grant, entrances = _answer(Wire(ours), "admit")
-        cgroups.enter(entrances)
-        return cgroups.from_plain(grant["mechanism"], grant["folders"])
+    def request_admission(self, ticket: int, limits: Limits, nodeid: str) -> bytes:
+        return wire.encode(
+            "admit", ticket=ticket, limits=[*vars(limits).values()], nodeid=nodeid[:MAX_NAME_CHARACTERS]
+        )
+
+    def admit(self, request: bytes) -> str:
+        """Move the calling process into a new cgroup, and return the answer for `cgroup_granted` to read.
+
+        A child calls this on the link that it inherited, and pays for each page of code that it touches.
+        """
+        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        self._wire.socket.sendmsg(
+            [request], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))]
+        )
+        theirs.close()
+        answer, extras, _, _ = ours.recvmsg(_GRANT_BYTES, _GRANT_BYTES)
+        ours.close()
+        for _, _, entrances in extras:
+            cgroups.enter(memoryview(entrances).cast("i").tolist())
+        return answer.decode("ascii")
 
     def dismiss(self, ticket: int, wait: bool) -> None:
         """Have a child's cgroup emptied and removed. Without `wait`, that rides on the next announcement."""
@@ -139,13 +152,17 @@ class Link:
         os.close(self.trace)
 
 
-def _answer(connection: Wire, question: str) -> tuple[dict[str, Any], list[int]]:
-    packet = connection.next()
-    if packet is None or packet.message is None:
+def _checked(message: dict[str, Any] | None, question: str) -> dict[str, Any]:
+    if message is None:
         raise Fault(f"the supervisor did not answer {question!r}")
-    if packet.message["is"] == "refused":
-        raise Fault(f"the supervisor refused {question!r}: {packet.message['why']}")
-    return packet.message, packet.descriptors
+    if message["is"] == "refused":
+        raise Fault(f"the supervisor refused {question!r}: {message['why']}")
+    return message
+
+
+def cgroup_granted(answer: str) -> cgroups.Cgroup:
+    grant = _checked(wire.decode(answer.encode("ascii")), "admit")
+    return cgroups.from_plain(grant["mechanism"], grant["folders"])
 
 
 @contextlib.contextmanager
