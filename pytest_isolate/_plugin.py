@@ -15,6 +15,7 @@ from pytest_isolate._policy.catalogue import LISTS, OPTIONS, SUPERVISOR_VARIABLE
 if TYPE_CHECKING:
     from pytest_isolate import Limits, Result
 
+_VARIABLE_PREFIXES = variable("mode"), SUPERVISOR_VARIABLE
 _inherited = pytest.StashKey[dict[str, str]]()
 _supervised_status = pytest.StashKey[int]()
 _is_set_up = pytest.StashKey[bool]()
@@ -66,12 +67,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def _is_mentioned(config: pytest.Config, parsed: object) -> bool:
-    if SUPERVISOR_VARIABLE in os.environ or any(
-        getattr(parsed, ini_key(name)) is not None for name in OPTIONS
-    ):
+    if any(name.startswith(_VARIABLE_PREFIXES) for name in config.stash.get(_inherited, os.environ)):
         return True
     try:
-        return any(os.environ.get(variable(name)) or config.getini(ini_key(name)) != "" for name in OPTIONS)
+        return any(
+            getattr(parsed, key) is not None or config.getini(key) != "" for key in map(ini_key, OPTIONS)
+        )
     except (TypeError, pytest.UsageError):
         return True  # a native TOML value, which we read ourselves
 

@@ -1,7 +1,6 @@
 """Tests that run in the session itself, which then counts as their child."""
 
-import contextlib
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 
 import pytest
 
@@ -20,7 +19,7 @@ from pytest_isolate._supervising.members import OWN_TICKET
 class OwnTests:
     def __init__(self, config: pytest.Config, policy: Policy, link: Link) -> None:
         self._config, self._limits, self._surroundings = config, policy.limits, link.surroundings
-        self._pid = link.pid
+        self._pid, self._observers = link.pid, config.hook.pytest_isolate_result
         self._level = link.surroundings.achieved.level
         self._item: pytest.Item | None = None
         self._is_registered = False
@@ -38,16 +37,11 @@ class OwnTests:
             # A marked test's child may still be given more.
             rlimits.apply(spawning.explicit(limits, ceilings), spawning.by_rlimit(achieved), firm=False)
 
-    @contextlib.contextmanager
-    def running(self, item: pytest.Item) -> Iterator[None]:
+    def begin(self, item: pytest.Item) -> None:
         if not self._is_registered:
             self._is_registered = True
             self._config.pluginmanager.register(self)
         self._item, self._verdict, self._before = item, COMPLETED, self._usage()
-        try:
-            yield
-        finally:
-            self._item = None
 
     def _usage(self) -> Usage:
         return self._cgroup.usage() if self._cgroup else rlimits.own_usage()
@@ -70,7 +64,8 @@ class OwnTests:
             transcript.stamp(report, transcript.properties_of(result))
             if report.when == "teardown":
                 report.__dict__.update(self.notes)
-                item.ihook.pytest_isolate_result(item=item, result=result)
+                if self._observers.get_hookimpls():
+                    item.ihook.pytest_isolate_result(item=item, result=result)
         return report
 
     def _judge(self, item: pytest.Item, report: pytest.TestReport) -> None:

@@ -74,8 +74,11 @@ class Runner:
         plan = self._planner.plan(item)
         if plan is None or plan.in_session:
             self._spares.make_way()
-            with self._watcher.running_here(item, plan):
-                return self._execute(name, impls, arguments, first)
+            if plan:
+                self._watcher.on_own_test(item, plan)
+            result = self._execute(name, impls, arguments, first)
+            self._watcher.on_test_end()
+            return result
         if not self._is_prepared:
             self._prepare()
         # Another plugin's wrapper runs once, here, where what it gathers can be reported.

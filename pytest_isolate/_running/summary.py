@@ -34,7 +34,7 @@ class Summary:
             len(self._discarded),
         )
         self._discarded: set[str] = set()
-        self._lowest = Level.STRICT
+        self._levels = {Level.STRICT.value}
         self._was_skipped: set[str] = set()
         self._usage: list[tuple[int, float, str]] = []
 
@@ -51,7 +51,7 @@ class Summary:
         ]
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if report.skipped and not hasattr(report, "wasxfail"):
+        if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
             self._was_skipped.add(report.nodeid)
         if report.when != "teardown":
             return
@@ -63,8 +63,8 @@ class Summary:
         if len(recorded) == len(junit.TEST_PROPERTIES) and (note or self._policy.mode):
             self.isolated += 1
             level, _, peak, seconds = (recorded[name] for name in junit.TEST_PROPERTIES)
-            self._lowest = levels.lowest(self._lowest, Level(str(level)))
-            if self._config.get_verbosity() > 0:
+            self._levels.add(str(level))
+            if getattr(self._config.option, "verbose", 0) > 0:
                 self._usage.append((int(str(peak)), float(str(seconds)), report.nodeid))
         elif report.nodeid not in self._was_skipped:
             self.unisolated += 1
@@ -100,7 +100,7 @@ class Summary:
             ]
         if self.achieved is None or self.refusal:
             return []
-        level = levels.lowest(self.achieved.level, self._lowest)
+        level = levels.lowest(self.achieved.level, *map(Level, self._levels))
         is_by_choice = self._policy.mode == "process"
         if is_quiet:
             is_short = level is not Level.STRICT and not is_by_choice

@@ -42,8 +42,7 @@ class Unwatched:
 
     def on_sources(self, sources: dict[str, bool]) -> None: ...
 
-    def running_here(self, item: pytest.Item, plan: Plan | None) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None: ...
 
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         return supervisor.unmet(policy, achieved)
@@ -190,13 +189,9 @@ class Watched(Unwatched):
                     "sources", paths=paths[start : start + _SOURCES_PER_MESSAGE], rewritten=rewritten
                 )
 
-    @contextlib.contextmanager
-    def running_here(self, item: pytest.Item, plan: Plan | None) -> Iterator[None]:
-        assert plan is not None
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
         self.on_test(item, plan)
-        with self._own_tests.running(item):
-            yield
-        self.on_test_end()
+        self._own_tests.begin(item)
 
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         if achieved.cpu_limited not in self._unmet:

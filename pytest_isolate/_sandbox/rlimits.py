@@ -9,6 +9,8 @@ from pytest_isolate._policy.results import Limits, Usage
 from pytest_isolate._sandbox import host
 from pytest_isolate._sandbox.unpatched import os
 
+_RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+
 
 def _lower(kind: int, value: int, firm: bool) -> None:
     hard = resource.getrlimit(kind)[1]
@@ -62,11 +64,11 @@ def _tasks_of_this_user() -> int:
     return total
 
 
-def usage_of(*accounts: resource.struct_rusage) -> Usage:
+def usage_of(account: resource.struct_rusage) -> Usage:
     """The peak is that of the largest single process, with what it inherited."""
-    peak = max(account.ru_maxrss for account in accounts) * (1 if sys.platform == "darwin" else 1024)
-    return Usage(peak, sum(account.ru_utime + account.ru_stime for account in accounts))
+    return Usage(account.ru_maxrss * _RSS_UNIT_BYTES, account.ru_utime + account.ru_stime)
 
 
 def own_usage() -> Usage:
-    return usage_of(resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN))
+    own, reaped = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Usage(max(own.ru_maxrss, reaped.ru_maxrss) * _RSS_UNIT_BYTES, sum(own[:2]) + sum(reaped[:2]))

@@ -142,7 +142,8 @@ def apply(stamp: Stamp, root: Element) -> None:
     """Replace every property of ours, so that none is on the word of a test alone."""
     level = stamp.achieved.level
     for case in root.iter("testcase"):
-        claimed = [(name, value) for name, value in properties(case) if name in TEST_PROPERTIES]
+        ours = [(name, value) for name, value in properties(case) if name.startswith(PREFIX)]
+        claimed = [(name, value) for name, value in ours if name in TEST_PROPERTIES]
         recorded = dict(claimed)
         if claimed or not is_skipped(case):
             named = [Level(value) for name, value in claimed if name == LEVEL and value in _LEVELS]
@@ -151,7 +152,9 @@ def apply(stamp: Stamp, root: Element) -> None:
                 own = lowest(own, Level.SANDBOX)
             recorded[LEVEL] = own.value
             level = lowest(level, own)
-        _replace_properties(case, recorded.items() if stamp.per_test else ())
+        stamped = [*recorded.items()] if stamp.per_test else []
+        if stamped != ours:
+            _replace_properties(case, stamped)
     on_suite = [
         (LEVEL, level.value),
         (f"{PREFIX}required", str(stamp.required)),

@@ -17,7 +17,7 @@ _CREDENTIALS = struct.Struct("3i")
 _T = TypeVar("_T")
 
 # Taken now, as tests that run in the session may replace them.
-_encode = json.JSONEncoder(separators=(",", ":")).encode
+_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().decode
 
 
