@@ -15,7 +15,8 @@ import tempfile
 import time
 from pathlib import Path
 
-from workloads import FORKED, NOT_INSTALLED, PLAIN, WAYS, WORKLOADS, Workload
+import footprint
+from workloads import FORKED, NOT_INSTALLED, PLAIN, STRICT, WAYS, WORKLOADS, Workload
 
 CHECKOUT = Path(__file__).parent.parent
 # pytest-forked fails on newer releases of pytest.
@@ -29,27 +30,41 @@ def make_environment(folder: Path, *packages: str) -> Path:
     return folder
 
 
-def run_once(environment: Path, project: Path, arguments: list[str]) -> float:
+def start(environment: Path, project: Path, arguments: list[str]) -> subprocess.Popen[bytes]:
     # Only the plugins that a row is about are loaded, and byte code is written.
     variables = {
         name: value for name, value in os.environ.items() if not name.startswith(("PYTHON", "PYTEST"))
     }
-    unloaded = [
-        "-p",
-        "no:xdist",
-        "-p",
-        "no:xdist.looponfail",
-        *["-p", "no:pytest_forked"] * ("--forked" not in arguments),
-    ]
-    command = [environment / "bin/pytest", "-q", "--junitxml=report.xml", *unloaded, *arguments]
+    unloaded = ["xdist", "xdist.looponfail", *["pytest_forked"] * ("--forked" not in arguments)]
+    command = [environment / "bin/pytest", "-q", "--junitxml=report.xml"]
+    command += [*(f"-pno:{name}" for name in unloaded), *arguments]
+    with open(project.with_suffix(".log"), "wb") as log:
+        return subprocess.Popen(
+            command, cwd=project, env=variables, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+        )
+
+
+def finish(process: subprocess.Popen[bytes], project: Path) -> None:
+    if process.wait():
+        sys.exit(f"{process.args!r} failed:\n{project.with_suffix('.log').read_text()[-4000:]}")
+
+
+def run_once(environment: Path, project: Path, arguments: list[str]) -> float:
     started = time.perf_counter()
-    done = subprocess.run(
-        command, cwd=project, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    finish(start(environment, project, arguments), project)
+    return time.perf_counter() - started
+
+
+def report_footprint(environment: Path, project: Path) -> None:
+    """In a run of its own, as sampling takes time."""
+    process = start(environment, project, WAYS[STRICT])
+    running, peak, cgroups = footprint.follow(process)
+    finish(process, project)
+    report_bytes = (project / "report.xml").stat().st_size
+    print(
+        f"  supervisor: {running / 2**20:.1f} MiB while tests run, {peak / 2**20:.1f} MiB as it stamps a "
+        f"report of {report_bytes / 2**20:.1f} MiB; at most {cgroups} child cgroups at once"
     )
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(f"{' '.join(arguments)} failed:\n{done.stdout[-2000:]}{done.stderr[-2000:]}")
-    return seconds
 
 
 def measure(workload: Workload, rounds: int, project: Path, ours: Path, bare: Path) -> dict[str, list[float]]:
@@ -105,11 +120,10 @@ def main() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTOR_LIMIT, DESCRIPTOR_LIMIT))
         for name in options.names or WORKLOADS:
             workload = WORKLOADS[name]
-            report(
-                name,
-                workload,
-                measure(workload, options.rounds or workload.rounds, scratch / name, ours, bare),
-            )
+            times = measure(workload, options.rounds or workload.rounds, scratch / name, ours, bare)
+            report(name, workload, times)
+            if workload.shows_footprint:
+                report_footprint(ours, scratch / name)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ class Workload(NamedTuple):
     bodies: tuple[str, ...] = ("pass",)
     conftest: str = ""
     arguments: tuple[str, ...] = ()
+    shows_footprint: bool = False
 
     def files(self) -> dict[str, str]:
         files = {"pytest.ini": "[pytest]\n", "conftest.py": self.conftest}
@@ -36,7 +37,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "trivial": Workload(1000, 15, ways=tuple(way for way in WAYS if way != NOT_INSTALLED)),
+    "trivial": Workload(
+        1000, 15, ways=tuple(way for way in WAYS if way != NOT_INSTALLED), shows_footprint=True
+    ),
     "alternating": Workload(100, 5, bodies=("pass", "time.sleep(0.05)")),
     "slow-fixture": Workload(
         100,
@@ -47,5 +50,5 @@ WORKLOADS = {
     "large-parent": Workload(200, 5, conftest="HELD = [str(number) * 10 for number in range(3_000_000)]\n"),
     "two-workers": Workload(1000, 5, arguments=("-p", "xdist.plugin", "-n2")),
     "one-test": Workload(1, 100, ways=(PLAIN, NOT_INSTALLED, STRICT)),
-    "ten-thousand": Workload(10_000, 1, ways=(PLAIN, STRICT)),
+    "ten-thousand": Workload(10_000, 1, ways=(PLAIN, STRICT), shows_footprint=True),
 }

@@ -63,12 +63,18 @@ def test_the_report_says_what_was_achieved(with_cpu_cgroup, flags, level, requir
     assert (with_cpu_cgroup / "ran").exists() == ("filesystem" in absent)
 
 
+def test_unused_it_imports_only_its_options(project):
+    project.tests(
+        "def test_it(): print('loaded:', *sorted(name for name in sys.modules if 'pytest_isolate' in name), '.')"
+    )
+    ours = "pytest_isolate pytest_isolate._plugin pytest_isolate._policy pytest_isolate._policy.catalogue"
+    project.pytest("-s").expect(0, f"loaded: {ours} .")
+
+
 @pytest.mark.parametrize("flags", [["--isolate=off"], []])
 def test_off_and_unused_do_nothing(project, flags):
     marker = "@pytest.mark.isolated\n" if flags else ""
-    project.tests(
-        f"{marker}def test_it(): assert 'pytest_isolate._sandbox.launch' not in sys.modules or {bool(flags)}; open('ran', 'w').close()"
-    )
+    project.tests(f"{marker}def test_it(): open('ran', 'w').close()")
     assert "isolation" not in project.pytest("--junitxml=r.xml", *flags).expect(0, passed=1).output
     assert (project / "ran").exists()
     assert project.report.suite == {}

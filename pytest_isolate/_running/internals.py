@@ -108,20 +108,23 @@ def parse_known_again(config: pytest.Config, arguments: list[str]) -> None:
     config.known_args_namespace.file_or_dir = known.file_or_dir
 
 
-def is_xdist_worker() -> bool:
-    """Before xdist has said so. The variables that it sets are inherited by any pytest that a test starts."""
+def _frame_that_configures() -> Any:
     frame: Any = sys._getframe()
     while frame and frame.f_code.co_name != "_prepareconfig":
         frame = frame.f_back
-    return bool(frame and frame.f_back and frame.f_back.f_globals.get("__name__") == "__channelexec__")
+    return frame and frame.f_back
+
+
+def is_xdist_worker() -> bool:
+    """Before xdist has said so. The variables that it sets are inherited by any pytest that a test starts."""
+    frame = _frame_that_configures()
+    return bool(frame and frame.f_globals.get("__name__") == "__channelexec__")
 
 
 def is_whole_program() -> bool:
     """Whether the process ends with this run, as it does for the `pytest` command."""
-    frame: Any = sys._getframe()
-    while frame and frame.f_code.co_name != "_prepareconfig":
-        frame = frame.f_back
-    caller = frame and frame.f_back and frame.f_back.f_back
+    frame = _frame_that_configures()
+    caller = frame and frame.f_back
     return bool(caller and caller.f_code.co_name.endswith("console_main"))
 
 

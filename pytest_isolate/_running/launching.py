@@ -15,7 +15,7 @@ from pytest_isolate._policy.errors import EXIT_FAULT
 from pytest_isolate._policy.options import Policy
 from pytest_isolate._running import configuration, internals, measuring, plans, session
 from pytest_isolate._running.runner import Runner
-from pytest_isolate._running.spawning import SandboxMaker
+from pytest_isolate._running.sandboxing import SandboxMaker
 from pytest_isolate._running.watched import Unwatched
 from pytest_isolate._sandbox import descriptors, processes
 from pytest_isolate._sandbox.layout import Needs

@@ -102,9 +102,8 @@ class Planner:
             if not isinstance(limits, Limits):
                 raise BadValue(f"pytest_isolate_limits must return a Limits or None, not {limits!r}")
         differs = bool(request.env) or request.network is False
-        differs |= limits is not self._defaults and _without_timeout(limits) != _without_timeout(
-            policy.limits
-        )
+        if limits is not self._defaults:
+            differs |= _without_timeout(limits) != _without_timeout(policy.limits)
         scope = request.scope or (
             "test" if policy.scope == "session" and (markers or differs) else policy.scope
         )

@@ -225,8 +225,9 @@ class Runner:
         is_last = is_last or not self._planner.sharing_after(plan, item, most=1)
         if hired is self._children.shared or not is_last:
             self._children.shared = None if is_last else hired
-        self._children.order(hired, item, nextitem, is_last)
+        # First, as the test might end the session at once and has to be the one that is blamed.
         self._watcher.on_test(item, plan)
+        self._children.order(hired, item, nextitem, is_last)
 
     def _attend(self, transcript: Transcript, plan: Plan, closing: bool = False) -> Attendance:
         __tracebackhide__ = True

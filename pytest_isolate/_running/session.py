@@ -17,6 +17,7 @@ from pytest_isolate._policy.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._policy.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._policy.options import Policy, Setting
 from pytest_isolate._running import configuration, internals, measuring, neighbours, plans, spawning
+from pytest_isolate._running.forking import Forker
 from pytest_isolate._running.runner import Runner
 from pytest_isolate._running.summary import Summary
 from pytest_isolate._running.watched import Watched
@@ -42,7 +43,7 @@ class Session:
         notices = [*notices, *surroundings.notices, *filter(None, [neighbours.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
-        runner = Runner(config, policy, self._planner, spawning.Forker(link, foreign), self._watched)
+        runner = Runner(config, policy, self._planner, Forker(link, foreign), self._watched)
         for plugin in (self, self._watched, self._summary, runner):
             config.pluginmanager.register(plugin)
 

@@ -3,14 +3,12 @@
 import contextlib
 import io
 import os
-import socket
 from collections.abc import Callable, Generator, Iterator
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._running import internals, phases
+from pytest_isolate._running import footprints, internals, phases
 from pytest_isolate._running.internals import Impl, Node
 from pytest_isolate._running.plans import Plan, Planner, scope_node
 
@@ -98,11 +96,11 @@ class WideFixtures:
 
         def note_state() -> None:
             paired = (impl for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown"))
-            before.update({impl: _footprint(impl.plugin) for impl in paired})
+            before.update({impl: footprints.take(impl.plugin) for impl in paired})
 
         def note_what_hooks_changed() -> None:
             changed = [
-                impl.plugin for impl, footprint in before.items() if _footprint(impl.plugin) != footprint
+                impl.plugin for impl, footprint in before.items() if footprints.take(impl.plugin) != footprint
             ]
             before.clear()
             teardowns = item.ihook.pytest_runtest_teardown.get_hookimpls()
@@ -215,31 +213,6 @@ def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
 def _is_paired(impl: Impl) -> bool:
     """An installed plugin with a teardown hook too changes something for one test, so for its child."""
     return hasattr(impl.plugin, "pytest_runtest_teardown") and not impl.plugin_name.endswith("conftest.py")
-
-
-def _footprint(conftest: object) -> object:
-    """Enough of what a hook can reach to tell whether it has changed something."""
-
-    # The standard streams change with capture, not with the hook.
-    def identify(value: Any, depth: int) -> object:
-        members = value if type(value) is dict else _attributes(value) if depth else None
-        if isinstance(members, dict | MappingProxyType):
-            named = [(key, entry) for key, entry in members.items() if not str(key).startswith(("__", "std"))]
-            return id(value), [
-                (id(key), identify(entry, depth - 1) if depth else id(entry)) for key, entry in named
-            ]
-        return [*map(id, value)] if type(value) in (list, set) else id(value)
-
-    # Its globals, and the attributes of the modules, classes and objects among them.
-    reached = [value for name, value in vars(conftest).items() if not name.startswith("__")]
-    return [identify(value, 1) for value in reached], dict(os.environ), os.getcwd(), id(socket.socket)
-
-
-def _attributes(value: object) -> object:
-    """Without waking a lazy proxy, as getattr would."""
-    with contextlib.suppress(AttributeError, TypeError):
-        return vars(value) if type(value) is type else object.__getattribute__(value, "__dict__")
-    return None
 
 
 def _set_variable(name: str, value: str | None) -> None:

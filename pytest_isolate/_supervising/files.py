@@ -3,46 +3,19 @@
 import contextlib
 import os
 import stat
-import tempfile
 from collections.abc import Iterator
 
-from pytest_isolate._policy.errors import BadValue, Fault
+from pytest_isolate._policy.errors import BadValue
 from pytest_isolate._policy.options import Policy
-from pytest_isolate._sandbox import claims, host, paths
+from pytest_isolate._sandbox import paths
 from pytest_isolate._sandbox.layout import Access, Layout, Needs
 from pytest_isolate._sandbox.mounts import View
 from pytest_isolate._supervising import export, outputs
 from pytest_isolate._supervising.outputs import Kind, Output
+from pytest_isolate._supervising.scratch import Scratch
 
-SCRATCH_PREFIX = "pytest-isolate-scratch-"
 MAX_DISCARDED_LISTED = 10_000
 _SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
-
-
-class Scratch:
-    """The one folder on the host that a sandbox writes to without being told."""
-
-    def __init__(self) -> None:
-        try:
-            self.parent = os.path.realpath(tempfile.gettempdir())
-            claims.clear_abandoned(self.parent, SCRATCH_PREFIX, claims.remove_tree)
-            self.path, self.lock = claims.claim(self.parent, SCRATCH_PREFIX, 0o700)
-        except OSError as error:
-            raise Fault(f"cannot make a scratch folder: {host.explain(error)}; set TMPDIR") from None
-
-    def folder(self, name: str) -> str:
-        os.makedirs(f"{self.path}/{name}", exist_ok=True)
-        return f"{self.path}/{name}"
-
-    def nameless_file(self) -> int:
-        descriptor, path = tempfile.mkstemp(dir=self.folder("shared"))
-        os.unlink(path)
-        return descriptor
-
-    def remove(self) -> None:
-        with contextlib.suppress(OSError):
-            claims.remove_tree(self.path)
-        os.close(self.lock)
 
 
 def check_destination(path: str) -> None:

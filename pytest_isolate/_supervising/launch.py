@@ -17,8 +17,9 @@ from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._sandbox.unpatched import os, select
 from pytest_isolate._supervising import keeper, walls
-from pytest_isolate._supervising.files import Files, Scratch
+from pytest_isolate._supervising.files import Files
 from pytest_isolate._supervising.outputs import Output
+from pytest_isolate._supervising.scratch import Scratch
 from pytest_isolate._supervising.wire import Packet, Wire
 
 _STEP_PATIENCE_SECONDS = 120
