@@ -65,7 +65,7 @@ def test_the_report_says_what_was_achieved(with_cpu_cgroup, flags, level, requir
 
 def test_unused_it_imports_only_its_options(project):
     project.tests(
-        "def test_it(): print('loaded:', *sorted(name for name in sys.modules if 'pytest_isolate' in name), '.')"
+        "def test_it(): print('loaded:', *sorted(name for name in sys.modules if name.startswith('pytest_isolate')), '.')"
     )
     ours = "pytest_isolate pytest_isolate._plugin pytest_isolate._policy pytest_isolate._policy.catalogue"
     project.pytest("-s").expect(0, f"loaded: {ours} .")
