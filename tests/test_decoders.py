@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import socket
+import tempfile
 from types import SimpleNamespace
 
 import pytest
@@ -12,7 +14,7 @@ from hypothesis import strategies as st
 from pytest_isolate._policy import levels, options
 from pytest_isolate._policy.results import Limits
 from pytest_isolate._running import channel, relay
-from pytest_isolate._supervising import members, wire
+from pytest_isolate._supervising import activity, members, wire
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
 json_values = st.recursive(
@@ -82,11 +84,22 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
         assert pytestconfig.hook.pytest_report_teststatus(report=report, config=pytestconfig)
 
 
-FIELDS = "pid is_worker report ticket limits nodeid activity finished paths rewritten cpu_limited scope junit require"
+FIELDS = "pid is_worker report ticket limits nodeid activity tickets paths rewritten cpu_limited scope junit require"
 requests = st.builds(
     lambda name, fields: json.dumps({**fields, "is": name}).encode(),
     st.sampled_from(
-        ["hello", "chose", "admit", "doing", "dismiss", "discarded", "sources", "refusing", "finished"]
+        [
+            "hello",
+            "chose",
+            "admit",
+            "retire",
+            "dismiss",
+            "discarded",
+            "sources",
+            "refusing",
+            "starved",
+            "finished",
+        ]
     ),
     st.fixed_dictionaries(dict.fromkeys(FIELDS.split(), json_values | st.just(["name", "words", 1]))),
 )
@@ -104,7 +117,20 @@ def test_no_message_stops_the_supervisor_from_serving(packets):
     desk, member = members.Desk(sandbox), members.Member(ours)
     member.pid = 1
     with contextlib.closing(member), contextlib.closing(theirs):
-        for packet in (*packets, wire.encode("doing", activity=["still", "serving", 5], finished=[])):
+        for packet in (*packets, wire.encode("starved", activity=["still", "serving", 5])):
             theirs.socket.send(packet if theirs.socket.type == socket.SOCK_SEQPACKET else packet + b"\n")
             desk.serve(member)
-        assert member.activity.words == "serving"
+        assert member.starved_in.words == "serving"
+
+
+@given(
+    st.binary(max_size=30) | requests | json_values.map(lambda value: wire.encode("doing", activity=value))
+)
+def test_scribbles_on_the_board_do_not_hide_the_next_post(scribble):
+    with tempfile.TemporaryFile() as file:
+        poster, reader = activity.Board(file.fileno()), activity.Board(file.fileno())
+        os.pwrite(file.fileno(), scribble, 0)
+        reader.news()
+        for _ in range(2):
+            poster.post(activity.Activity("name", "words\n", 5))
+            assert [reader.news(), reader.news()] == [("name", "words\n", 5), None]

@@ -14,7 +14,8 @@ from pytest_isolate._running.own_tests import OwnTests
 from pytest_isolate._running.plans import Plan
 from pytest_isolate._running.results import Results
 from pytest_isolate._supervising import supervisor
-from pytest_isolate._supervising.link import Activity, Link
+from pytest_isolate._supervising.activity import Activity
+from pytest_isolate._supervising.link import Link
 
 # The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
 _BACKSTOP_SECONDS = 15
@@ -94,7 +95,7 @@ class Watched(Unwatched):
                 yield
             except Exception as error:
                 if isinstance(error.__cause__, MemoryError):
-                    self._link.tell("starved")
+                    self._link.tell_of_starvation()
                 elif self._results:
                     self._results.note_error(self._relative(path), str(error))
                 raise

@@ -16,10 +16,10 @@ from pytest_isolate._sandbox import host
 from pytest_isolate._sandbox.cgroups import base as cgroups
 from pytest_isolate._sandbox.unpatched import os, socket
 from pytest_isolate._supervising import wire
+from pytest_isolate._supervising.activity import MAX_NAME_CHARACTERS, STARTING, Activity, Board
 from pytest_isolate._supervising.outputs import Output
 from pytest_isolate._supervising.wire import Wire
 
-MAX_NAME_CHARACTERS = 2000
 _GRANT_BYTES = 16384
 
 
@@ -43,19 +43,11 @@ class Surroundings(NamedTuple):
         return cls(Achieved.from_plain(plain[0]), Limits(*plain[1]), *plain[2:])
 
 
-class Activity(NamedTuple):
-    """What a pytest is busy with: the name that an error would carry, and the same in words."""
-
-    name: str
-    words: str
-    timeout_seconds: float | None
-
-
 class Link:
     def __init__(self, connection: Wire, is_worker: bool, report: Output | None) -> None:
         self._wire = connection
         self._finished_tickets: list[int] = []
-        self._activity = Activity("session", "starting", None)
+        self._activity = STARTING
         self.pid = os.getpid()
         welcome, files = self._ask(
             "hello", pid=self.pid, is_worker=is_worker, report=report and (report.path, report.typed)
@@ -64,7 +56,8 @@ class Link:
         self.settings = [Setting(*setting) for setting in welcome["settings"]]
         self.has_cgroups: bool = welcome["has_cgroups"]
         self.keeps_report: bool = welcome["keeps_report"]
-        self.trace, self.journal, self.report, self.coverage = files
+        self.trace, self.journal, self.report, self.coverage, board = files
+        self._board = Board(board)
 
     @classmethod
     def join(cls, path: str, is_worker: bool, report: Output | None) -> Link:
@@ -89,9 +82,14 @@ class Link:
 
     def announce(self, activity: Activity) -> None:
         self._activity = activity
-        name, words = activity.name[:MAX_NAME_CHARACTERS], activity.words[:MAX_NAME_CHARACTERS]
-        self.tell("doing", activity=(name, words, *activity[2:]), finished=self._finished_tickets)
-        self._finished_tickets.clear()
+        if os.getpid() == self.pid:
+            self._board.post(activity)
+        if self._finished_tickets:
+            self.tell("retire", tickets=self._finished_tickets)
+            self._finished_tickets.clear()
+
+    def tell_of_starvation(self) -> None:
+        self.tell("starved", activity=self._activity.to_plain())
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
@@ -131,7 +129,7 @@ class Link:
         return answer.decode("ascii")
 
     def dismiss(self, ticket: int, wait: bool) -> None:
-        """Have a child's cgroup emptied and removed. Without `wait`, that rides on the next announcement."""
+        """Have a child's cgroup emptied and removed. Without `wait`, that goes with the next announcement."""
         if wait:
             self._ask("dismiss", ticket=ticket)
         else:
@@ -144,7 +142,7 @@ class Link:
     def leave_to_session(self) -> None:
         """In a child, give up everything but the file for tracebacks."""
         self._wire.close()
-        for file in (self.journal, self.report, self.coverage):
+        for file in (self.journal, self.report, self.coverage, self._board.descriptor):
             os.close(file)
 
     def close(self) -> None:

@@ -16,8 +16,9 @@ from pytest_isolate._sandbox import paths, processes
 from pytest_isolate._sandbox.cgroups.base import Cgroup
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervising import junit
+from pytest_isolate._supervising.activity import STARTING, Activity, Board
 from pytest_isolate._supervising.launch import Sandbox
-from pytest_isolate._supervising.link import Activity, Surroundings
+from pytest_isolate._supervising.link import Surroundings
 from pytest_isolate._supervising.outputs import Kind
 from pytest_isolate._supervising.wire import Garbage, Packet, Wire, field, texts
 
@@ -39,10 +40,15 @@ class Member:
         self.report_path: str | None = None
         self.starved_in: Activity | None = None
         self.policy: Policy | None = None
-        self.activity = Activity("session", "starting", None)
+        self.activity = STARTING
         self.deadline = math.inf
         self.files: dict[str, int] = {}
+        self.board: Board | None = None
         self.children: dict[int, Cgroup] = {}
+
+    def glance(self) -> None:
+        if self.board and (activity := self.board.news()):
+            self.activity, self.deadline = activity, time.monotonic() + (activity.timeout_seconds or math.inf)
 
     def close(self) -> None:
         self.wire.close()
@@ -82,7 +88,7 @@ class Desk:
         self._handlers: dict[str, Callable[[Member, dict[str, Any], Packet], None]] = {
             "chose": self._chose,
             "admit": self._admit,
-            "doing": self._doing,
+            "retire": self._retire,
             "dismiss": self._dismiss,
             "discarded": self._discarded,
             "sources": self._sources,
@@ -139,8 +145,9 @@ class Desk:
             member.report_path = self._place_for_report(*texts(message, "report"))
         self.has_had_members = True
         member.pid = packet.pid or field(message, "pid", int)
-        for name in ("trace", "journal", "report", "coverage"):
+        for name in ("trace", "journal", "report", "coverage", "board"):
             member.files[name] = self._sandbox.scratch.nameless_file()
+        member.board = Board(member.files["board"])
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
         settings = [
             setting._replace(text="".join(setting.text.partition("=")[:2]))
@@ -214,25 +221,17 @@ class Desk:
                 self.without_cpu_cgroup.add(junit.address(nodeid))
             answer.send("granted", entrances, mechanism=cgroup.mechanism, folders=cgroup.folders)
 
-    def _doing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        activity = Activity(*field(message, "activity", list))
-        if not (isinstance(activity.name, str) and isinstance(activity.words, str)):
-            raise Garbage
-        seconds = Limits(timeout_seconds=activity.timeout_seconds).timeout_seconds
-        member.activity, member.deadline = activity, time.monotonic() + (seconds or math.inf)
+    def _retire(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
         while len(self._lingering) > MAX_CHILDREN_PER_MEMBER:
             self._lingering.pop(0).destroy()
-        for ticket in field(message, "finished", list):
-            if ticket in member.children:
-                self._retire(member.children.pop(ticket))
-
-    def _retire(self, cgroup: Cgroup) -> None:
-        if not cgroup.remove_if_empty():
-            for pid in cgroup.pids():
-                processes.send(pid, signal.SIGKILL)
-            self._lingering.append(cgroup)
+        for ticket in field(message, "tickets", list):
+            cgroup = member.children.pop(ticket, None)
+            if cgroup and not cgroup.remove_if_empty():
+                for pid in cgroup.pids():
+                    processes.send(pid, signal.SIGKILL)
+                self._lingering.append(cgroup)
 
     def _dismiss(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         if child := member.children.pop(field(message, "ticket", int), None):
@@ -255,12 +254,13 @@ class Desk:
 
     def _starved(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         """An rlimit has no counter for us to read."""
-        member.starved_in = member.activity
+        member.starved_in = Activity.from_message(message)
 
     def _finished(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         member.has_finished = True
 
     def part(self, member: Member) -> None:
+        member.glance()
         member.is_connected, member.deadline = False, math.inf
         for ticket in member.children.keys() - {OWN_TICKET}:
             with contextlib.suppress(OSError):

@@ -11,6 +11,7 @@ from pytest_isolate._policy import display
 from pytest_isolate._policy.results import Ending
 from pytest_isolate._sandbox import processes
 from pytest_isolate._supervising import endings
+from pytest_isolate._supervising.activity import GLANCE_SECONDS
 from pytest_isolate._supervising.endings import Verdict
 from pytest_isolate._supervising.launch import Sandbox
 from pytest_isolate._supervising.members import Desk, Member
@@ -59,17 +60,17 @@ class Watch:
         if ends_with_input:
             self._poller.register(0, getattr(select, "POLLRDHUP", select.POLLHUP))
         self._sandbox.release()
+        next_glance = 0.0
         while True:
-            overdue = min(self._connected.values(), key=lambda member: member.deadline, default=None)
-            if overdue is None or self.intervention or self._deadline <= overdue.deadline:
-                overdue = None
-            remaining = (overdue.deadline if overdue else self._deadline) - time.monotonic()
-            if remaining <= 0:
+            now = time.monotonic()
+            if now >= self._deadline:
                 if self.intervention:
                     return
-                self._time_out(overdue)
-                continue
-            for source, _ in self._poller.poll(min(remaining, 3600) * 1000):
+                self._time_out(None)
+            elif now >= next_glance:
+                next_glance = now + GLANCE_SECONDS
+                self._glance(now)
+            for source, _ in self._poller.poll(max(0, min(next_glance, self._deadline) - now) * 1000):
                 if source in self._connected:
                     self._serve(source)
                 elif source == wakeup:
@@ -92,6 +93,14 @@ class Watch:
             for _ in range(_LAST_READS):
                 if not self._desk.serve(member):
                     break
+            member.glance()
+
+    def _glance(self, now: float) -> None:
+        for member in self._connected.values():
+            member.glance()
+        overdue = min(self._connected.values(), key=lambda member: member.deadline, default=None)
+        if overdue and overdue.deadline <= now and not self.intervention:
+            self._time_out(overdue)
 
     def _serve(self, source: int) -> None:
         member = self._connected[source]
