@@ -114,7 +114,7 @@ class Watched(Unwatched):
             return
         name = self._relative(Path(plugin_name))
         for hook in _CONFTEST_HOOKS.split():
-            for impl in getattr(self._config.hook, hook).get_hookimpls():
+            for impl in getattr(self._config.pluginmanager.hook, hook).get_hookimpls():
                 if impl.plugin is plugin and not internals.is_wrapper(impl):
                     activity = Activity(name, f"in {hook} of {name}", self._seconds)
                     internals.decorate(impl, functools.partial(self._announcing, activity))
