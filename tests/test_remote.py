@@ -128,12 +128,11 @@ def test_coverage_arrives(strict, locked_down, workers):
         + "    return None\n",
     )
     strict.tests("import shapes\n" + MANY.replace("pass", "shapes.kind(n)"))
-    totals = []
     for arguments in ([*workers(IN_CONTAINER), "--isolate"], workers()):
         strict.pytest(*arguments, "--cov=shapes", "--cov-report=json").expect(0, passed=8)
-        totals.append(json.loads((strict / "coverage.json").read_text())["totals"])
-    assert totals[0] == totals[1]
-    assert totals[0]["covered_lines"] > 8
+        # Each host's copy is a file of its own, and which tests it gets varies.
+        copies = json.loads((strict / "coverage.json").read_text())["files"].values()
+        assert {line for copy in copies for line in copy["executed_lines"]} == set(range(1, 17))
 
 
 @pytest.mark.parametrize(

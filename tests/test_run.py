@@ -35,7 +35,7 @@ def test_a_tree_cannot_widen_the_walls_through_its_config(walled):
 
 @pytest.mark.parametrize(
     "addopts",
-    ["--junitxml=src/app.py", "--basetemp=src", "-o cache_dir=src --cache-clear", "--log-file=src/app.py"],
+    ["--junitxml=src/app.py", "--basetemp=src", "--cache-clear\ncache_dir = src", "--log-file=src/app.py"],
 )
 def test_a_tree_cannot_aim_outputs_at_its_own_sources(walled, addopts):
     walled.write("src/app.py", "precious = True")
