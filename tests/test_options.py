@@ -126,6 +126,19 @@ def test_every_config_file(project, file, text):
     project.pytest("--strict-config").expect(0, "memory_bytes=134217728, pids=9", passed=1)
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "values"),
+    [
+        ("write", "out  # but don't touch src\nlogs # nor docs", ["out", "logs"]),
+        ("env", "A=x#y 'B=one # two' C=\" #\" # D=1", ["A=x#y", "B=one # two", "C= #"]),
+        ("mem", "128M  # per test", ["128M"]),
+        ("mem", "# 128M", []),
+    ],
+)
+def test_a_comment_in_an_ini_file_is_not_a_value(name, text, values):
+    assert [setting.text.strip() for setting in options.from_ini(name, text, "pytest.ini", "/")] == values
+
+
 def test_flag_beats_variable_beats_ini_and_lists_add_up(project):
     project.write(
         "pytest.ini",

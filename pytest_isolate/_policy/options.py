@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +19,8 @@ DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit")
 
+# pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
+_QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
 _NAMES_BY_FLAG = {flag(name): name for name in OPTIONS}
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
@@ -155,7 +158,7 @@ def from_ini(name: str, value: object, source: str, base: str) -> Iterator[Setti
     """`value` is text from an ini file, or whatever a TOML file holds."""
     origin = f"{ini_key(name)} in {source}"
     if isinstance(value, str | int | float):
-        yield from _from_text(name, str(value), origin, base)
+        yield from _from_text(name, re.sub(_QUOTED_OR_COMMENT, r"\1", str(value)), origin, base)
     elif not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
         raise _rejection(value, origin, "expected text, a number or a list of text")
     elif name in LISTS:
