@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 
@@ -19,6 +20,13 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+
+
+def pytest_configure():
+    # nohup and a shell's & leave these ignored. The runs that we signal inherit that, but not a handler.
+    for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
 
 
 @pytest.hookimpl(wrapper=True)
