@@ -1,5 +1,8 @@
 """Run tests in a sandbox, and record the isolation that each one really had."""
 
+import contextlib
+import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,3 +19,14 @@ def __getattr__(name: str) -> object:
     from pytest_isolate._policy import levels, results
 
     return getattr(levels if name == "Level" else results, name)
+
+
+@contextlib.contextmanager
+def _unrewritten() -> Iterator[None]:
+    """pytest rewrites a plugin's modules. They then load slowly, and compile anew where it cannot cache."""
+    finders = sys.meta_path[:]
+    sys.meta_path[:] = [finder for finder in finders if not hasattr(finder, "mark_rewrite")]
+    try:
+        yield
+    finally:
+        sys.meta_path[:] = finders

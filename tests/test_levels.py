@@ -67,8 +67,19 @@ def test_unused_it_imports_only_its_options(project):
     project.tests(
         "def test_it(): print('loaded:', *sorted(name for name in sys.modules if name.startswith('pytest_isolate')), '.')"
     )
-    ours = "pytest_isolate pytest_isolate._plugin pytest_isolate._policy pytest_isolate._policy.catalogue"
+    ours = " pytest_isolate.".join(["pytest_isolate", "_hooks", "_plugin", "_policy", "_policy.catalogue"])
     project.pytest("-s").expect(0, f"loaded: {ours} .")
+
+
+def test_pytest_rewrites_only_the_entry_point(project):
+    project.tests("""
+    def test_it():
+        ours = [name for name in sys.modules if name.startswith("pytest_isolate.")]
+        assert [name for name in ours if hasattr(sys.modules[name], "@pytest_ar")] == ["pytest_isolate._plugin"]
+    """)
+    # As pytest does for an installed wheel.
+    project.write("marking.py", "import pytest; pytest.register_assert_rewrite('pytest_isolate')")
+    project.pytest("-p", "marking", "--isolate").expect(0, passed=1)
 
 
 @pytest.mark.parametrize("flags", [["--isolate=off"], []])
