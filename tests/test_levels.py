@@ -67,7 +67,10 @@ def test_unused_it_imports_only_its_options(project):
     project.tests(
         "def test_it(): print('loaded:', *sorted(name for name in sys.modules if name.startswith('pytest_isolate')), '.')"
     )
-    ours = " pytest_isolate.".join(["pytest_isolate", "_hooks", "_plugin", "_policy", "_policy.catalogue"])
+    ours = (
+        "pytest_isolate pytest_isolate._hooks pytest_isolate._plugin "
+        "pytest_isolate._policy pytest_isolate._policy.catalogue"
+    )
     project.pytest("-s").expect(0, f"loaded: {ours} .")
 
 
