@@ -1,5 +1,5 @@
 import sys
 
-from pytest_isolate._commands.main import main
+from pytest_isolate._cli.main import main
 
 sys.exit(main())

@@ -262,7 +262,7 @@ class TestProcesses:
 
     def test_init_asks_to_die_with_its_keeper(self):
         pytest.importorskip("prctl", reason="needs python-prctl, from the `witness` extra")
-        script = "import prctl; from pytest_isolate._supervising import keeper; print(prctl.get_pdeathsig()); keeper.tie_to_keeper(); print(prctl.get_pdeathsig())"
+        script = "import prctl; from pytest_isolate._sandbox import keeper; print(prctl.get_pdeathsig()); keeper.tie_to_keeper(); print(prctl.get_pdeathsig())"
         assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "9"]
 
 

@@ -11,10 +11,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_isolate._policy import levels, options
-from pytest_isolate._policy.results import Limits
-from pytest_isolate._running import channel, relay
-from pytest_isolate._supervising import activity, members, wire
+from pytest_isolate._model import levels, options
+from pytest_isolate._model.results import Limits
+from pytest_isolate._protocol import activity, channel, wire
+from pytest_isolate._session import relay
+from pytest_isolate._supervisor import members
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
 json_values = st.recursive(

@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from pytest_isolate._policy.errors import Unavailable
-from pytest_isolate._policy.results import Limits
-from pytest_isolate._sandbox.cgroups import discovery, parent, systemd
-from pytest_isolate._sandbox.host import Mount
+from pytest_isolate._linux.cgroups import discovery, parent, systemd
+from pytest_isolate._linux.host import Mount
+from pytest_isolate._model.errors import Unavailable
+from pytest_isolate._model.results import Limits
 
 USER = "user.slice/user-1000.slice/user@1000.service"
 

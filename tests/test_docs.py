@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from harness import Project
 
-from pytest_isolate._policy.catalogue import OPTIONS, flag
+from pytest_isolate._model.catalogue import OPTIONS, flag
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]

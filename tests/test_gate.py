@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 from junitparser import JUnitXml
 
-from pytest_isolate._commands.main import main
+from pytest_isolate._cli.main import main
 
 STORED = Path(__file__).parent / "reports"
 

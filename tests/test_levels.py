@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from pytest_isolate._policy.levels import GUARANTEES, Achieved, Mechanism
+from pytest_isolate._model.levels import GUARANTEES, Achieved, Mechanism
 
 BEST = dict(
     zip(GUARANTEES, ["allowlist", "namespace", "overlay", "namespace", *["cgroup2"] * 3], strict=True)
@@ -68,8 +68,8 @@ def test_unused_it_imports_only_its_options(project):
         "def test_it(): print('loaded:', *sorted(name for name in sys.modules if name.startswith('pytest_isolate')), '.')"
     )
     ours = (
-        "pytest_isolate pytest_isolate._hooks pytest_isolate._plugin "
-        "pytest_isolate._policy pytest_isolate._policy.catalogue"
+        "pytest_isolate pytest_isolate._model pytest_isolate._model.catalogue "
+        "pytest_isolate._plugin pytest_isolate._plugin.hooks"
     )
     project.pytest("-s").expect(0, f"loaded: {ours} .")
 

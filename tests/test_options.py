@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_isolate._policy import options, parsing
-from pytest_isolate._policy.catalogue import OPTIONS, flag, variable
-from pytest_isolate._policy.errors import BadValue
+from pytest_isolate._model import options, parsing
+from pytest_isolate._model.catalogue import OPTIONS, flag, variable
+from pytest_isolate._model.errors import BadValue
 
 SHOW_LIMITS = "def pytest_isolate_limits(limits): print('\\n', limits)"
 EXAMPLES = {

@@ -9,15 +9,15 @@ del os.fork
 for name in ("fcntl", "resource", "termios", "pwd"):
     sys.modules[name] = None
 """
-OLD_LANDLOCK = "from pytest_isolate._sandbox import libc\nlibc.landlock_abi = lambda: 2"
+OLD_LANDLOCK = "from pytest_isolate._linux import libc\nlibc.landlock_abi = lambda: 2"
 NO_LANDLOCK = """
-from pytest_isolate._sandbox import libc
+from pytest_isolate._linux import libc
 def absent(): raise OSError(38, "Function not implemented")
 libc.landlock_abi = absent
 """
 # Stock Ubuntu 24.04 allows the namespace, and then refuses everything in it.
 NO_MOUNTS = """
-from pytest_isolate._sandbox import libc
+from pytest_isolate._linux import libc
 def refuse(*arguments): raise OSError(13, "mount: Permission denied")
 libc.mount = refuse
 """
@@ -89,8 +89,8 @@ def test_a_cpu_limit_without_the_cpu_controller_is_not_strict(strict):
     on(
         strict,
         """
-    from pytest_isolate._policy.errors import Unavailable
-    from pytest_isolate._sandbox.cgroups import discovery
+    from pytest_isolate._model.errors import Unavailable
+    from pytest_isolate._linux.cgroups import discovery
     real = discovery.open_tree
     def without_cpu(*arguments):
         tree = real(*arguments)

@@ -182,7 +182,7 @@ class TestFloods:
     def test_garbage_on_the_channel_fails_only_that_test(self, project, garbage):
         project.tests(f"""
         import stat
-        from pytest_isolate._running import channel
+        from pytest_isolate._protocol import channel
         @pytest.mark.xfail(reason="no excuse")
         def test_scribbles():
             for number in range(3, 100):

@@ -1,1 +1,1 @@
-"""The walls and limits, as the operating system offers them."""
+"""The keeper and init: building the walls and limits that a spec asks for."""

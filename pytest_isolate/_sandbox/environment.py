@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
-from pytest_isolate._policy.levels import Mechanism
-from pytest_isolate._sandbox import host, libc
+from pytest_isolate._linux import host, libc
+from pytest_isolate._model.levels import Mechanism
 
 _NAMES = """
     PATH HOME USER LOGNAME SHELL PWD TZ LANG LANGUAGE TMPDIR TEMP TMP

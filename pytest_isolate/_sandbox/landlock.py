@@ -5,8 +5,8 @@ import os
 import stat
 from collections.abc import Iterable, Mapping
 
-from pytest_isolate._policy.errors import Unavailable
-from pytest_isolate._sandbox import libc, paths
+from pytest_isolate._linux import libc, paths
+from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._sandbox.layout import Access
 
 ABI_REFER, ABI_TRUNCATE, ABI_SCOPES, ABI_UNIX_SOCKETS = 2, 3, 6, 9

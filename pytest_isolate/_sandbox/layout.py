@@ -8,9 +8,10 @@ from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
 
-from pytest_isolate._policy.errors import BadValue
-from pytest_isolate._policy.options import Policy
-from pytest_isolate._sandbox import host, paths, secrets
+from pytest_isolate._linux import host, paths
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.options import Policy
+from pytest_isolate._sandbox import secrets
 
 
 class Access(Enum):

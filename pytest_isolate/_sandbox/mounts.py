@@ -5,7 +5,7 @@ import os
 import shutil
 from collections.abc import Iterable
 
-from pytest_isolate._sandbox import host, libc, paths
+from pytest_isolate._linux import host, libc, paths
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
 DOOR = "/dev/pytest-isolate"  # where the supervisor's socket appears

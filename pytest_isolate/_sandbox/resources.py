@@ -2,13 +2,13 @@
 
 import dataclasses
 
-from pytest_isolate._policy.errors import Unavailable
-from pytest_isolate._policy.levels import RESOURCES, Mechanism
-from pytest_isolate._policy.options import Policy
-from pytest_isolate._policy.results import Limits, within
-from pytest_isolate._sandbox import host, rlimits
-from pytest_isolate._sandbox.cgroups import discovery
-from pytest_isolate._sandbox.cgroups.base import Cgroup, Tree
+from pytest_isolate._linux import host, rlimits
+from pytest_isolate._linux.cgroups import discovery
+from pytest_isolate._linux.cgroups.base import Cgroup, Tree
+from pytest_isolate._model.errors import Unavailable
+from pytest_isolate._model.levels import RESOURCES, Mechanism
+from pytest_isolate._model.options import Policy
+from pytest_isolate._model.results import Limits, within
 
 DEFAULT_MEMORY_SHARE = 0.8
 

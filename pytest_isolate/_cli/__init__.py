@@ -1,0 +1,1 @@
+"""The caller: the `pytest-isolate` command."""

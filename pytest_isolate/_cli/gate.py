@@ -1,0 +1,149 @@
+"""`pytest-isolate gate`: did every test in these reports have the isolation that is required?"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from pytest_isolate._model import display, levels
+from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
+from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Mechanism, Requirement
+from pytest_isolate._supervisor import junit
+
+MAX_REPORT_BYTES = 256 * 2**20
+_MAX_TESTS_NAMED = 50
+_MAX_TEXT_CHARACTERS = 300
+_IMPLIED_BY = {
+    Level.NONE: (),
+    Level.PROCESS: levels.WALLS[:1],
+    Level.SANDBOX: levels.WALLS,
+    Level.STRICT: (*levels.WALLS, "memory", "pids"),
+}
+
+
+class _Suite(NamedTuple):
+    level: Level
+    recorded: dict[str, str]
+    cases: list[Element]
+
+    def mechanism(self, guarantee: str) -> Mechanism:
+        key = junit.PREFIX + guarantee
+        return Mechanism(self.recorded.get(key, "none"), self.recorded.get(f"{key}.reason", ""))
+
+
+def _level_of(element: Element) -> Level | None:
+    named = [value for name, value in junit.properties(element) if name == junit.LEVEL]
+    try:
+        return levels.lowest(*map(Level, named)) if named else None
+    except ValueError:
+        raise BadValue(f"it has an unknown {junit.LEVEL}: {', '.join(named)[:80]!r}") from None
+
+
+def _suites(element: Element, outer: _Suite | None = None) -> Iterator[_Suite]:
+    """A merge may nest suites, and then the inner ones share the record of the outer."""
+    cases, level = element.findall("testcase"), _level_of(element)
+    suite = outer._replace(cases=cases) if outer and cases else None
+    if level is not None:
+        suite = _Suite(level, dict(junit.properties(element)), cases)
+    if suite:
+        yield suite
+    elif cases:
+        raise BadValue(
+            f"it has tests without an {junit.LEVEL}; write it with pytest --isolate --junitxml=..."
+        )
+    for inner in element:
+        if inner.tag in ("testsuite", "testsuites"):
+            yield from _suites(inner, suite or outer)
+
+
+def _why(suite: _Suite, level: Level, required: Requirement) -> str | None:
+    """How a test at `level` in this suite falls short, if it does."""
+    short = [
+        name
+        for name in required.guarantees
+        if suite.mechanism(name).name == "none" and name not in _IMPLIED_BY[level]
+    ]
+    if levels.rank(level) < levels.rank(required.level):
+        achieved = Achieved({guarantee: suite.mechanism(guarantee) for guarantee in GUARANTEES})
+        short += levels.lacking(required.level, *achieved) or levels.lacking(
+            required.level, achieved.mechanisms, True
+        )
+    elif not short:
+        return None
+    causes: dict[str, list[str]] = {}
+    for guarantee in dict.fromkeys(short):
+        held = suite.mechanism(guarantee)
+        causes.setdefault(held.reason, []).append(f"{guarantee}={held.name}")
+    explained = (
+        ", ".join(names) + (f" ({_brief(reason)})" if reason else "") for reason, names in causes.items()
+    )
+    return "; ".join([f"level {level}", *explained])
+
+
+def _brief(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "..."
+
+
+def _was_refused(suite: _Suite) -> bool:
+    wanted = suite.recorded.get(f"{junit.PREFIX}required", "none").split(",")
+    return any(
+        levels.rank(suite.level) < levels.rank(level) for level in Level if level.value in wanted
+    ) or any(suite.mechanism(name).name == "none" for name in GUARANTEES if name in wanted)
+
+
+class _Findings:
+    def __init__(self, required: Requirement, tests_only: bool) -> None:
+        self._required, self._tests_only = required, tests_only
+        self.tests = self.short_tests = 0
+        self.lines: list[str] = []
+
+    def read(self, path: str) -> None:
+        try:
+            with open(path, "rb") as file:
+                suites = list(_suites(junit.parse(file, MAX_REPORT_BYTES)))
+            problems = [line for suite in suites for line in self._judge(suite)]
+            if not problems and not any(suite.cases for suite in suites):
+                raise BadValue("it has no tests" if suites else f"it has no tests and no {junit.LEVEL}")
+        except OSError as error:
+            raise BadValue(f"cannot read {path}: {error.strerror}") from None
+        except BadValue as error:
+            raise BadValue(f"cannot judge {path}: {error}") from None
+        self.lines += [f"{path}:", *problems] if problems else []
+
+    def _judge(self, suite: _Suite) -> Iterator[str]:
+        ran = [(case, _level_of(case)) for case in suite.cases if not junit.is_skipped(case)]
+        is_suite_only = all(level is None for _, level in ran)
+        by_cause: dict[str, list[Element]] = {}
+        reasons = {level: _why(suite, level, self._required) for level in Level}
+        for case, level in ran:
+            why = reasons[level or (suite.level if is_suite_only else Level.NONE)]
+            if why:
+                by_cause.setdefault(why if level or is_suite_only else "no level is recorded", []).append(
+                    case
+                )
+        self.tests += len(ran)
+        for why, cases in by_cause.items():
+            self.short_tests += len(cases)
+            yield f"  {display.counted(len(cases), 'test')}: {why}"
+            for case in cases[:_MAX_TESTS_NAMED]:
+                yield "    " + _brief("::".join(filter(None, (case.get("classname"), case.get("name")))))
+            if len(cases) > _MAX_TESTS_NAMED:
+                yield f"    and {len(cases) - _MAX_TESTS_NAMED} more"
+        if not by_cause and reasons[suite.level] and (not suite.cases or _was_refused(suite)):
+            yield f"  the run was not isolated: {reasons[suite.level]}"
+        needs_walls = levels.rank(self._required.level) >= levels.rank(Level.SANDBOX) and not self._tests_only
+        if ran and needs_walls and suite.recorded.get(f"{junit.PREFIX}collection") != "sandbox":
+            yield "  collection ran on the host, outside the sandbox; --tests-only accepts that"
+
+
+def check(reports: list[str], required: Requirement, tests_only: bool) -> int:
+    findings = _Findings(required, tests_only)
+    for path in reports:
+        findings.read(path)
+    for line in findings.lines:
+        print(display.printable(line))
+    tests = f"{display.counted(findings.tests, 'test')} in {display.counted(len(reports), 'report')}"
+    if findings.lines:
+        print(f"gate failed: {required} is required; {findings.short_tests} of {tests} fell short")
+        return EXIT_NOT_ISOLATED
+    print(f"gate passed: {tests} met {required}")
+    return 0

@@ -1,0 +1,116 @@
+"""The command line: wiring only."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+from pytest_isolate._model import display, options, parsing
+from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
+from pytest_isolate._model.errors import EXIT_FAULT, EXIT_USAGE, BadValue, Fault
+from pytest_isolate._model.levels import Requirement
+
+_REQUIRE_HELP = "a level (process, sandbox, strict), or guarantees such as network,memory"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise BadValue(f"{message}\n{self.format_usage().strip()}")
+
+
+def _add_isolation_options(parser: argparse.ArgumentParser, listed: bool) -> None:
+    for name, (metavar, description) in OPTIONS.items():
+        shown = description if listed else argparse.SUPPRESS
+        parser.add_argument(flag(name), metavar=metavar, nargs="?" if name == "mode" else None, help=shown)
+    # How an xdist controller starts us on a worker's host.
+    parser.add_argument("--worker-protocol", help=argparse.SUPPRESS)
+    parser.add_argument("--worker-folder", help=argparse.SUPPRESS)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="pytest-isolate", description="Run tests in a sandbox, and prove that they were.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, description: str, usage: str) -> argparse.ArgumentParser:
+        usage = f"pytest-isolate {name} {usage}"
+        return commands.add_parser(
+            name, help=description, description=description, usage=usage, allow_abbrev=False
+        )
+
+    doctor = command("doctor", "build a sandbox and show what this host offers", "[--json] [--require X]")
+    doctor.add_argument("--json", action="store_true", help="print JSON")
+    doctor.add_argument("--require", metavar="X", help=f"exit 69 without {_REQUIRE_HELP}")
+    _add_isolation_options(doctor, listed=False)
+    gate = command(
+        "gate", "check the isolation that JUnit reports record", "REPORT... --require X [--tests-only]"
+    )
+    gate.add_argument("reports", metavar="REPORT", nargs="+", help="a JUnit file")
+    gate.add_argument("--require", metavar="X", required=True, help=_REQUIRE_HELP)
+    gate.add_argument("--tests-only", action="store_true", help="accept collection outside the sandbox")
+    run = command(
+        "run", "build the sandbox, then execute a command in it", "[--isolate... options] -- COMMAND"
+    )
+    _add_isolation_options(run, listed=True)
+    return parser
+
+
+def _requirement(text: str) -> Requirement:
+    try:
+        return parsing.requirement(text)
+    except BadValue as error:
+        raise BadValue(f"invalid value {text!r} for --require: {error}") from None
+
+
+def _dispatch(arguments: list[str]) -> int:
+    program: list[str] = []
+    if arguments[:1] == ["run"] and not {"-h", "--help"} & set(arguments[:2]):
+        end = arguments.index("--") if "--" in arguments else len(arguments)
+        arguments, program = arguments[:end], arguments[end + 1 :]
+        if not program:
+            raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
+    parser = _parser()
+    given = parser.parse_args(arguments)
+    if given.version:
+        from importlib.metadata import version
+
+        print(f"pytest-isolate {version('pytest-isolate')}")
+        return 0
+    if given.command is None:
+        parser.error("expected a command: doctor, gate or run")
+    if given.command == "gate":
+        from pytest_isolate._cli import gate
+
+        return gate.check(given.reports, _requirement(given.require), given.tests_only)
+
+    if given.worker_protocol not in (None, WORKER_PROTOCOL):
+        raise BadValue(f"this release speaks worker protocol {WORKER_PROTOCOL}, not {given.worker_protocol}")
+    if given.worker_folder:
+        os.chdir(given.worker_folder)
+    try:
+        here = os.getcwd()
+    except FileNotFoundError:
+        raise BadValue("the working folder no longer exists") from None
+    if given.isolate is not None:
+        options.resolve([options.Setting("mode", given.isolate, "--isolate", here)])
+    settings = [*options.from_variables(os.environ, here), *options.from_arguments(arguments, here)]
+    if given.command == "doctor":
+        from pytest_isolate._cli import doctor
+
+        required = Requirement() if given.require is None else _requirement(given.require)
+        return doctor.examine(settings, required, given.json)
+    from pytest_isolate._cli import run
+
+    return run.execute(settings, program, is_worker=given.worker_protocol is not None)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+    except BadValue as error:
+        display.say(display.printable(str(error), keep="\n"))
+        return EXIT_USAGE
+    except Fault as fault:
+        display.say(str(fault))
+        return EXIT_FAULT

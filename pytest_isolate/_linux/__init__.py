@@ -1,0 +1,1 @@
+"""Every process: the kernel's interfaces, with no policy."""

@@ -1,0 +1,124 @@
+"""What a cgroup of either version can do."""
+
+from __future__ import annotations
+
+import contextlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+from pytest_isolate._linux import host, processes
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.errors import Unavailable
+from pytest_isolate._model.results import Limits, Usage
+
+RUN_PREFIX = "pytest-isolate-run-"
+CPU_PERIOD_MICROSECONDS = 100_000
+
+
+class Cgroup(ABC):
+    """`folders` maps each controller that we have to this cgroup's folder for it."""
+
+    mechanism: str
+
+    def __init__(self, folders: dict[str, str]) -> None:
+        self.folders = folders
+
+    @abstractmethod
+    def make_child(self, name: str, limits: Limits) -> Cgroup:
+        """A new cgroup beneath this one, for processes to live in."""
+
+    @abstractmethod
+    def set_limits(self, limits: Limits) -> None: ...
+
+    @abstractmethod
+    def admit(self, pid: int) -> list[int]:
+        """Move `pid` in, or return descriptors with which it must call `enter` itself."""
+
+    @abstractmethod
+    def usage(self) -> Usage:
+        """Needs only read access, so it works from inside the sandbox."""
+
+    @abstractmethod
+    def _halt(self) -> None:
+        """Do what can be done at once to stop the tree from growing while it is killed."""
+
+    def swap_gap(self) -> tuple[str, ...]:
+        """A reason and a remedy if the memory limit leaves swap out, else nothing."""
+        return ()
+
+    def _distinct_folders(self) -> list[str]:
+        return list(dict.fromkeys(self.folders.values()))
+
+    def _subtree(self) -> list[str]:
+        return [path for top in self._distinct_folders() for path, _, _ in os.walk(top, topdown=False)]
+
+    def pids(self) -> set[int]:
+        listings = (host.read_or(f"{folder}/cgroup.procs", "") for folder in self._subtree())
+        # A process outside our pid namespace is listed as 0, which kill() takes for our own group.
+        return {int(pid) for listing in listings for pid in listing.split()} - {0}
+
+    def kill(self) -> bool:
+        """End every process in it and beneath it, and wait until they are gone."""
+        if not self.pids():
+            return True
+        self._halt()
+        return processes.kill_until_gone(self.pids)
+
+    def remove_if_empty(self) -> bool:
+        for folder in self._distinct_folders():
+            try:
+                os.rmdir(folder)
+            except FileNotFoundError:
+                pass
+            except OSError:
+                return False
+        return True
+
+    def destroy(self) -> None:
+        def removed() -> bool:
+            for folder in self._subtree():
+                with contextlib.suppress(OSError):
+                    os.rmdir(folder)
+            return not any(map(os.path.isdir, self._distinct_folders()))
+
+        if not self.remove_if_empty() and self.kill():
+            # An exiting process keeps a cgroup busy for a moment after it leaves the listing.
+            processes.wait_until(removed)
+
+    def _counter(self, controller: str, file: str, key: str = "") -> int | None:
+        try:
+            words = host.read(f"{self.folders[controller]}/{file}").split()
+            return int(words[words.index(key) + 1 if key else 0])
+        except (OSError, LookupError, ValueError):
+            return None
+
+    def _write_if_possible(self, controller: str, file: str, value: object) -> None:
+        with contextlib.suppress(OSError, KeyError):
+            host.write(f"{self.folders[controller]}/{file}", value)
+
+
+def from_plain(mechanism: str, folders: dict[str, str]) -> Cgroup:
+    return next(kind for kind in Cgroup.__subclasses__() if kind.mechanism == mechanism)(folders)
+
+
+def enter(descriptors: list[int]) -> None:
+    for descriptor in descriptors:
+        os.write(descriptor, b"0")
+        os.close(descriptor)
+
+
+class Tree(NamedTuple):
+    """One run's cgroup, which carries the ceilings. `missing` explains each controller that it lacks."""
+
+    root: Cgroup
+    missing: dict[str, Unavailable]
+    locks: list[int]
+    restore: Callable[[], None] = lambda: None
+    notice: str = ""
+
+    def close(self) -> None:
+        self.root.destroy()
+        for lock in self.locks:
+            os.close(lock)
+        self.restore()

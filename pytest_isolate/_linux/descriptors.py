@@ -1,0 +1,63 @@
+"""Open descriptors, which lead through any wall."""
+
+import contextlib
+import fcntl
+import stat
+from collections.abc import Iterable
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.unpatched import os, socket
+
+
+def listing() -> set[int]:
+    names = os.listdir("/proc/self/fd" if host.is_linux() else "/dev/fd")
+    return {descriptor for descriptor in map(int, names) if _is_open(descriptor)}
+
+
+def _is_open(descriptor: int) -> bool:
+    try:
+        fcntl.fcntl(descriptor, fcntl.F_GETFD)
+    except OSError:
+        return False
+    return True
+
+
+def open_standard_streams() -> None:
+    """If one is closed, a socket of ours would take its number, and pytest's capture would replace it."""
+    while (lowest := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(lowest, True)
+    os.close(lowest)
+
+
+def disconnect(descriptors: Iterable[int]) -> None:
+    """Point them at /dev/null. If closed, a number could be reused while an object still holds it."""
+    null = os.open(os.devnull, os.O_RDWR)
+    for descriptor in descriptors:
+        if descriptor != null:
+            os.dup2(null, descriptor, inheritable=descriptor <= 2)
+    os.close(null)
+
+
+def is_folder(descriptor: int) -> bool:
+    return stat.S_ISDIR(os.fstat(descriptor).st_mode)
+
+
+def is_stream(descriptor: int) -> bool:
+    return stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFIFO, stat.S_IFSOCK)
+
+
+def is_network_socket(descriptor: int) -> bool:
+    """Any socket but one end of a nameless pair, such as an event loop wakes itself with."""
+    if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+        return False
+    # Under a default timeout, wrapping the socket would make it non-blocking for its owner too.
+    default_timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(None)
+    wrapped = socket.socket(fileno=descriptor)
+    try:
+        with contextlib.suppress(OSError):
+            return wrapped.family != socket.AF_UNIX or bool(wrapped.getsockname() or wrapped.getpeername())
+        return True
+    finally:
+        wrapped.detach()
+        socket.setdefaulttimeout(default_timeout)

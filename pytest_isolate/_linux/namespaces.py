@@ -1,0 +1,66 @@
+"""User, pid, mount, IPC, cgroup and network namespaces."""
+
+import contextlib
+import fcntl
+import struct
+
+from pytest_isolate._linux import host, libc
+from pytest_isolate._linux.unpatched import os, socket
+from pytest_isolate._model.errors import Unavailable
+
+_SIOCSIFFLAGS, _IFF_UP_AND_RUNNING = 0x8914, 0x41
+
+
+def enter_outer() -> None:
+    """The caller's next child becomes pid 1. Needs a process with one thread."""
+    libc.unshare(libc.CLONE_NEWUSER | libc.CLONE_NEWPID)
+
+
+def map_ids(pid: int) -> None:
+    """From outside, give `pid`'s user namespace the ids that we have."""
+    for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):
+        target = f"/proc/{pid}/{kind}_map"
+        if os.geteuid() == 0:
+            # Overlayfs cannot copy up a file whose owner is not mapped.
+            ranges = (line.split() for line in host.read(f"/proc/self/{kind}_map").splitlines())
+            with contextlib.suppress(PermissionError):
+                host.write(target, "".join(f"{first} {first} {count}\n" for first, _, count in ranges))
+                continue
+        if kind == "gid":
+            host.write(f"/proc/{pid}/setgroups", "deny")
+        host.write(target, f"{own} {own} 1")
+
+
+def enter_inner(private_network: bool, private_cgroups: bool) -> None:
+    flags = libc.CLONE_NEWNS | libc.CLONE_NEWIPC
+    flags |= libc.CLONE_NEWNET if private_network else 0
+    flags |= libc.CLONE_NEWCGROUP if private_cgroups else 0
+    libc.unshare(flags)
+    libc.mount(None, "/", libc.MS_REC | libc.MS_PRIVATE)
+    # With a cgroup namespace of its own, a test could mount its cgroup afresh and raise its limits.
+    host.write("/proc/sys/user/max_cgroup_namespaces", 0)
+    if private_network:
+        with contextlib.closing(socket.socket(socket.AF_INET, socket.SOCK_DGRAM)) as control:
+            fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_AND_RUNNING))
+
+
+def identity(kind: str) -> int:
+    return os.stat(f"/proc/self/ns/{kind}").st_ino
+
+
+def diagnose(failure: str) -> Unavailable:
+    """Name the setting behind a failed set-up, where there is one."""
+    for setting, blocking, allowing in (
+        ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
+        ("kernel.unprivileged_userns_clone", "0", "1"),
+        ("user.max_user_namespaces", "0", "15000"),
+    ):
+        applies = os.geteuid() != 0 or setting.startswith("user.")
+        if applies and host.read_or("/proc/sys/" + setting.replace(".", "/"), "") == blocking:
+            reason = f"namespaces are unavailable, as {setting} is {blocking}"
+            return Unavailable(reason, f"sudo sysctl -w {setting}={allowing}")
+    return Unavailable(
+        f"namespaces are unavailable: {failure}",
+        "in a container, allow them: docker run --security-opt seccomp=unconfined"
+        " --security-opt apparmor=unconfined --security-opt systempaths=unconfined ...",
+    )

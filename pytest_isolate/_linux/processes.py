@@ -1,0 +1,130 @@
+"""Forking, and ending process trees where there is no cgroup to list them."""
+
+import contextlib
+import resource
+import signal
+import sys
+import warnings
+from collections.abc import Callable, Iterable
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.unpatched import os, time
+
+PATIENCE_SECONDS = 10.0
+# The kernel has not enforced RLIMIT_LOCKS since 2.4, but it is inherited and can be read from outside.
+_TAG_LIMIT = 10
+
+exit_now = os._exit
+
+
+def fork() -> int:
+    return fork_several(1)[0]
+
+
+def fork_several(count: int) -> list[int]:
+    """The pids so far, of which the last is 0 in a child. There are fewer if the host runs out."""
+    flush_streams()
+    pids: list[int] = []
+    with warnings.catch_warnings():
+        # Python warns of threads here. We name them ourselves, on a test that fails.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        try:
+            while len(pids) < count and 0 not in pids:
+                pids.append(os.fork())
+        except OSError:
+            if not pids:
+                raise
+    return pids
+
+
+def descriptor_limit() -> int:
+    return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**31, 2**20)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        if stream is not None:
+            with contextlib.suppress(OSError, ValueError, AttributeError):
+                stream.flush()
+
+
+def send(pid: int, number: int) -> None:
+    """Signal a process, or a group if `pid` is negative, that may already be gone."""
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def reap(pid: int) -> None:
+    # The project may ignore SIGCHLD, or wait for any child itself.
+    with contextlib.suppress(ChildProcessError):
+        os.waitpid(pid, 0)
+
+
+def wait_until(condition: Callable[[], object], patience_seconds: float = PATIENCE_SECONDS) -> bool:
+    deadline = time.monotonic() + patience_seconds
+    pause = 0.0002
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause)
+        pause = min(2 * pause, 0.02)
+    return True
+
+
+def kill_until_gone(survivors: Callable[[], Iterable[int]]) -> bool:
+    """Returns False if some process outlasts our patience, as one stuck in the kernel can."""
+
+    def none_left() -> bool:
+        pids = list(survivors())
+        for pid in pids:
+            send(pid, signal.SIGKILL)
+        return not pids
+
+    return wait_until(none_left)
+
+
+def new_tag() -> int:
+    """A number by which `family` knows a process's descendants, even those that detach themselves."""
+    ceiling = resource.getrlimit(_TAG_LIMIT)[1] if host.is_linux() else resource.RLIM_INFINITY
+    ceiling = 2**62 if ceiling == resource.RLIM_INFINITY else ceiling
+    return ceiling - 1 - int.from_bytes(os.urandom(8)) % max(1, ceiling // 2)
+
+
+def wear(tag: int) -> None:
+    if host.is_linux():
+        resource.setrlimit(_TAG_LIMIT, (tag, tag))
+
+
+def family(leader: int, tag: int) -> list[int]:
+    """The living processes that wear `tag`, or are in the group of `leader`."""
+    import psutil
+
+    members = [] if host.is_linux() else descendants(leader)
+    for pid in psutil.pids():
+        with contextlib.suppress(OSError):
+            tagged = host.is_linux() and resource.prlimit(pid, _TAG_LIMIT)[1] == tag
+            if pid and (tagged or os.getpgid(pid) == leader):
+                members.append(pid)
+    return _living(members)
+
+
+def descendants(ancestor: int) -> list[int]:
+    import psutil
+
+    try:
+        return _living(process.pid for process in psutil.Process(ancestor).children(recursive=True))
+    except psutil.Error:
+        return []
+
+
+def _living(pids: Iterable[int]) -> list[int]:
+    import psutil
+
+    living = []
+    for pid in pids:
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            # A process whose first thread has ended shows as a zombie while the others run on.
+            if process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1:
+                living.append(pid)
+    return living

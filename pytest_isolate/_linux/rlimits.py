@@ -1,0 +1,74 @@
+"""Limits for hosts without cgroups. Each holds one process at a time, not a tree."""
+
+import contextlib
+import math
+import resource
+import sys
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.results import Limits, Usage
+
+_RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+
+
+def _lower(kind: int, value: int, firm: bool) -> None:
+    hard = resource.getrlimit(kind)[1]
+    value = value if hard == resource.RLIM_INFINITY else min(value, hard)
+    resource.setrlimit(kind, (value, value if firm else hard))
+
+
+def holds_memory() -> bool:
+    """Elsewhere RLIMIT_DATA leaves out mapped memory, which is where Python's objects live."""
+    return host.is_linux()
+
+
+def holds_pids() -> bool:
+    """RLIMIT_NPROC spares root, even a root that a container shows under another id. So try it."""
+    before = resource.getrlimit(resource.RLIMIT_NPROC)
+    resource.setrlimit(resource.RLIMIT_NPROC, (min(1, before[1]) if before[1] >= 0 else 1, before[1]))
+    try:
+        os.posix_spawn(os.devnull, [os.devnull], {})
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NPROC, before)
+    return False
+
+
+def apply(limits: Limits, guarantees: list[str], firm: bool = True) -> None:
+    """Limit what this process may add to what it has now. A `firm` limit cannot be raised again."""
+    if limits.memory_bytes and "memory" in guarantees:
+        # RLIMIT_AS would break runtimes that reserve far more than they touch.
+        data_kib = host.read("/proc/self/status").partition("VmData:")[2].split(maxsplit=1)[0]
+        _lower(resource.RLIMIT_DATA, int(data_kib) * 1024 + limits.memory_bytes, firm)
+    if limits.pids and "pids" in guarantees:
+        _lower(resource.RLIMIT_NPROC, _tasks_of_this_user() - 1 + limits.pids, firm)
+
+
+def allow_cpu_seconds(seconds: float) -> None:
+    """Only the soft limit moves, so that each test in a shared child gets its own allowance."""
+    used = resource.getrusage(resource.RUSAGE_SELF)
+    _lower(resource.RLIMIT_CPU, math.ceil(used.ru_utime + used.ru_stime + seconds), firm=False)
+
+
+def _tasks_of_this_user() -> int:
+    import psutil
+
+    total = 0
+    for pid in psutil.pids():
+        with contextlib.suppress(psutil.Error):
+            process = psutil.Process(pid)
+            if process.uids().real == os.getuid():
+                total += process.num_threads() if host.is_linux() else 1
+    return total
+
+
+def usage_of(account: resource.struct_rusage) -> Usage:
+    """The peak is that of the largest single process, with what it inherited."""
+    return Usage(account.ru_maxrss * _RSS_UNIT_BYTES, account.ru_utime + account.ru_stime)
+
+
+def own_usage() -> Usage:
+    own, reaped = resource.getrusage(resource.RUSAGE_SELF), resource.getrusage(resource.RUSAGE_CHILDREN)
+    return Usage(max(own.ru_maxrss, reaped.ru_maxrss) * _RSS_UNIT_BYTES, sum(own[:2]) + sum(reaped[:2]))

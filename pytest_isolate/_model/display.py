@@ -1,0 +1,93 @@
+"""Values as people read them."""
+
+import contextlib
+import os
+import select
+import signal
+import sys
+
+from pytest_isolate._model.levels import GUARANTEES, Achieved, Requirement
+
+_READER_PATIENCE_SECONDS = 2
+_CHARACTERS_PER_WRITE = 1024  # what a writable pipe is sure to take
+
+
+def size(amount_bytes: int) -> str:
+    for unit, power in (("GiB", 30), ("MiB", 20), ("KiB", 10)):
+        if amount_bytes >= 2**power:
+            return f"{amount_bytes / 2**power:.1f}".removesuffix(".0") + f" {unit}"
+    return f"{amount_bytes} bytes"
+
+
+def seconds(amount: float) -> str:
+    return f"{amount:g}s"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return f"{signal.Signals(number).name} ({signal.strsignal(number)})"
+    except ValueError:
+        return f"signal {number}"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spell out whatever a terminal would obey or XML would refuse."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() or c in keep else c.encode("unicode_escape").decode() for c in text)
+
+
+def header(achieved: Achieved) -> str:
+    names = dict.fromkeys(achieved.mechanisms[guarantee].name for guarantee in GUARANTEES)
+    held = ", ".join(name for name in names if name != "none")
+    return f"{achieved.level} ({held})" if held else str(achieved.level)
+
+
+def shortfalls(achieved: Achieved, only: list[str] | None = None) -> list[str]:
+    """One line for each cause, and one for its remedy."""
+    causes: dict[tuple[str, str], list[str]] = {}
+    for held, guarantees in achieved.shortfalls().items():
+        for guarantee in guarantees:
+            if only is None or guarantee in only:
+                causes.setdefault((held.reason, held.remedy), []).append(f"{guarantee}={held.name}")
+    lines = []
+    for (reason, remedy), names in causes.items():
+        lines.append(printable(f"  {', '.join(names)}: {reason}"))
+        if remedy:
+            lines.append(printable(f"    remedy: {remedy}"))
+    return lines
+
+
+def refusal(required: Requirement, achieved: Achieved, where: str = "this run") -> str:
+    return "\n".join(
+        [
+            f"cannot isolate as required: {required} is required, but {where} gets {achieved.level}",
+            *shortfalls(achieved, only=required.unmet(achieved) or None),
+            "To run with what there is, set PYTEST_ISOLATE_REQUIRE=none (or pass --isolate-require=none).",
+        ]
+    )
+
+
+def discarded(paths: list[str], count: int, here: str, shown: int = 5) -> str:
+    names = [os.path.relpath(path, here) if path.startswith(f"{here}/") else path for path in paths[:shown]]
+    more = f" and {count - len(names)} more" if count > len(names) else ""
+    return printable(
+        f"discarded changes to {counted(count, 'file')}: {', '.join(names)}{more}"
+        " (keep them with --isolate-write=PATH)"
+    )
+
+
+def say(text: str) -> None:
+    """Give up on a reader that has gone, or that waits for our exit before it reads."""
+    text = f"pytest-isolate: {text}\n"
+    with contextlib.suppress(OSError, AttributeError):
+        for start in range(0, len(text), _CHARACTERS_PER_WRITE):
+            with contextlib.suppress(OSError, ValueError):
+                if not select.select([], [sys.stderr], [], _READER_PATIENCE_SECONDS)[1]:
+                    return
+            sys.stderr.write(text[start : start + _CHARACTERS_PER_WRITE])
+            sys.stderr.flush()

@@ -1,0 +1,177 @@
+"""From flags, variables and ini keys to one policy."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pytest_isolate._model import parsing
+from pytest_isolate._model.catalogue import LISTS, OPTIONS, PATH_LISTS, flag, ini_key, variable
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.levels import Level, Requirement
+from pytest_isolate._model.results import Limits
+
+DEFAULT_TIMEOUT_SECONDS = 300.0
+DEFAULT_SESSION_PIDS = 4096
+# What a pytest may still choose once it is inside a sandbox.
+PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit")
+
+# pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
+_QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
+_NAMES_BY_FLAG = {flag(name): name for name in OPTIONS}
+_PARSERS: dict[str, Callable[[str], object]] = {
+    "mode": parsing.mode,
+    "require": parsing.requirement,
+    "scope": lambda text: parsing.word(text, parsing.SCOPES),
+    "mem": parsing.size,
+    "pids": parsing.count,
+    "cpu": parsing.cores,
+    "timeout": parsing.duration,
+    "session-mem": parsing.size,
+    "session-pids": parsing.count,
+    "session-cpu": parsing.cores,
+    "session-timeout": parsing.duration,
+    "env": parsing.environment_entry,
+    "network": lambda text: parsing.word(text, ("private", "host")),
+    "junit": lambda text: parsing.word(text, ("full", "suite")),
+}
+
+
+class Setting(NamedTuple):
+    """One value as it was given. Relative paths start from `base`."""
+
+    name: str
+    text: str
+    origin: str
+    base: str
+
+
+class Policy(NamedTuple):
+    """Everything that the user asked for. `mode` is None where only markers isolate."""
+
+    mode: str | None
+    required: Requirement
+    scope: str
+    limits: Limits
+    ceilings: Limits
+    env: tuple[str, ...]
+    network: str
+    write: tuple[str, ...]
+    protect: tuple[str, ...]
+    hide: tuple[str, ...]
+    read: tuple[str, ...]
+    cgroup: str
+    junit: str
+    settings: tuple[Setting, ...]
+
+    def waives_requirement(self) -> bool:
+        """Whether the escape hatch was used, as opposed to a mode that requires nothing."""
+        return self.gives("require") and self.required == Requirement()
+
+    def gives(self, name: str) -> bool:
+        return any(setting.name == name for setting in self.settings)
+
+
+def resolve(settings: Iterable[Setting]) -> Policy:
+    """Later settings beat earlier ones, and lists add up."""
+    settings = tuple(settings)
+    values: dict[str, Any] = dict.fromkeys(LISTS, ())
+    for setting in settings:
+        value = _parse(setting)
+        values[setting.name] = (*values[setting.name], value) if setting.name in LISTS else value
+    mode = values.get("mode")
+    mode_level = Level(mode) if mode in ("process", "sandbox", "strict") else Level.NONE
+    timeout = values.get("timeout", DEFAULT_TIMEOUT_SECONDS)
+    return Policy(
+        mode=mode,
+        required=values.get("require", Requirement(mode_level)),
+        scope=values.get("scope", "test"),
+        limits=Limits(values.get("mem"), values.get("pids"), values.get("cpu"), timeout or None),
+        ceilings=Limits(
+            values.get("session-mem"),
+            values.get("session-pids", DEFAULT_SESSION_PIDS),
+            values.get("session-cpu"),
+            values.get("session-timeout") or None,
+        ),
+        network=values.get("network", "private"),
+        cgroup=values.get("cgroup", "auto"),
+        junit=values.get("junit", "full"),
+        settings=settings,
+        **{name: values[name] for name in LISTS},
+    )
+
+
+def _parse(setting: Setting) -> object:
+    try:
+        if setting.name in PATH_LISTS:
+            return _path(setting)
+        if setting.name == "cgroup":
+            keyword = setting.text.strip().lower()
+            return keyword if keyword in ("auto", "off") else _path(setting)
+        return _PARSERS[setting.name](setting.text)
+    except BadValue as error:
+        raise _rejection(setting.text, setting.origin, error) from None
+
+
+def _rejection(value: object, origin: str, why: object) -> BadValue:
+    shown = repr(value)
+    return BadValue(f"invalid value {shown if len(shown) < 200 else shown[:200] + '...'} for {origin}: {why}")
+
+
+def _path(setting: Setting) -> str:
+    text = setting.text.strip()
+    if not text or "\0" in text:
+        raise BadValue("expected a path")
+    return os.path.normpath(os.path.join(setting.base, os.path.expanduser(text)))
+
+
+def names_mode(argument: str) -> bool:
+    """Whether the word after a bare --isolate is its value, rather than a path to test."""
+    return argument.strip().lower() in (*parsing.MODES, "true", "false", "yes", "no", "on")
+
+
+def from_arguments(arguments: Sequence[str], base: str, source: str = "") -> Iterator[Setting]:
+    """Pick our flags out of a pytest command line."""
+    for position, argument in enumerate(arguments):
+        if argument == "--":
+            return
+        given, equals, text = argument.partition("=")
+        name = _NAMES_BY_FLAG.get(given)
+        if name is None:
+            continue
+        if not equals:
+            text = arguments[position + 1] if position + 1 < len(arguments) else ""
+            if name == "mode" and not names_mode(text):
+                text = "auto"
+        yield Setting(name, text, f"{given} in {source}" if source else given, base)
+
+
+def from_variables(environment: Mapping[str, str], base: str) -> Iterator[Setting]:
+    for name in OPTIONS:
+        yield from _from_text(name, environment.get(variable(name), ""), variable(name), base)
+
+
+def from_ini(name: str, value: object, source: str, base: str) -> Iterator[Setting]:
+    """`value` is text from an ini file, or whatever a TOML file holds."""
+    origin = f"{ini_key(name)} in {source}"
+    if isinstance(value, str | int | float):
+        yield from _from_text(name, re.sub(_QUOTED_OR_COMMENT, r"\1", str(value)), origin, base)
+    elif not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
+        raise _rejection(value, origin, "expected text, a number or a list of text")
+    elif name in LISTS:
+        yield from (Setting(name, entry, origin, base) for entry in value)
+    elif name == "require":
+        yield from _from_text(name, ",".join(value), origin, base)
+    else:
+        raise _rejection(value, origin, "expected one value, not a list")
+
+
+def _from_text(name: str, text: str, origin: str, base: str) -> Iterator[Setting]:
+    try:
+        entries = shlex.split(text) if name in LISTS else [text] if text.strip() else []
+    except ValueError as error:
+        raise _rejection(text, origin, f"{error}; entries are split as a shell would") from None
+    return (Setting(name, entry, origin, base) for entry in entries)

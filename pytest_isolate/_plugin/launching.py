@@ -1,0 +1,102 @@
+"""Turning the pytest that the user started into a supervisor, and its fork into the session."""
+
+import contextlib
+import functools
+import gc
+import io
+import sys
+import tempfile
+from collections.abc import Mapping
+from typing import IO, Any
+
+import pytest
+
+from pytest_isolate._compat import internals, measuring
+from pytest_isolate._linux import descriptors, processes
+from pytest_isolate._model.errors import EXIT_FAULT
+from pytest_isolate._model.options import Policy
+from pytest_isolate._protocol.link import Link
+from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._session import configuration, plans, session
+from pytest_isolate._session.runner import Runner
+from pytest_isolate._session.sandboxing import SandboxMaker
+from pytest_isolate._session.watched import Unwatched
+from pytest_isolate._supervisor.supervisor import Job, Supervisor
+
+
+def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> int | None:
+    """Returns the run's exit status in the supervisor, and None in the session."""
+    stand_ins = _stand_ins_for_streams()
+    streams = [stand_ins.get(name) or getattr(sys, name) for name in ("stdin", "stdout", "stderr")]
+    job = Job(
+        Needs(
+            str(config.rootpath),
+            tuple(configuration.named_paths(config, arguments)),
+            (str(config.inipath),) if config.inipath else (),
+        ),
+        configuration.kept_outputs(config, arguments),
+        joinable=configuration.has_workers(config),
+        collection="host" if configuration.has_imported_project(config) else "sandbox",
+        open_descriptors=tuple(number for number in map(_descriptor, streams) if number is not None),
+        rewrite=functools.partial(internals.cache_rewritten, config),
+        take_coverage=measuring.load if measuring.current() else None,
+    )
+    report = configuration.report_names(config)
+    supervisor = Supervisor(policy, job)
+    # A collection on either side of the fork would copy every page that the two share.
+    gc.freeze()
+    try:
+        connection = supervisor.start()
+        if connection is None:
+            return supervisor.wait()
+    finally:
+        if supervisor.is_outside:
+            _empty_into_streams(stand_ins)
+            if not internals.is_whole_program():
+                gc.unfreeze()
+    try:
+        for name, file in stand_ins.items():
+            setattr(sys, name, file)
+        session.ForkedSession(config, policy, Link(connection, is_worker=False, report=report))
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+        processes.exit_now(EXIT_FAULT)
+    return None
+
+
+def _descriptor(stream: Any) -> int | None:
+    with contextlib.suppress(AttributeError, ValueError, io.UnsupportedOperation):
+        return int(stream.fileno())
+    return None
+
+
+def _stand_ins_for_streams() -> dict[str, IO[str]]:
+    """A caller of pytest.main() may have put a StringIO there, which a fork cannot write to for it."""
+    names = [
+        name
+        for name in ("stdout", "stderr")
+        if getattr(sys, name) and _descriptor(getattr(sys, name)) is None
+    ]
+    return {name: tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") for name in names}
+
+
+def _empty_into_streams(stand_ins: dict[str, IO[str]]) -> None:
+    for name, file in stand_ins.items():
+        with file:
+            file.seek(0)
+            getattr(sys, name).write(file.read())
+
+
+def join(config: pytest.Config, door: str) -> None:
+    descriptors.open_standard_streams()
+    is_worker = internals.is_xdist_worker()
+    # The pipes and sockets that a worker has this early are its connection to the controller.
+    foreign = {number for number in descriptors.listing() if number > 2 and descriptors.is_stream(number)}
+    session.join(config, door, is_worker, foreign if is_worker else set())
+
+
+def sandbox_each_child(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
+    planner = plans.Planner(config, policy, vet=None)
+    config.pluginmanager.register(
+        Runner(config, policy, planner, SandboxMaker(config, policy, inherited), Unwatched())
+    )

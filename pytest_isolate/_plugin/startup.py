@@ -1,0 +1,119 @@
+"""Deciding what this pytest is: a supervisor, a member of a sandbox, or a host to marked tests."""
+
+import contextlib
+import importlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import pytest
+
+from pytest_isolate._compat import internals, neighbours
+from pytest_isolate._model import display, levels, options
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
+from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
+from pytest_isolate._model.options import Policy
+from pytest_isolate._session import configuration
+from pytest_isolate._session.summary import Summary
+from pytest_isolate._session.unsupervised import Recorder
+
+_summary = pytest.StashKey[Summary]()
+
+
+def import_what_this_platform_runs() -> Any:
+    """Everything beyond this module needs a Unix."""
+    return importlib.import_module("pytest_isolate._plugin.launching") if levels.can_fork() else None
+
+
+@contextlib.contextmanager
+def _as_usage_error() -> Iterator[None]:
+    try:
+        yield
+    except BadValue as error:
+        raise pytest.UsageError(display.printable(f"pytest-isolate: {error}")) from None
+
+
+def _policy_of(config: pytest.Config) -> Policy:
+    return options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+
+
+def _refuse_misfits() -> None:
+    if missing := internals.misfits():
+        raise Fault(
+            f"this release does not work with pytest {pytest.__version__}, which lacks {', '.join(missing)}. "
+            "Upgrade pytest-isolate, install an older pytest, or pass --isolate=off"
+        )
+
+
+def before_conftests(config: pytest.Config, arguments: list[str], inherited: Mapping[str, str]) -> int | None:
+    """Returns an exit status if the whole run has taken place, and None if this pytest is to go on."""
+    launching = import_what_this_platform_runs()
+    try:
+        with _as_usage_error():
+            configuration.give_back_path(config, arguments)
+            if launching and (door := os.environ.get(SUPERVISOR_VARIABLE)):
+                _refuse_misfits()
+                launching.join(config, door)
+                return None
+            policy = _policy_of(config)
+            if policy.mode == "off":
+                return None
+            is_informational = config.known_args_namespace.help or config.known_args_namespace.version
+            if policy.mode is None or not launching or internals.is_xdist_worker():
+                _stay_on_host(config, policy, inherited)
+                return None
+            _refuse_misfits()
+            neighbours.refuse_marker_rival(config)
+            if configuration.has_remote_workers(config):
+                _control_remote_workers(config, policy)
+                return None
+            if (problem := neighbours.ide_problem()) and not is_informational:
+                raise BadValue(problem)
+            status: int | None = launching.supervise(config, arguments, policy)
+            return status
+    except Fault as fault:
+        display.say(str(fault))
+        return EXIT_FAULT
+
+
+def without_supervisor(config: pytest.Config, inherited: Mapping[str, str]) -> None:
+    try:
+        with _as_usage_error():
+            policy = _policy_of(config)
+            if policy.mode != "off":
+                _stay_on_host(config, policy, inherited)
+    except Fault as fault:
+        pytest.exit(f"pytest-isolate: {fault}", EXIT_FAULT)
+
+
+def _stay_on_host(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
+    launching = import_what_this_platform_runs()
+    _refuse_misfits()
+    neighbours.refuse_marker_rival(config)
+    notices = [*filter(None, [neighbours.ide_notice()])]
+    summary = config.stash[_summary] = Summary(
+        config, policy, None if launching else levels.WITHOUT_FORK, notices
+    )
+    config.pluginmanager.register(summary)
+    config.pluginmanager.register(Recorder(config, policy, summary, can_isolate=launching is not None))
+    if launching:
+        launching.sandbox_each_child(config, policy, inherited)
+
+
+def _control_remote_workers(config: pytest.Config, policy: Policy) -> None:
+    from pytest_isolate._plugin.remote import RemoteWorkers
+
+    if "socket" in configuration.gateway_kinds(config):
+        raise BadValue(
+            "a --tx socket= worker is running already, so it cannot be started inside a sandbox. "
+            "Use --tx ssh=HOST, or -n for local workers"
+        )
+    summary = Summary(config, policy, None, [])
+    for plugin in (summary, Recorder(config, policy, summary), RemoteWorkers(config, policy, summary)):
+        config.pluginmanager.register(plugin)
+
+
+def catch_up(config: pytest.Config, reports: list[pytest.TestReport]) -> None:
+    """Show the summary the reports that came before it existed."""
+    for report in reports if _summary in config.stash else ():
+        config.stash[_summary].pytest_runtest_logreport(report)

@@ -1,0 +1,1 @@
+"""Every process: the messages that cross between them, and their framing."""

@@ -1,0 +1,142 @@
+"""Messages between the supervisor and the processes that it starts: one JSON object per line."""
+
+from __future__ import annotations
+
+import array
+import json
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.unpatched import os, socket
+
+MAX_MESSAGE_BYTES = 128 * 1024
+_MAX_DESCRIPTORS = 8
+_CREDENTIALS = struct.Struct("3i")
+_T = TypeVar("_T")
+
+# Taken now, as tests that run in the session may replace them.
+_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
+_decode = json.JSONDecoder().decode
+
+
+class Garbage(ValueError):
+    """Something arrived from the sandbox that none of our code sends."""
+
+
+class Packet(NamedTuple):
+    """`message` is None for garbage. `pid` is the kernel's word for who sent it, where it gives one."""
+
+    message: dict[str, Any] | None
+    pid: int | None
+    descriptors: list[int]
+
+
+def kind() -> int:
+    return socket.SOCK_SEQPACKET if host.is_linux() else socket.SOCK_STREAM
+
+
+def decode(line: bytes) -> dict[str, Any] | None:
+    try:
+        message = _decode(line.decode("ascii"))
+    except (ValueError, RecursionError):
+        return None
+    return message if isinstance(message, dict) and isinstance(message.get("is"), str) else None
+
+
+def encode(name: str, **fields: object) -> bytes:
+    return _encode({"is": name, **fields}).encode("ascii") + b"\n"
+
+
+def field(message: dict[str, Any], name: str, expected: type[_T]) -> _T:
+    value = message.get(name)
+    if not isinstance(value, expected):
+        raise Garbage(f"{name} is not {expected.__name__}")
+    return value
+
+
+def texts(message: dict[str, Any], name: str) -> list[str]:
+    values = field(message, name, list)
+    if not all(isinstance(value, str) for value in values):
+        raise Garbage(f"{name} is not a list of text")
+    return values
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        self.socket = connection
+        self._packets = connection.type == socket.SOCK_SEQPACKET
+        self._partial = b""
+        self._waiting: list[Packet] = []
+        connection.settimeout(None)
+
+    @classmethod
+    def pair(cls) -> tuple[Wire, Wire]:
+        """The first end learns who sends each message."""
+        outer, inner = socket.socketpair(socket.AF_UNIX, kind())
+        ask_for_credentials(outer)
+        return cls(outer), cls(inner)
+
+    def fileno(self) -> int:
+        return self.socket.fileno()
+
+    def close(self) -> None:
+        self.socket.close()
+
+    def send(self, name: str, descriptors: Sequence[int] = (), /, **fields: object) -> None:
+        rights = (
+            [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
+        )
+        self.socket.sendmsg([encode(name, **fields)], rights)
+
+    def receive(self) -> list[Packet] | None:
+        """What one read brings, or None once the other end has gone."""
+        space = socket.CMSG_SPACE(4 * _MAX_DESCRIPTORS) + socket.CMSG_SPACE(_CREDENTIALS.size)
+        try:
+            data, extras, _, _ = self.socket.recvmsg(MAX_MESSAGE_BYTES, space)
+        except BlockingIOError:
+            return []
+        except OSError:
+            return None
+        pid = None
+        descriptors: list[int] = []
+        for _, extra_kind, extra in extras:
+            if extra_kind == socket.SCM_RIGHTS:
+                descriptors += array.array("i", extra[: len(extra) // 4 * 4])
+            elif len(extra) == _CREDENTIALS.size:
+                pid = _CREDENTIALS.unpack(extra)[0]
+        for descriptor in descriptors:
+            os.set_inheritable(descriptor, False)
+        # An empty packet reads like the end of the file, but it comes with a sender.
+        if not data and not pid:
+            return None
+        lines = [data]
+        if not self._packets:
+            *lines, self._partial = (self._partial + data).split(b"\n")
+            if len(self._partial) > MAX_MESSAGE_BYTES:
+                lines, self._partial = [*lines, b""], b""
+        packets = [Packet(decode(line), pid, []) for line in lines]
+        if packets:
+            packets[-1].descriptors.extend(descriptors)
+        else:
+            for descriptor in descriptors:
+                os.close(descriptor)
+        return packets
+
+    def has_more(self) -> bool:
+        return bool(self._waiting)
+
+    def next(self) -> Packet | None:
+        """Wait for one message."""
+        while not self._waiting:
+            packets = self.receive()
+            if packets is None:
+                return None
+            self._waiting = packets
+        return self._waiting.pop(0)
+
+
+def ask_for_credentials(connection: socket.socket) -> None:
+    if host.is_linux():
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_PASSCRED, 1)

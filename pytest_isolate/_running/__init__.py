@@ -1,1 +1,0 @@
-"""Running tests in children, and reporting them through pytest."""

@@ -1,0 +1,221 @@
+"""One sandbox's files as the supervisor sees them: preparing, keeping outputs, and naming the rest."""
+
+import contextlib
+import os
+import stat
+from collections.abc import Iterator
+
+from pytest_isolate._linux import paths
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.options import Policy
+from pytest_isolate._sandbox import export, outputs
+from pytest_isolate._sandbox.layout import Access, Layout, Needs
+from pytest_isolate._sandbox.mounts import View
+from pytest_isolate._sandbox.outputs import Kind, Output
+from pytest_isolate._sandbox.scratch import Scratch
+
+MAX_DISCARDED_LISTED = 10_000
+_SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
+
+
+def check_destination(path: str) -> None:
+    """Refuse now what could only fail after the run."""
+    if os.path.isdir(path):
+        raise BadValue(f"--junitxml must be a file name, but {path} is a folder")
+    existing = next(place for place in paths.ancestors(path) if os.path.exists(place))
+    if not os.path.isdir(existing):
+        raise BadValue(f"cannot write the report {path}: {existing} is not a folder")
+    if not os.access(path, os.W_OK) and not os.access(existing, os.W_OK):
+        raise BadValue(f"cannot write the report {path}: {existing} is not writable")
+
+
+class Files:
+    """Without a call to `use_mounts` or `use_landlock`, the host's files are left open."""
+
+    def __init__(self, policy: Policy, needs: Needs, kept: tuple[Output, ...], scratch: Scratch) -> None:
+        self.scratch = scratch
+        self.kept = kept
+        self.layout: Layout | None = None
+        self.view: View | None = None
+        self.shelves: dict[str, int] = {}
+        self.redirects: dict[str, str] = {}
+        self.direct: list[str] = []
+        self._placeholders: list[str] = []
+        self._streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
+        self.kept += tuple(_create_write_paths(policy))
+        if policy.mode != "process":
+            copied = [
+                one.given or one.path
+                for one in self.kept
+                if one.kind is not Kind.JUNIT and one.path not in self._streams
+            ]
+            self.layout = Layout(policy, needs, scratch.parent, copied)
+            self.layout.hide(scratch.path)
+        for one in kept:
+            if one.kind is Kind.JUNIT:
+                check_destination(one.path)
+                if self.layout and paths.is_within_any(one.path, self.layout.protected):
+                    raise BadValue(f"cannot write the report {one.path}: --isolate-protect covers it")
+
+    def use_mounts(self) -> View:
+        assert self.layout is not None
+        self.view = View(self.layout, self.scratch.path)
+        for one in self.kept:
+            # pytest removes its base temp folder, which it cannot do to a mount point or the way to one.
+            if one.kind is Kind.BASETEMP and any(
+                paths.is_within(place, one.path) for place in self.view.places
+            ):
+                self.redirects[one.path] = _SPARE_BASETEMP
+        return self.view
+
+    def use_landlock(self) -> None:
+        """With no layer, each output is either written in place or sent to a folder of ours."""
+        assert self.layout is not None
+        self.view, self.redirects = None, {}
+        for number, one in enumerate(self.kept):
+            guarded = (*self.layout.protected, *self.layout.hidden)
+            if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
+                continue
+            if one.kind in (Kind.BASETEMP, Kind.COVERAGE):
+                # These are removed and made anew, which would take rights over their whole parent.
+                self.redirects[one.path] = (
+                    f"{self.scratch.folder(f'shared/{number}')}/{os.path.basename(one.path)}"
+                )
+                if one.kind is Kind.COVERAGE:
+                    with contextlib.suppress(OSError), open(one.path, "rb") as data:
+                        export.Exporter((), ()).write(self.redirects[one.path], data.read())
+                continue
+            with contextlib.suppress(OSError):
+                self._add_placeholder(one)
+                self.direct.append(one.path)
+        self.shelves = {"scratch": os.dup(self.scratch.lock)}
+
+    def _add_placeholder(self, one: Output) -> None:
+        missing = [path for path in (one.path, *paths.ancestors(one.path)) if not os.path.exists(path)]
+        if missing:
+            self._placeholders += missing
+            os.makedirs(one.path if one.is_folder() else os.path.dirname(one.path), exist_ok=True)
+            if not one.is_folder():
+                os.close(os.open(one.path, os.O_CREAT | os.O_RDONLY, 0o666))
+
+    def _exporter(self) -> export.Exporter:
+        if self.layout is None:
+            return export.Exporter((), ())
+        return export.Exporter((*self.layout.protected, self.scratch.path), self.layout.write)
+
+    def write_report(self, path: str, content: bytes) -> None:
+        if path in self._streams:
+            with open(path, "ab") as stream:
+                stream.write(content)
+        else:
+            self._exporter().write(path, content)
+
+    def keep_outputs(self) -> list[str]:
+        """Returns a line for each output that could not be kept."""
+        problems = []
+        for one in self.kept:
+            try:
+                self._keep(one)
+            except (FileNotFoundError, NotADirectoryError):
+                continue  # the run did not write it
+            except OSError as error:
+                problems.append(f"could not keep all of {one.path}: {error.strerror}")
+        self.settle_placeholders()
+        return problems
+
+    def settle_placeholders(self) -> None:
+        placeholders, self._placeholders = self._placeholders, []
+        for path in sorted(placeholders, reverse=True):
+            _settle_placeholder(path)
+
+    def _keep(self, one: Output) -> None:
+        store = self.view.store(self.redirects.get(one.path, one.path)) if self.view else None
+        if one.path in self.redirects and not self.view:
+            store = "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
+        if store is None or store[0] not in self.shelves or one.path in self._streams:
+            return
+        parent, name = os.path.split(store[1])
+        with export.closing(export.open_stored_folder(self.shelves[store[0]], parent)) as source:
+            names = [name]
+            if one.kind is Kind.COVERAGE:
+                names = [
+                    entry for entry in os.listdir(source) if entry == name or entry.startswith(f"{name}.")
+                ]
+            for entry in names:
+                deletions = one.kind in (Kind.CACHE, Kind.BASETEMP, Kind.COVERAGE)
+                afresh = one.kind is Kind.BASETEMP and store[0] != "layers"
+                self._exporter().copy(source, entry, one.path + entry.removeprefix(name), deletions, afresh)
+
+    def discarded(self) -> list[str]:
+        """What was written to the project or the home folder and will not be kept."""
+        if self.view is None or self.layout is None or not self.shelves:
+            return []
+        found: list[str] = []
+        for place, access in self.view.places.items():
+            store = self.view.store(place)
+            if store and (access in (Access.LAYER, Access.SPLIT) or place in self.layout.homes):
+                with (
+                    contextlib.suppress(OSError),
+                    export.closing(export.open_stored_folder(self.shelves[store[0]], store[1])) as folder,
+                ):
+                    self._list_changes(folder, place, found, export.MAX_DEPTH)
+        return sorted(found)
+
+    def _list_changes(self, folder: int, path: str, found: list[str], depth_left: int) -> None:
+        assert self.view is not None
+        with os.scandir(folder) as listing:
+            for entry in listing:
+                inner = f"{path}/{entry.name}"
+                if len(found) >= MAX_DISCARDED_LISTED:
+                    return
+                if export.is_bytecode(entry.name) or self.view.made(inner, entry):
+                    continue
+                if any(one.covers(inner) for one in self.kept):
+                    continue
+                if not entry.is_dir(follow_symlinks=False) or not depth_left:
+                    found.append(inner)
+                    continue
+                flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+                with (
+                    contextlib.suppress(OSError),
+                    export.closing(os.open(entry.name, flags, dir_fd=folder)) as sub,
+                ):
+                    self._list_changes(sub, inner, found, depth_left - 1)
+
+    def close(self) -> None:
+        self.settle_placeholders()
+        while self.shelves:
+            os.close(self.shelves.popitem()[1])
+
+
+def _is_stream(path: str) -> bool:
+    return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or not (
+        os.path.isfile(path) or os.path.isdir(path)
+    )
+
+
+def _create_write_paths(policy: Policy) -> Iterator[Output]:
+    """Only what exists can be mounted. A file that does not is copied out instead."""
+    for path in policy.write:
+        if os.path.exists(path):
+            continue
+        if not outputs.names_folder(path):
+            yield outputs.Output(os.path.realpath(path), Kind.REPORT)
+            continue
+        try:
+            os.makedirs(path, exist_ok=True)
+        except OSError as error:
+            raise BadValue(f"cannot create --isolate-write={path}: {error.strerror}") from None
+
+
+def _settle_placeholder(path: str) -> None:
+    with contextlib.suppress(OSError):
+        status = os.lstat(path)
+        if stat.S_ISREG(status.st_mode) and status.st_size == 0:
+            os.unlink(path)
+        elif stat.S_ISDIR(status.st_mode) and not os.listdir(path):
+            os.rmdir(path)
+        elif os.path.basename(path) == ".pytest_cache":
+            # pytest adds this only to a cache folder that it has made itself.
+            with open(f"{path}/.gitignore", "x") as ignored:
+                ignored.write("*\n")

@@ -1,0 +1,150 @@
+"""Which files outlive the sandbox without being asked for."""
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator, Sequence
+from enum import Enum, auto
+from typing import NamedTuple
+
+from pytest_isolate._linux import paths
+from pytest_isolate._model.errors import BadValue
+
+
+class Kind(Enum):
+    JUNIT = auto()
+    FILE = auto()
+    REPORT = auto()  # a file or a folder, only ever added to
+    CACHE = auto()  # a folder that the run reads as well
+    BASETEMP = auto()  # a folder that pytest empties first
+    COVERAGE = auto()  # a data file, and those that add a suffix to its name
+
+
+class Output(NamedTuple):
+    """`path` has no symlinks. `given` is the same place before they were resolved, and `typed` its text."""
+
+    path: str
+    kind: Kind
+    given: str = ""
+    typed: str = ""
+
+    def covers(self, path: str) -> bool:
+        separators = "/." if self.kind is Kind.COVERAGE else "/"
+        return path == self.path or any(path.startswith(self.path + separator) for separator in separators)
+
+    def is_folder(self) -> bool:
+        return self.kind in (Kind.CACHE, Kind.BASETEMP) or (
+            self.kind is Kind.REPORT and names_folder(self.path)
+        )
+
+
+COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.md", "htmlcov")
+_JUNIT_FLAGS = ("--junitxml", "--junit-xml")
+_FILE_FLAGS = """
+    --html --log-file --report-log --json-report-file --benchmark-json --csv --md --ctrf
+    --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport --durations-path
+"""
+_FOLDER_FLAGS = ("--alluredir", "--tap-outdir")
+_REPORT_WORDS = re.compile(
+    r"--([a-z0-9]+[-_])*(report|output|results?)([-_](file|path|dir|json|xml|html|csv))?"
+)
+
+
+def names_folder(path: str) -> bool:
+    """For a path that may not exist yet, the name has to tell."""
+    return os.path.isdir(path) or (not os.path.exists(path) and not os.path.splitext(path)[1])
+
+
+def output(path: str, kind: Kind, base: str = "") -> Output:
+    """Symlinks are resolved now and never again, so that those which a test plants lead nowhere."""
+    given = os.path.abspath(os.path.join(base, os.path.expanduser(os.path.expandvars(path))))
+    is_stream = given.startswith(("/dev/std", "/dev/fd/", "/proc/self/"))
+    return Output(given if is_stream else os.path.realpath(given), kind, given, path)
+
+
+def defaults(project: str, coverage: bool) -> Iterator[Output]:
+    """Nobody asked for these, so a symlink that the tree has in their place is not followed."""
+    found = [output(".pytest_cache", Kind.CACHE, project), output(".hypothesis", Kind.CACHE)]
+    if coverage:
+        found.append(output(os.environ.get("COVERAGE_FILE") or ".coverage", Kind.COVERAGE))
+        found += (output(name, Kind.REPORT) for name in COVERAGE_REPORTS)
+    return (one for one in found if not os.path.islink(one.given))
+
+
+def junit(path: str, project: str) -> Output:
+    """A symlink in the project at the report's own name is replaced by the report."""
+    named = output(path, Kind.JUNIT)
+    unresolved = os.path.join(os.path.realpath(os.path.dirname(named.given)), os.path.basename(named.given))
+    is_in_project = paths.is_within(unresolved, os.path.realpath(project))
+    return named._replace(path=unresolved) if is_in_project else named
+
+
+def refuse_links_of_the_tree(named: Iterable[Output], others: Iterable[str], project: str) -> None:
+    """An unread tree must not choose where on the host the operator's paths lead."""
+    places = [os.path.dirname(one.given) if one.kind is Kind.JUNIT else one.given for one in named]
+    for place in (*places, *others):
+        if link := paths.link_within(place, project):
+            raise BadValue(
+                f"{link} is a symlink in the tree, which run does not follow; name its target instead"
+            )
+
+
+def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
+    """The outputs that a pytest command line names."""
+    for position, argument in enumerate(arguments):
+        flag, equals, value = argument.partition("=")
+        if not equals:
+            value = arguments[position + 1] if position + 1 < len(arguments) else ""
+        if flag == "--debug":
+            yield output(value if value and not value.startswith("-") else "pytestdebug.log", Kind.FILE)
+        elif flag == "--json-report":
+            yield output(".report.json", Kind.REPORT)
+        elif not value or value.startswith("-"):
+            continue
+        elif flag in _JUNIT_FLAGS:
+            yield junit(value, project)
+        elif flag == "--basetemp":
+            yield output(value, Kind.BASETEMP)
+        elif flag == "--cov-report":
+            style, _, destination = value.partition(":")
+            if destination and not style.startswith("term"):
+                yield output(destination, Kind.REPORT)
+        elif flag in ("-o", "--override-ini") and value.startswith("cache_dir="):
+            yield output(value.removeprefix("cache_dir="), Kind.CACHE, project)
+        elif flag in _FILE_FLAGS.split():
+            yield output(value, Kind.FILE)
+            if flag == "--html":
+                yield output("assets/style.css", Kind.FILE, os.path.dirname(value))
+        elif flag in _FOLDER_FLAGS or (_REPORT_WORDS.fullmatch(flag) and _is_report_path(value, equals)):
+            yield output(value, Kind.REPORT)
+
+
+def _is_report_path(value: str, equals: str) -> bool:
+    """After a flag that we know only by its name, a word may as well be a format or a path to test."""
+    if value.endswith(".py") or "::" in value:
+        return False
+    return bool(os.path.splitext(value)[1]) or (bool(equals) and "/" in value)
+
+
+def from_command(command: Sequence[str], project: str) -> Iterator[Output]:
+    """The same for any command, which may hold pytest's as one argument of a shell."""
+    for argument in command:
+        if " " in argument:
+            try:
+                lexer = shlex.shlex(argument, posix=True, punctuation_chars=True)
+                lexer.whitespace_split = True
+                yield from from_arguments(list(lexer), project) if not argument.startswith("--") else ()
+            except ValueError:
+                continue
+    yield from from_arguments(command, project)
+
+
+def distinct(found: Iterable[Output], project: str) -> tuple[Output, ...]:
+    """An output is never the project or a folder above it, as then everything would be kept."""
+    above = (os.path.realpath(project) + "/", os.getcwd() + "/")
+    return tuple(
+        one
+        for one in {one[:2]: one for one in found}.values()
+        if one.kind is Kind.JUNIT
+        or not any(folder.startswith(one.path.rstrip("/") + "/") for folder in above)
+    )

@@ -1,0 +1,34 @@
+"""The one folder on the host that a sandbox writes to without being told."""
+
+import contextlib
+import os
+import tempfile
+
+from pytest_isolate._linux import claims, host
+from pytest_isolate._model.errors import Fault
+
+_PREFIX = "pytest-isolate-scratch-"
+
+
+class Scratch:
+    def __init__(self) -> None:
+        try:
+            self.parent = os.path.realpath(tempfile.gettempdir())
+            claims.clear_abandoned(self.parent, _PREFIX, claims.remove_tree)
+            self.path, self.lock = claims.claim(self.parent, _PREFIX, 0o700)
+        except OSError as error:
+            raise Fault(f"cannot make a scratch folder: {host.explain(error)}; set TMPDIR") from None
+
+    def folder(self, name: str) -> str:
+        os.makedirs(f"{self.path}/{name}", exist_ok=True)
+        return f"{self.path}/{name}"
+
+    def nameless_file(self) -> int:
+        descriptor, path = tempfile.mkstemp(dir=self.folder("shared"))
+        os.unlink(path)
+        return descriptor
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            claims.remove_tree(self.path)
+        os.close(self.lock)

@@ -1,0 +1,206 @@
+"""The ways of putting a process behind walls, and what each one is seen to achieve."""
+
+import contextlib
+import os
+import socket
+import tempfile
+
+from pytest_isolate._linux import host, libc, namespaces, seccomp
+from pytest_isolate._linux.cgroups.base import Cgroup
+from pytest_isolate._model.errors import Unavailable
+from pytest_isolate._model.levels import Mechanism
+from pytest_isolate._model.options import Policy
+from pytest_isolate._sandbox import landlock, mounts
+from pytest_isolate._sandbox.files import Files
+from pytest_isolate._sandbox.layout import Access
+from pytest_isolate._sandbox.outputs import Kind
+
+HELD_BY_WALLS = ("network", "filesystem", "processes")
+_HOST_NETWORK = Mechanism("none", "the host's network was asked for", "leave --isolate-network at private")
+
+
+class Walls:
+    """No walls at all, for `reason`. `build` runs in init, and `enter` in the process that it forks."""
+
+    uses_namespaces = False
+
+    def __init__(self, reason: str, remedy: str) -> None:
+        self._absent = Mechanism("none", reason, remedy)
+        self.variables: dict[str, str] = {}
+
+    def door(self, on_host: str) -> str:
+        """Where the folder with the supervisor's socket is, seen from inside."""
+        return on_host
+
+    def build(self) -> dict[str, int]:
+        if host.is_linux():
+            libc.adopt_orphans()
+        return {}
+
+    def enter(self) -> dict[str, Mechanism]:
+        return dict.fromkeys(HELD_BY_WALLS, self._absent)
+
+
+class Namespaces(Walls):
+    uses_namespaces = True
+
+    def __init__(self, policy: Policy, files: Files, run_cgroup: Cgroup | None, door: str | None) -> None:
+        assert files.layout is not None
+        self._files, self._layout, self._door = files, files.layout, door
+        self._private_network = policy.network == "private"
+        self._unified = run_cgroup.folders.get("core") if run_cgroup else None
+        self.variables = _bytecode_variables(policy)
+        if self._private_network:
+            self._layout.hide_host_sockets()
+        for mount in host.mounts() if self._unified else ():
+            # clone3 can start a process in any v2 cgroup that it can open, even on a read-only mount.
+            if mount.kind == "cgroup2":
+                self._layout.hide(mount.point)
+        if self._unified:
+            self._layout.places[self._unified] = Access.READ
+        self._view = files.use_mounts()
+        self._outside = {kind: namespaces.identity(kind) for kind in ("net", "pid")}
+        self._guard_terminal = _can_type_into_terminal()
+        if self._guard_terminal:
+            with contextlib.suppress(Unavailable):
+                seccomp.prepare()
+
+    def door(self, on_host: str) -> str:
+        return mounts.DOOR
+
+    def build(self) -> dict[str, int]:
+        namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
+        kept = self._files.kept
+        carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE)]
+        shelves = self._view.build(carried, [os.path.dirname(one.path) for one in kept], self._door)
+        libc.drop_privileges()
+        return shelves
+
+    def enter(self) -> dict[str, Mechanism]:
+        if self._guard_terminal:
+            with contextlib.suppress(Unavailable):
+                rules = seccomp.Filter()
+                rules.deny_typing()
+                rules.enforce()
+        if self._private_network:
+            landlock.forbid_outside_sockets([mounts.DOOR, *_named_sockets(self._files)])
+        apart = {kind for kind, outside in self._outside.items() if namespaces.identity(kind) != outside}
+        if "pid" not in apart or not os.statvfs("/").f_flag & os.ST_RDONLY:
+            raise Unavailable("the kernel does not show the namespaces that it accepted")
+        return {
+            "network": Mechanism("namespace") if "net" in apart else _HOST_NETWORK,
+            "filesystem": Mechanism("overlay"),
+            "processes": Mechanism("namespace"),
+        }
+
+
+class Filters(Walls):
+    """Landlock and seccomp, for hosts without user namespaces."""
+
+    def __init__(self, policy: Policy, files: Files, door: str | None, why: Unavailable) -> None:
+        self._files, self._door, self._why = files, door, why
+        self._private_network = policy.network == "private"
+        self._missing: dict[str, Unavailable] = {}
+        self._abi = 0
+        self.variables = _bytecode_variables(policy)
+        files.view, files.redirects = None, {}
+        try:
+            seccomp.prepare()
+        except Unavailable as error:
+            self._missing["network"] = error
+        try:
+            self._abi = landlock.abi()
+        except Unavailable as error:
+            self._missing["filesystem"] = self._missing["processes"] = error
+            return
+        if self._abi < landlock.ABI_SCOPES:
+            self._missing["processes"] = Unavailable(
+                "Landlock holds signals only from Linux 6.12", why.remedy
+            )
+        files.use_landlock()
+        temp = files.scratch.folder("shared/tmp")
+        self.variables |= {
+            "TMPDIR": temp,
+            "TEMP": temp,
+            "TMP": temp,
+            "HOME": files.scratch.folder("shared/home"),
+        }
+        self.variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
+        for one in files.kept:
+            if one.kind is Kind.COVERAGE and one.path in files.redirects:
+                self.variables["COVERAGE_FILE"] = files.redirects[one.path]
+
+    def enter(self) -> dict[str, Mechanism]:
+        layout = self._files.layout
+        assert layout is not None
+        init = os.getppid()
+        libc.drop_privileges()
+        if self._abi:
+            tempfile.tempdir = None
+            places = layout.places | {self._files.scratch.folder("shared"): Access.WRITE}
+            places |= {self._door: Access.READ} if self._door else {}
+            sockets = [*filter(None, [self._door]), *_named_sockets(self._files)]
+            landlock.confine(places, self._files.direct, sockets, self._private_network)
+        try:
+            self._filter_calls()
+        except Unavailable as error:
+            self._missing["network"] = error
+        if "network" not in self._missing and self._private_network and _can_open_socket():
+            self._missing["network"] = Unavailable("the seccomp filter has no effect")
+        if "processes" not in self._missing and _can_signal(init):
+            self._missing["processes"] = Unavailable("Landlock does not hold signals")
+        held = {
+            guarantee: Mechanism(name, self._why.reason, self._why.remedy)
+            for guarantee, name in zip(HELD_BY_WALLS, ("seccomp", "landlock", "landlock"), strict=True)
+        }
+        for guarantee, missing in self._missing.items():
+            held[guarantee] = Mechanism("none", f"{self._why.reason}; {missing.reason}", missing.remedy)
+        return held if self._private_network else held | {"network": _HOST_NETWORK}
+
+    def _filter_calls(self) -> None:
+        if "network" in self._missing:
+            return
+        rules = seccomp.Filter()
+        rules.deny_typing()
+        rules.deny_cgroup_escape()
+        if 0 < self._abi < landlock.ABI_TRUNCATE:
+            rules.deny_truncation_by_name()
+        if self._private_network and self._abi >= landlock.ABI_UNIX_SOCKETS:
+            rules.deny_network(unix_types=(socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_SEQPACKET))
+        elif self._private_network:
+            # A process that joins later has to reach the supervisor, whose socket is of this rare type.
+            rules.deny_network(unix_types=(socket.SOCK_SEQPACKET,) if self._door else ())
+        rules.enforce()
+
+
+def _bytecode_variables(policy: Policy) -> dict[str, str]:
+    """Byte code that reached the host would be run by the next pytest, with or without a sandbox."""
+    return {"PYTHONDONTWRITEBYTECODE": "1"} if policy.write else {}
+
+
+def _named_sockets(files: Files) -> list[str]:
+    assert files.layout is not None
+    return [path for path in (*files.layout.revealed, *files.layout.write) if not os.path.isdir(path)]
+
+
+def _can_type_into_terminal() -> bool:
+    """After setsid, only by first claiming a terminal that is nobody's. The filter is slow to load."""
+    if host.read_or("/proc/sys/dev/tty/legacy_tiocsti", "1") == "0":
+        return False
+    return any(os.isatty(descriptor) for descriptor in (0, 1, 2))
+
+
+def _can_open_socket() -> bool:
+    try:
+        socket.socket(socket.AF_INET).close()
+    except OSError:
+        return False
+    return True
+
+
+def _can_signal(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except PermissionError:
+        return False
+    return True

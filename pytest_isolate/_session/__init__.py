@@ -1,0 +1,1 @@
+"""The session, a pytest inside the walls: plans, wide fixtures, attempts and reports."""

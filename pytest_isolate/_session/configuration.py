@@ -1,0 +1,172 @@
+"""What a pytest's command line and config file ask of us, before any project code has run."""
+
+import contextlib
+import os
+import shlex
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_isolate._compat import internals, measuring
+from pytest_isolate._model import options, parsing
+from pytest_isolate._model.catalogue import OPTIONS, ini_key
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.options import Setting
+from pytest_isolate._sandbox import outputs
+from pytest_isolate._sandbox.outputs import Kind, Output
+
+_COVERAGE_OUTPUTS = ("html:directory", "xml:output", "json:output", "lcov:output")
+
+
+def _expanded(arguments: list[str]) -> list[str]:
+    """With the lines of each @file in its place, as pytest reads them."""
+    expanded = []
+    for argument in arguments:
+        lines = [argument]
+        if argument.startswith("@"):
+            with contextlib.suppress(OSError, UnicodeError):
+                lines = Path(argument[1:]).read_text(encoding="utf-8").splitlines()
+        expanded += lines
+    return expanded
+
+
+def from_project(config: pytest.Config) -> list[Setting]:
+    root, source = str(config.rootpath), config.inipath.name if config.inipath else "-o"
+    settings: list[Setting] = []
+    for name in OPTIONS:
+        value = internals.raw_ini(config, ini_key(name))
+        if value is not None:
+            overridden = any(entry.startswith(f"{ini_key(name)}=") for entry in _overrides(config))
+            settings += options.from_ini(name, value, "-o" if overridden else source, root)
+    return [*settings, *options.from_arguments(_expanded(config.getini("addopts")), root, "addopts")]
+
+
+def _overrides(config: pytest.Config) -> list[str]:
+    return config.known_args_namespace.override_ini or []
+
+
+def from_caller(config: pytest.Config) -> list[Setting]:
+    here = str(config.invocation_params.dir)
+    added = _expanded(shlex.split(os.environ.get("PYTEST_ADDOPTS", "")))
+    return [
+        *options.from_variables(os.environ, here),
+        *options.from_arguments(added, here, "PYTEST_ADDOPTS"),
+        *options.from_arguments(
+            _expanded([str(argument) for argument in config.invocation_params.args]), here
+        ),
+    ]
+
+
+def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
+    """In `--isolate tests/`, argparse has taken the path for the mode."""
+    # The end of addopts does not take the start of the command line as its value.
+    for end in (len(config.getini("addopts")), len(arguments) - len(config.invocation_params.args)):
+        if 0 < end < len(arguments) and arguments[end - 1] == "--isolate":
+            arguments[end - 1] = "--isolate=auto"
+            internals.parse_known_again(config, arguments)
+    if "--isolate" in (expanded := _expanded(arguments)):
+        arguments[:] = expanded
+    for position, following in enumerate(arguments[1:]):
+        if arguments[position] != "--isolate" or following.startswith("-") or options.names_mode(following):
+            continue
+        hint = (
+            ""
+            if os.path.exists(following.partition("::")[0])
+            else parsing.suggestion(following, parsing.MODES)
+        )
+        if hint and not config.known_args_namespace.pyargs:
+            raise BadValue(f"{following!r} after --isolate is neither a mode nor a path{hint}")
+        arguments[position] = "--isolate=auto"
+        internals.parse_known_again(config, arguments)
+
+
+def named_paths(config: pytest.Config, arguments: list[str]) -> Iterator[str]:
+    """What the command line tells pytest to read."""
+    known = config.known_args_namespace
+    for argument in known.file_or_dir:
+        path = os.path.abspath(argument.partition("::")[0])
+        # A test file needs the conftests and helpers beside it.
+        yield from (path, os.path.dirname(path)) if os.path.isfile(path) else (path,)
+    yield from (os.path.abspath(argument[1:]) for argument in arguments if argument.startswith("@"))
+    if getattr(known, "cov_config", None):
+        yield os.path.abspath(known.cov_config)
+    if config.inipath:
+        yield str(config.inipath)
+
+
+def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, ...]:
+    root, known = str(config.rootpath), config.known_args_namespace
+    covered = bool(getattr(known, "cov_source", None))
+    found = [*outputs.defaults(root, coverage=covered or measuring.current() is not None)]
+    # Of several, only the last --junitxml and --basetemp count.
+    named = outputs.from_arguments(_expanded(arguments), root)
+    found += [one for one in named if one.kind not in (Kind.JUNIT, Kind.BASETEMP)]
+    found += filter(None, [report(config)])
+    if known.basetemp:
+        found.append(outputs.output(str(known.basetemp), Kind.BASETEMP))
+    for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.FILE, "")):
+        if value := internals.raw_ini(config, key):
+            found.append(outputs.output(str(value), kind, base))
+    if internals.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:
+        found.append(outputs.output(".pytest_cache", Kind.CACHE, os.environ["TOX_ENV_DIR"]))
+    if covered:
+        found += _configured_coverage_outputs(known.cov_config)
+    return outputs.distinct(found, root)
+
+
+def report(config: pytest.Config) -> Output | None:
+    given = getattr(config.known_args_namespace, "xmlpath", None)
+    return outputs.junit(given, str(config.rootpath)) if given else None
+
+
+def report_names(config: pytest.Config) -> tuple[str, str] | None:
+    """The JUnit file's real path, and its path as typed."""
+    named = report(config)
+    return (named.path, named.typed) if named else None
+
+
+def _configured_coverage_outputs(config_file: str) -> list[Output]:
+    import coverage
+
+    try:
+        # This reads the settings. Coverage's own plugins, which are project code, load only when it starts.
+        measurer = coverage.Coverage(config_file=config_file)
+    except coverage.CoverageException:
+        return []  # pytest-cov will report it
+    reports = [outputs.output(str(measurer.get_option(name)), Kind.REPORT) for name in _COVERAGE_OUTPUTS]
+    return [outputs.output(str(measurer.get_option("run:data_file")), Kind.COVERAGE), *reports]
+
+
+def has_workers(config: pytest.Config) -> bool:
+    known = config.known_args_namespace
+    return bool(getattr(known, "numprocesses", None) or getattr(known, "tx", None))
+
+
+def has_remote_workers(config: pytest.Config) -> bool:
+    known = config.known_args_namespace
+    if getattr(known, "numprocesses", None) is not None or known.collectonly:
+        return False
+    distributes = getattr(known, "distload", False) or getattr(known, "dist", "no") != "no"
+    return distributes and bool(gateway_kinds(config) & {"ssh", "vagrant_ssh", "socket", "via"})
+
+
+def gateway_kinds(config: pytest.Config) -> set[str]:
+    parts = (part for spec in getattr(config.known_args_namespace, "tx", ()) for part in spec.split("//"))
+    # A specification may start with a count, as in 2*ssh=host.
+    return {part.partition("=")[0].rpartition("*")[2] for part in parts}
+
+
+def has_imported_project(config: pytest.Config) -> bool:
+    """Through -p, an entry point, or a script that calls pytest.main()."""
+    project = os.path.join(config.rootpath, "")
+    ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+    installed = (ours, os.path.join(os.path.dirname(os.__file__), ""), os.path.join(sys.prefix, "bin", ""))
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and "-packages" + os.sep not in file and not file.startswith("<"):
+            file = os.path.abspath(file)
+            if file.startswith(project) and not file.startswith(installed):
+                return True
+    return False

@@ -1,0 +1,172 @@
+"""Children of a session that is inside the walls already: plain forks, each given a cgroup."""
+
+import itertools
+import mmap
+import signal
+import traceback
+from typing import NamedTuple, NoReturn
+
+import pytest
+
+from pytest_isolate._linux import descriptors, processes, rlimits, seccomp
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.errors import EXIT_FAULT
+from pytest_isolate._model.levels import CGROUPS, RESOURCES
+from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._protocol.link import Link, Surroundings
+from pytest_isolate._session import spawning
+from pytest_isolate._session.plans import Plan
+from pytest_isolate._session.spawning import Main, Process, Spawner
+from pytest_isolate._supervisor import members
+
+_MOST_AHEAD = 8
+
+
+class _Seat(NamedTuple):
+    """Made before a fork. A child has a `request` for a cgroup, or else a `tag` that marks its tree."""
+
+    ticket: int
+    request: bytes
+    tag: int
+    ours: Channel
+    theirs: Channel
+
+
+class _Forked(Process):
+    def __init__(self, spawner: "Forker", pid: int, seat: _Seat, surroundings: Surroundings) -> None:
+        self.channel, self.trace, self.surroundings = seat.ours, spawner.link.trace, surroundings
+        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, seat.ticket, seat.tag
+        self._is_reaped = False
+
+    def _wait(self, flags: int) -> bool:
+        if not self._is_reaped:
+            try:
+                pid, status, account = os.wait4(self.pid, flags)
+            except ChildProcessError:
+                self._is_reaped = True  # the project ignores SIGCHLD, or has waited for it
+            else:
+                if pid:
+                    self._is_reaped, self.status, self.final_usage = True, status, rlimits.usage_of(account)
+        return self._is_reaped
+
+    def has_ended(self) -> bool:
+        return self._wait(os.WNOHANG)
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            processes.send(self.pid, signal.SIGKILL)
+            processes.wait_until(self.has_ended)
+
+    def close(self, is_alone: bool = False) -> list[str]:
+        link = self._spawner.link
+        self._spawner.open.remove(self)
+        self.channel.close()
+        if is_alone:
+            link.dismiss(self._ticket, wait=False)
+            self._spawner.exiting.append(self)
+        elif link.has_cgroups:
+            # Until it is dead, it might still be asking for the cgroup that we are about to give up.
+            if self.cgroup is None:
+                self.kill()
+            link.dismiss(self._ticket, wait=True)
+            self.kill()
+        else:
+            processes.kill_until_gone(lambda: processes.family(self.pid, self._tag))
+            self.kill()
+        return []
+
+
+class Forker(Spawner):
+    """`foreign` descriptors are not the children's to use."""
+
+    def __init__(self, link: Link, foreign: set[int]) -> None:
+        super().__init__()
+        self.link = link
+        self._foreign = foreign
+        self._tickets = itertools.count(members.OWN_TICKET + 1)
+        achieved, ceilings, *_ = link.surroundings
+        self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
+        # Spares count toward the ceilings, and must not be what makes a test pass a tight one.
+        room = min((ceilings.pids or 0) // 256, (ceilings.memory_bytes or 0) // (256 * 2**20))
+        self._most_ahead = max(1, min(room, _MOST_AHEAD // (2 if foreign else 1)))
+        self.open: list[_Forked] = []
+        self.exiting: list[_Forked] = []
+        self._limited = link.surroundings._replace(
+            achieved=link.surroundings.achieved._replace(cpu_limited=True)
+        )
+
+    def most_ahead(self, plan: Plan) -> int:
+        # These limits are counted from the fork, or recorded under the test's own name.
+        is_personal = (plan.limits.cpu_cores and "cpu" in self._weak) or (
+            plan.limits.pids and "pids" in self._weak
+        )
+        return 0 if is_personal else self._most_ahead
+
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+        link = self.link
+        self.exiting = [process for process in self.exiting if not process.has_ended()]
+        if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
+            seccomp.prepare()
+        seats = []
+        for ticket in itertools.islice(self._tickets, count):
+            request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
+            seats.append(_Seat(ticket, request, 0 if request else processes.new_tag(), *Channel.pair()))
+        channels = [end for seat in seats for end in (seat.ours, seat.theirs)]
+        channels += [process.channel for process in self.open]
+        pids: list[int] = []
+        try:
+            pids = processes.fork_several(count)
+            if not pids[-1]:
+                self._become_child(plan, main, seats[len(pids) - 1], channels)
+        finally:
+            for position, seat in enumerate(seats):
+                seat.theirs.close()
+                if position >= len(pids):
+                    seat.ours.close()
+        surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
+        forked = [_Forked(self, pid, seat, surroundings) for pid, seat in zip(pids, seats, strict=False)]
+        self.open += forked
+        return [*forked]
+
+    def _become_child(self, plan: Plan, main: Main, seat: _Seat, channels: list[Channel]) -> NoReturn:
+        own = seat.theirs
+        try:
+            if len(channels) > 2:  # another child is at work, so this one has time
+                self.pattern.copy_ahead()
+            for other in channels:
+                if other is not own:
+                    other.close()
+            main(own, self._confine(plan, seat))
+        except Exception:
+            own.send("fault", traceback.format_exc())
+        finally:
+            processes.exit_now(EXIT_FAULT)
+
+    def _confine(self, plan: Plan, seat: _Seat) -> mmap.mmap | None:
+        link, (achieved, ceilings, *_) = self.link, self.link.surroundings
+        # Its own group, so that a test which signals its group does not end the session.
+        os.setpgid(0, 0)
+        grant = link.admit(seat.request) if seat.request else None
+        if seat.tag:
+            processes.wear(seat.tag)
+        link.leave_to_session()
+        if self._foreign:
+            descriptors.disconnect(self._foreign)
+        reserve = spawning.reserve(achieved)
+        if fallbacks := spawning.by_rlimit(achieved):
+            rlimits.apply(spawning.explicit(plan.limits, ceilings), fallbacks)
+        if plan.network is False and achieved.mechanisms["network"].name == "none":
+            rules = seccomp.Filter()
+            rules.deny_network()
+            rules.enforce()
+        seat.theirs.send("ready", grant)
+        return reserve
+
+    def settle(self) -> None:
+        while self.exiting:
+            self.exiting.pop().kill()
+
+    def close(self) -> None:
+        for process in self.open[:]:
+            process.close()
+        self.settle()

@@ -1,0 +1,64 @@
+"""Running part of a test's set-up or teardown apart from the rest, with pytest's capture and logging."""
+
+from collections.abc import Callable
+
+import pytest
+
+from pytest_isolate._compat import internals
+from pytest_isolate._compat.internals import Impl
+
+_CAPTURING_PLUGINS = ("capturemanager", "logging-plugin")
+_ENDS_THE_RUN = (pytest.exit.Exception, KeyboardInterrupt)
+
+
+def _captured(item: pytest.Item, hook_name: str, steps: list[Impl], **arguments: object) -> None:
+    __tracebackhide__ = True
+    impls = getattr(item.config.hook, hook_name).get_hookimpls()
+    capturing = [impl for impl in impls if impl.plugin_name in _CAPTURING_PLUGINS]
+    internals.hook_executor(item.config)(hook_name, [*steps, *capturing], {"item": item, **arguments}, False)
+
+
+def set_up(item: pytest.Item, hooks: list[Impl], action: Callable[[], None]) -> pytest.CallInfo[None]:
+    """Call `hooks`, which are implementations of pytest_runtest_setup, and then `action`."""
+    steps = [internals.implementation(action), *hooks]
+    return pytest.CallInfo.from_call(
+        lambda: _captured(item, "pytest_runtest_setup", steps), "setup", _ENDS_THE_RUN
+    )
+
+
+def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestReport:
+    """Returns a report that is still to be merged into the test's own."""
+    internals.take_sections(item)
+    internals.prepare_log_capture(item)
+    steps = [internals.implementation(action)]
+    call = pytest.CallInfo.from_call(
+        lambda: _captured(item, "pytest_runtest_teardown", steps, nextitem=None), "teardown", _ENDS_THE_RUN
+    )
+    # Other plugins have seen this test's teardown already, and expect the state that they left in its child.
+    impls = [
+        impl for impl in item.config.hook.pytest_runtest_makereport.get_hookimpls() if _makes_outcomes(impl)
+    ]
+    report: pytest.TestReport = internals.hook_executor(item.config)(
+        "pytest_runtest_makereport", impls, {"item": item, "call": call}, True
+    )
+    internals.take_sections(item)
+    return report
+
+
+def _makes_outcomes(impl: Impl) -> bool:
+    return impl.plugin_name in ("runner", "skipping")
+
+
+def run_all(finalizers: list[Callable[[], object]]) -> None:
+    """Last first. One that fails does not stop the others."""
+    __tracebackhide__ = True
+    errors: list[BaseException] = []
+    while finalizers:
+        try:
+            finalizers.pop()()
+        except (Exception, pytest.fail.Exception, pytest.skip.Exception) as error:
+            errors.append(error)
+    if errors:
+        raise (
+            errors[0] if len(errors) == 1 else BaseExceptionGroup("errors during test teardown", errors[::-1])
+        )

@@ -1,0 +1,119 @@
+"""Children of a pytest that runs on the host: each gets a sandbox, of which that pytest is the supervisor."""
+
+import signal
+from collections.abc import Mapping
+
+import pytest
+
+from pytest_isolate._compat import internals, neighbours
+from pytest_isolate._linux import descriptors, processes, rlimits
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.errors import EXIT_FAULT
+from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.options import Policy
+from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._sandbox.launch import Blueprint, Sandbox
+from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._sandbox.outputs import Kind
+from pytest_isolate._sandbox.resources import Resources
+from pytest_isolate._session import configuration, spawning
+from pytest_isolate._session.plans import Plan
+from pytest_isolate._session.spawning import Main, Process, Spawner
+from pytest_isolate._supervisor import members
+
+
+class _Sandboxed(Process):
+    def __init__(self, sandbox: Sandbox, connection: Channel, trace: int, cpu_limited: bool) -> None:
+        self._sandbox, self.channel, self.trace = sandbox, connection, trace
+        self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
+        self.surroundings = members.surroundings(sandbox, cpu_limited)
+
+    def has_ended(self) -> bool:
+        self.status, self.final_usage = self._sandbox.poll(), self._sandbox.usage
+        return self.status is not None
+
+    def kill(self) -> None:
+        if not self.has_ended():
+            processes.send(self.pid, signal.SIGKILL)
+            processes.wait_until(self.has_ended)
+
+    def close(self, is_alone: bool = False) -> list[str]:
+        try:
+            self._sandbox.stop()
+            self._sandbox.files.keep_outputs()
+            return self._sandbox.files.discarded()
+        finally:
+            self.channel.close()
+            os.close(self.trace)
+            self._sandbox.close(resources_too=False)
+
+
+class SandboxMaker(Spawner):
+    def __init__(self, config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
+        super().__init__()
+        self._config, self._policy, self._inherited = config, policy, inherited
+        self._resources: Resources | None = None
+
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+        config = self._config
+        self._resources = self._resources or Resources(self._policy)
+        network = {True: "host", False: "private", None: self._policy.network}[plan.network]
+        shared = tuple(map(str, filter(None, [internals.base_temp(config, create=False)])))
+        policy = self._policy._replace(
+            env=self._policy.env + plan.env, network=network, write=self._policy.write + shared
+        )
+        arguments = [str(argument) for argument in config.invocation_params.args]
+        needs = Needs(
+            str(config.rootpath),
+            (*configuration.named_paths(config, arguments), str(item.path)),
+            tuple(map(str, filter(None, [config.inipath]))),
+        )
+        outputs = configuration.kept_outputs(config, arguments)
+        kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))
+        spared = neighbours.own_sockets(config)
+
+        def keeps(descriptor: int) -> bool:
+            """Fixtures' files and pipes stay usable. Folders and sockets would lead out."""
+            if descriptor <= 2 or descriptor in spared:
+                return True
+            return not descriptors.is_folder(descriptor) and (
+                network == "host" or not descriptors.is_network_socket(descriptor)
+            )
+
+        sandbox = Sandbox(
+            Blueprint(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
+        )
+        ours, theirs = Channel.pair()
+        trace = sandbox.scratch.nameless_file()
+        try:
+            is_inside = sandbox.start()
+        except BaseException:
+            for connection in (ours, theirs):
+                connection.close()
+            os.close(trace)
+            sandbox.close(resources_too=False)
+            raise
+        if is_inside:
+            try:
+                ours.close()
+                spawning.trace_into(trace)
+                achieved = Achieved(self._resources.mechanisms)
+                reserve = spawning.reserve(achieved)
+                rlimits.apply(
+                    spawning.explicit(plan.limits, self._resources.ceilings), spawning.by_rlimit(achieved)
+                )
+                theirs.send("ready", None)
+                main(theirs, reserve)
+            finally:
+                processes.exit_now(EXIT_FAULT)
+        theirs.close()
+        sandbox.release()
+        return [_Sandboxed(sandbox, ours, trace, bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores))]
+
+    def settle(self) -> None:
+        """Each child is waited for when it is closed."""
+
+    def close(self) -> None:
+        if self._resources:
+            self._resources.close()
+            self._resources = None

@@ -1,0 +1,193 @@
+"""A pytest inside the walls: the session that the supervisor forked, or one that joins it later."""
+
+import atexit
+import contextlib
+import functools
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Generator
+from typing import NoReturn
+
+import pytest
+
+from pytest_isolate._compat import internals, measuring, neighbours
+from pytest_isolate._linux import processes
+from pytest_isolate._model import display, options
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
+from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
+from pytest_isolate._model.options import Policy, Setting
+from pytest_isolate._protocol.link import Link
+from pytest_isolate._session import configuration, plans, spawning
+from pytest_isolate._session.forking import Forker
+from pytest_isolate._session.runner import Runner
+from pytest_isolate._session.summary import Summary
+from pytest_isolate._session.watched import Watched
+
+
+class Session:
+    """`foreign` descriptors belong to xdist, and are closed to children."""
+
+    def __init__(
+        self, config: pytest.Config, policy: Policy, link: Link, foreign: set[int], notices: list[str]
+    ) -> None:
+        self._config, self._policy, self._link = config, policy, link
+        self._door = os.environ.get(SUPERVISOR_VARIABLE)
+        surroundings = link.surroundings
+        link.tell("chose", scope=policy.scope, junit=policy.junit, require=str(policy.required))
+        spawning.trace_into(link.trace)
+        self._watched = Watched(config, policy, link, len(sys.modules))
+        has_network = surroundings.achieved.mechanisms["network"].name == "none"
+        vet = functools.partial(plans.vet_against_session, policy, surroundings.hidden_variables, has_network)
+        self._planner = plans.Planner(config, policy, vet)
+        notices = [*notices, *surroundings.notices, *filter(None, [neighbours.ide_notice()])]
+        self._summary = Summary(config, policy, surroundings.achieved, notices)
+        self._summary.ask_discarded = link.discarded
+        runner = Runner(config, policy, self._planner, Forker(link, foreign), self._watched)
+        for plugin in (self, self._watched, self._summary, runner):
+            config.pluginmanager.register(plugin)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        is_remote = "isolate_sends_record" in getattr(config, "workerinput", ())
+        if is_remote:
+            config.option.basetemp = None  # the controller's is outside our walls
+        if is_remote or self._link.surroundings.achieved.mechanisms["network"].name == "seccomp":
+            neighbours.do_without_loopback(config)
+        given = config.option.basetemp and os.path.realpath(config.option.basetemp)
+        config.option.basetemp = self._link.surroundings.redirects.get(given, config.option.basetemp)
+        return (yield)
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_configure(self) -> None:
+        # pytest has just pointed faulthandler at the terminal.
+        spawning.trace_into(self._link.trace)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(self) -> None:
+        # Only workers may join. A pytest that a test starts is that test's own business.
+        if not self._config.pluginmanager.has_plugin("dsession"):
+            os.environ.pop(SUPERVISOR_VARIABLE, None)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
+        """Run nothing if it is known already that a test would fall short."""
+        achieved, required = self._link.surroundings.achieved, self._policy.required
+        limited = achieved._replace(cpu_limited=True)
+        if hasattr(self._config, "workerinput") or not required.unmet(limited):
+            return None
+        short = "this run" if required.unmet(achieved) else None
+        for item in () if short else session.items:
+            if (plan := self._planner.plan(item)) and plan.limits.cpu_cores:
+                short, achieved = item.nodeid, limited
+                break
+        if short:
+            self._summary.refusal = display.refusal(required, achieved, short)
+            self._watched.refuse(self._summary.refusal, achieved)
+        return True if short else None
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_sessionfinish(self) -> Generator[None, object, object]:
+        result = yield
+        # Some suites leave by os._exit from here on, to get past threads that never end.
+        self._link.tell("finished")
+        return result
+
+    def part(self) -> None:
+        """For a pytest that joined, and whose process goes on."""
+        if not isinstance(sys.exc_info()[1], SystemExit):
+            self._watched.send_sources()
+            self._link.tell("finished")
+        spawning.stop_tracing()
+        self._link.close()
+        if self._door:
+            os.environ[SUPERVISOR_VARIABLE] = self._door
+
+
+class ForkedSession(Session):
+    """A caller of pytest.main() gets its one return in the supervisor, so this must never return."""
+
+    def __init__(self, config: pytest.Config, policy: Policy, link: Link) -> None:
+        atexit._clear()
+        self._coverage = measuring.Diversion()
+        self._has_started = False
+        config.add_cleanup(self._leave_if_start_failed)
+        super().__init__(config, policy, link, set(), [])
+
+    def _leave_if_start_failed(self) -> None:
+        if not self._has_started:
+            self._leave(sys.exc_info()[1] or 0)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
+        self._has_started = True
+        outcome: object
+        try:
+            try:
+                outcome = yield from super().pytest_cmdline_main(config)
+            finally:
+                internals.unconfigure(config)
+        except BaseException as error:
+            outcome = error
+        self._leave(outcome)
+
+    def _leave(self, outcome: object) -> NoReturn:
+        status = EXIT_FAULT
+        try:
+            if isinstance(outcome, SystemExit):
+                status = outcome.code if isinstance(outcome.code, int) else int(outcome.code is not None)
+            else:
+                status = _status_of(outcome)
+                atexit._run_exitfuncs()
+                logging.shutdown()
+                self._coverage.save(self._link.coverage)
+                self._watched.send_sources()
+                self._link.tell("finished")
+        finally:
+            with contextlib.suppress(BaseException):
+                processes.flush_streams()
+            processes.exit_now(status & 0xFF)
+
+
+def _status_of(outcome: object) -> int:
+    if not isinstance(outcome, BaseException):
+        return outcome if isinstance(outcome, int) else 0
+    try:
+        return internals.status_for(outcome)
+    except BaseException:
+        traceback.print_exception(outcome)
+        return EXIT_SESSION_ENDED if isinstance(outcome, KeyboardInterrupt) else 1
+
+
+def join(config: pytest.Config, door: str, is_worker: bool, foreign: set[int]) -> None:
+    """The walls and ceilings are the supervisor's. This pytest chooses only what happens within them."""
+    link = Link.join(door, is_worker, None if is_worker else configuration.report_names(config))
+    try:
+        project, caller = configuration.from_project(config), configuration.from_caller(config)
+        own, operator = options.resolve([*project, *caller]), options.resolve(link.settings)
+
+        def per_child(settings: list[Setting]) -> list[Setting]:
+            return [setting for setting in settings if setting.name in options.PER_CHILD]
+
+        # A worker has the controller's command line, whose place in the order the supervisor has settled.
+        later = [] if is_worker else per_child(caller)
+        policy = options.resolve([*per_child(project), *link.settings, *later])
+        is_settled = is_worker or operator.waives_requirement()
+        required = operator.required if is_settled else operator.required.together_with(own.required)
+    except BaseException:
+        link.tell("finished")
+        link.close()
+        raise
+    ignored = {
+        flag(setting.name)
+        for setting in own.settings
+        if setting.name not in (*options.PER_CHILD, "mode", "require")
+    }
+    notices = (
+        [f"{', '.join(sorted(ignored))}: ignored here, give it to `pytest-isolate run`"] if ignored else []
+    )
+    session = Session(
+        config, policy._replace(required=required, mode=policy.mode or "auto"), link, foreign, notices
+    )
+    config.add_cleanup(session.part)

@@ -1,0 +1,124 @@
+"""A session's hold on one child, however that child was made."""
+
+import contextlib
+import faulthandler
+import mmap
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import pytest
+
+from pytest_isolate._linux import pages, processes
+from pytest_isolate._linux.cgroups import base as cgroups
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.errors import Fault
+from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.results import Limits, Usage, within
+from pytest_isolate._protocol import endings
+from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._protocol.link import Surroundings, cgroup_granted
+from pytest_isolate._session.plans import Plan
+
+Main = Callable[[Channel, mmap.mmap | None], NoReturn]
+_RESERVE_BYTES = 48 * 2**20
+
+
+def trace_into(descriptor: int) -> None:
+    faulthandler.enable(descriptor)
+    faulthandler.register(endings.TRACE_SIGNAL, descriptor, chain=True)
+
+
+def stop_tracing() -> None:
+    faulthandler.disable()
+    faulthandler.unregister(endings.TRACE_SIGNAL)
+
+
+def by_rlimit(achieved: Achieved) -> list[str]:
+    return [guarantee for guarantee, held in achieved.mechanisms.items() if held.name == "rlimit"]
+
+
+def reserve(achieved: Achieved) -> mmap.mmap | None:
+    """Never touched, so it costs nothing but counts toward RLIMIT_DATA until it is released."""
+    return mmap.mmap(-1, _RESERVE_BYTES, mmap.MAP_PRIVATE) if "memory" in by_rlimit(achieved) else None
+
+
+def explicit(limits: Limits, ceilings: Limits) -> Limits:
+    """A child's own memory and task limits, clamped. As rlimits, the ceilings are inherited anyway."""
+    granted = within(limits, ceilings)
+    return Limits(granted.memory_bytes, limits.pids and granted.pids)
+
+
+class Process(ABC):
+    """`status` is its wait status, where that is known."""
+
+    channel: Channel
+    surroundings: Surroundings
+    pid: int
+    trace: int
+    cgroup: cgroups.Cgroup | None = None
+    status: int | None = None
+    is_ready = False
+    final_usage = Usage()
+    cpu_seconds_reported = 0.0
+
+    def on_ready(self, plain: Any) -> None:
+        """Take the first message, which the child sends before any test code has run."""
+        self.is_ready = True
+        if plain is not None:
+            self.cgroup = cgroup_granted(plain)
+
+    def usage(self) -> Usage:
+        return self.cgroup.usage() if self.cgroup else Usage()
+
+    def take_trace(self) -> str:
+        text = endings.read_trace(self.trace)
+        os.ftruncate(self.trace, 0)
+        os.lseek(self.trace, 0, os.SEEK_SET)
+        return text
+
+    @abstractmethod
+    def has_ended(self) -> bool: ...
+
+    @abstractmethod
+    def kill(self) -> None:
+        """End the child itself and learn its status, but leave its counters to be read."""
+
+    @abstractmethod
+    def close(self, is_alone: bool = False) -> list[str]:
+        """End its whole tree. Returns the files that were discarded with it."""
+
+
+class Spawner(ABC):
+    def __init__(self) -> None:
+        self.pattern = pages.Pattern()
+
+    @abstractmethod
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+        """At least one child, and at most `count`."""
+
+    def most_ahead(self, plan: Plan) -> int:
+        """How many children with this plan may wait for their turn."""
+        return 0
+
+    def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> Process:
+        """Another worker's test may be holding all the tasks that the session is allowed."""
+        spawned: list[Process] = []
+
+        def attempt() -> bool:
+            with contextlib.suppress(BlockingIOError):
+                spawned.extend(self.spawn(plan, item, main))
+            return bool(spawned)
+
+        if not processes.wait_until(attempt):
+            raise Fault(
+                "cannot fork a child, as the session has run out of tasks; raise --isolate-session-pids"
+            )
+        return spawned[0]
+
+    @abstractmethod
+    def settle(self) -> None:
+        """Wait until no earlier child holds a copy of any of our descriptors."""
+
+    @abstractmethod
+    def close(self) -> None: ...

@@ -1,0 +1,208 @@
+"""Keeping the supervisor told of what a session is doing, so that it can end a runaway and name it."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterable, Iterator
+from pathlib import Path
+
+import pytest
+
+from pytest_isolate._compat import internals
+from pytest_isolate._model.levels import Achieved, Requirement
+from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
+from pytest_isolate._protocol.activity import Activity
+from pytest_isolate._protocol.link import Link
+from pytest_isolate._session import uncompiled
+from pytest_isolate._session.own_tests import OwnTests
+from pytest_isolate._session.plans import Plan
+from pytest_isolate._session.results import Results
+from pytest_isolate._supervisor import supervisor
+
+# The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
+_BACKSTOP_SECONDS = 15
+_SOURCES_PER_MESSAGE = 50
+_CONFTEST_HOOKS = """
+    pytest_configure pytest_sessionstart pytest_report_header pytest_collection_modifyitems
+    pytest_collection_finish pytest_sessionfinish pytest_terminal_summary pytest_unconfigure
+"""
+
+
+class Unwatched:
+    """What the runner needs of a supervisor, for a pytest that has none. Its reports carry the record."""
+
+    def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
+
+    def on_test_end(self) -> None: ...
+
+    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None: ...
+
+    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None: ...
+
+    def on_fixture(self, words: str | None) -> None: ...
+
+    def on_debugger(self) -> None: ...
+
+    def on_sources(self, sources: dict[str, bool]) -> None: ...
+
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None: ...
+
+    def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
+        return supervisor.unmet(policy, achieved)
+
+    def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
+        """Attributes for a test's last report, which is all that reaches an xdist controller."""
+        return {"isolation": {"achieved": achieved.to_plain(), "discarded": discarded}}
+
+    def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
+        return {"isolation": {"achieved": achieved.to_plain(), "discarded": [], "refusal": text}}
+
+
+class Watched(Unwatched):
+    def __init__(self, config: pytest.Config, policy: Policy, link: Link, module_count: int) -> None:
+        self._config, self._link, self._module_count = config, link, module_count
+        self._seconds = policy.limits.timeout_seconds
+        # Plugins may take long over their own reports, and a short timeout is not meant for them.
+        self._between = Activity(
+            "session",
+            "in a hook of pytest's or a plugin's",
+            self._seconds and max(self._seconds, DEFAULT_TIMEOUT_SECONDS),
+        )
+        self._current = self._between
+        self._unmet: dict[bool, Requirement | None] = {}
+        self._sources: dict[str, bool] = {}
+        self._own_tests = OwnTests(config, policy, link)
+        self._results = Results(config, link) if link.keeps_report else None
+        if self._results:
+            config.pluginmanager.register(self._results)
+        self._sends_record = self._is_distributed = False
+        internals.around_conftest_imports(config, self._importing_conftest)
+        link.announce(self._between)
+
+    def _relative(self, path: Path) -> str:
+        return str(
+            path.relative_to(self._config.rootpath) if path.is_relative_to(self._config.rootpath) else path
+        )
+
+    def _importing(self, path: Path) -> contextlib.AbstractContextManager[None]:
+        name = self._relative(path)
+        return self._link.doing(Activity(name, f"importing {name}", self._seconds))
+
+    @contextlib.contextmanager
+    def _importing_conftest(self, path: Path) -> Iterator[None]:
+        """pytest writes no report at all if one of the first conftests fails."""
+        __tracebackhide__ = True
+        with self._importing(path):
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error.__cause__, MemoryError):
+                    self._link.tell_of_starvation()
+                elif self._results:
+                    self._results.note_error(self._relative(path), str(error))
+                raise
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, object, object]:
+        with (
+            self._importing(collector.path)
+            if isinstance(collector, pytest.File)
+            else contextlib.nullcontext()
+        ):
+            return (yield)
+
+    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
+        if not plugin_name.endswith("conftest.py"):
+            return
+        name = self._relative(Path(plugin_name))
+        for hook in _CONFTEST_HOOKS.split():
+            for impl in getattr(self._config.pluginmanager.hook, hook).get_hookimpls():
+                if impl.plugin is plugin and not internals.is_wrapper(impl):
+                    activity = Activity(name, f"in {hook} of {name}", self._seconds)
+                    internals.decorate(impl, functools.partial(self._announcing, activity))
+
+    def _announcing(self, activity: Activity, function: Callable[..., object]) -> Callable[..., object]:
+        @functools.wraps(function)
+        def announced(*arguments: object) -> object:
+            __tracebackhide__ = True
+            with self._link.doing(activity):
+                return function(*arguments)
+
+        return announced
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtestloop(self) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        self._sends_record = "isolate_sends_record" in getattr(self._config, "workerinput", ())
+        self._is_distributed = hasattr(self._config, "workerinput") or self._config.pluginmanager.has_plugin(
+            "dsession"
+        )
+        self._own_tests.notes = self.notes(self._link.surroundings.achieved, [])
+        self.on_test_end()
+        try:
+            return (yield)
+        finally:
+            self._announce(self._between)
+
+    def _announce(self, activity: Activity) -> None:
+        self._current = activity
+        self._link.announce(activity)
+
+    def on_test(self, item: pytest.Item, plan: Plan) -> None:
+        seconds = plan.limits.timeout_seconds
+        if seconds and not plan.in_session:
+            seconds += _BACKSTOP_SECONDS
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds or None))
+
+    def on_test_end(self) -> None:
+        if self._is_distributed:
+            # A worker or controller may wait any time for the others.
+            self._announce(Activity("session", "waiting for xdist", None))
+
+    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None:
+        if self._results:
+            self._results.note_early(reports)
+
+    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None:
+        # A marker that gives its test longer means the test's fixtures too.
+        own = plan.limits.timeout_seconds if plan else self._seconds
+        seconds = own and self._seconds and max(own, self._seconds)
+        self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", seconds))
+
+    def on_fixture(self, words: str | None) -> None:
+        self._link.announce(self._current._replace(words=words) if words else self._current)
+
+    def on_debugger(self) -> None:
+        self._link.suspend_deadline()
+
+    def pytest_enter_pdb(self) -> None:
+        self.on_debugger()
+
+    def on_sources(self, sources: dict[str, bool]) -> None:
+        self._sources |= sources
+
+    def send_sources(self) -> None:
+        sources = self._sources | uncompiled.since(self._module_count)
+        for rewritten in (False, True):
+            paths = [
+                str(path) for path, kind in sources.items() if kind == rewritten and len(str(path)) < 400
+            ]
+            for start in range(0, len(paths), _SOURCES_PER_MESSAGE):
+                self._link.tell(
+                    "sources", paths=paths[start : start + _SOURCES_PER_MESSAGE], rewritten=rewritten
+                )
+
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
+        self.on_test(item, plan)
+        self._own_tests.begin(item)
+
+    def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
+        if achieved.cpu_limited not in self._unmet:
+            self._unmet[achieved.cpu_limited] = supervisor.unmet(policy, achieved)
+        return self._unmet[achieved.cpu_limited]
+
+    def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
+        return super().notes(achieved, discarded) if self._sends_record else {}
+
+    def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
+        self._link.tell("refusing", cpu_limited=achieved.cpu_limited)
+        return super().refuse(text, achieved)

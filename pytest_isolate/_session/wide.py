@@ -1,0 +1,232 @@
+"""Fixtures wider than a child: built once and finalised once, in the session."""
+
+import contextlib
+import io
+import os
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_isolate._compat import internals
+from pytest_isolate._compat.internals import Impl, Node
+from pytest_isolate._session import footprints, phases
+from pytest_isolate._session.plans import Plan, Planner, scope_node
+
+Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
+_Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
+
+
+class Head(NamedTuple):
+    """The part of a test's set-up that the session has done, so that its child does not do it again."""
+
+    hooks: list[Impl]
+    error: BaseException | None
+    seconds: float
+
+
+class WideFixtures:
+    """`watch` is told when the session starts on a fixture, and is None when it is done."""
+
+    def __init__(self, planner: Planner, watch: Callable[[str | None], None]) -> None:
+        self._planner = planner
+        self.watch = watch
+        self.built: set[pytest.FixtureDef[Any]] = set()
+        self.teardowns = 0
+        self._owed_teardown_hooks: list[Impl] = []
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        __tracebackhide__ = True
+        if request.scope == "function":
+            return (yield)
+        self.built.add(fixturedef)
+        label = f"the {request.scope} fixture {fixturedef.argname!r}"
+        self.watch(f"setting up {label}")
+        try:
+            return (yield)
+        finally:
+            self.watch(None)
+            fixturedef.addfinalizer(lambda: self._note_teardown(fixturedef, label))
+
+    def _note_teardown(self, fixture: pytest.FixtureDef[Any], label: str) -> None:
+        self.built.discard(fixture)
+        self.teardowns += 1
+        self.watch(f"tearing down {label}")
+
+    def session_owns(self, plan: Plan, item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> Node | None:
+        """The collector that the fixture lives for, if it is the session's to build."""
+        scope, _ = internals.scope_and_parameter(item, fixture)
+        if scope == "function":
+            return None
+        node = internals.package_node(item, fixture) if scope == "package" else scope_node(item, scope)
+        return None if self._planner.child_owns(plan, item, node) else node
+
+    def _owned(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
+        """In the order in which pytest would ask for them."""
+        for name in internals.fixture_names(item):
+            definitions = internals.definitions(item, name) if name != "request" else ()
+            for position in reversed(range(len(definitions))):
+                fixture = definitions[position]
+                if node := self.session_owns(plan, item, fixture):
+                    yield (name, position), fixture, node
+                    break
+                # A narrow fixture may extend a wide one of the same name.
+                if name not in fixture.argnames:
+                    break
+
+    def _unbuilt(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
+        return (owned for owned in self._owned(plan, item) if not _is_ready_for(item, owned[1]))
+
+    def _collectors(self, plan: Plan, item: pytest.Item) -> list[Node]:
+        return [node for node in item.listchain()[:-1] if not self._planner.child_owns(plan, item, node)]
+
+    def needs_set_up(self, plan: Plan, item: pytest.Item) -> bool:
+        active = internals.active_nodes(item.session)
+        # Most collectors do nothing when set up, and those can be left to the child.
+        if any(node not in active and _does_set_up(node) for node in self._collectors(plan, item)):
+            return True
+        return any(self._unbuilt(plan, item))
+
+    def set_up(self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool) -> Head:
+        """`requested` are fixtures that a child found it needed only as it ran."""
+        hooks = _hooks_that_may_skip(item) if with_hooks else []
+        before: dict[Impl, object] = {}
+
+        def note_state() -> None:
+            paired = (impl for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown"))
+            before.update({impl: footprints.take(impl.plugin) for impl in paired})
+
+        def note_what_hooks_changed() -> None:
+            changed = [
+                impl.plugin for impl, footprint in before.items() if footprints.take(impl.plugin) != footprint
+            ]
+            before.clear()
+            teardowns = item.ihook.pytest_runtest_teardown.get_hookimpls()
+            self._owed_teardown_hooks += (
+                impl for impl in teardowns if impl.plugin in changed and not internals.is_wrapper(impl)
+            )
+
+        def build() -> None:
+            __tracebackhide__ = True
+            note_what_hooks_changed()
+            with current_test(item, "setup"):
+                internals.set_up_collectors(self._collectors(plan, item)[-1])
+                # Built ones count too: one may hold an error, or depend on a parameter that changes.
+                for wanted, _, _ in self._owned(plan, item):
+                    internals.build_fixture(item, *wanted)
+                for wanted in requested:
+                    # It is cached with its error, which the child meets where it asks for the fixture.
+                    with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                        internals.build_fixture(item, *wanted)
+
+        call = phases.set_up(item, [*hooks, internals.implementation(note_state)], build)
+        note_what_hooks_changed()  # a hook may have raised
+        for fixture in self.built:
+            # Otherwise every child would write out the same buffer again.
+            if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
+                with contextlib.suppress(OSError, ValueError):
+                    value.flush()
+        return Head(hooks, call.excinfo.value if call.excinfo else None, call.duration)
+
+    def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
+        for later in self._planner.sharing_after(plan, item):
+            if internals.is_skipped(later):
+                continue
+            for wanted, fixture, node in self._unbuilt(plan, later):
+                # Another parameter would end the value that this child is about to use.
+                if (
+                    fixture.cached_result is None
+                    and node in item.listchain()
+                    and not _switches(later, self.built)
+                ):
+                    yield later, wanted
+
+    def needs_set_up_ahead(self, plan: Plan, item: pytest.Item) -> bool:
+        return any(self._needed_later(plan, item))
+
+    def set_up_ahead(self, plan: Plan, item: pytest.Item) -> None:
+        """A shared child sees only what was built before its fork, so build what its later tests need."""
+
+        def build() -> None:
+            internals.set_up_collectors(self._collectors(plan, item)[-1])
+            for later, wanted in self._needed_later(plan, item):
+                with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                    internals.build_fixture(later, *wanted)
+
+        phases.set_up(item, [], build)
+
+    def forget_errors(self, item: pytest.Item) -> None:
+        """As pytest-rerunfailures has done in the child, so that a fixture that failed is tried again."""
+        for fixture in [*self.built]:
+            if (
+                fixture.argname in internals.fixture_names(item)
+                and fixture.cached_result
+                and fixture.cached_result[2]
+            ):
+                self.built.discard(fixture)
+                internals.forget_fixture(fixture)
+
+    def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
+        if self._owed_teardown_hooks:
+            return True
+        active = internals.active_nodes(item.session)
+        return bool(active) and (nextitem is None or next(reversed(active)) not in nextitem.listchain())
+
+    def tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
+        def finalise() -> None:
+            __tracebackhide__ = True
+            # Its set-up hook left a mark here. The child has run this one too, and reported any error.
+            while self._owed_teardown_hooks:
+                with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                    hook, arguments = self._owed_teardown_hooks.pop(), {"item": item, "nextitem": nextitem}
+                    internals.hook_executor(item.config)("pytest_runtest_teardown", [hook], arguments, False)
+            with current_test(item, "teardown"):
+                internals.tear_down_to(item.session, nextitem)
+
+        return phases.tear_down(item, finalise)
+
+
+def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
+    return internals.is_built(fixture, internals.scope_and_parameter(item, fixture)[1])
+
+
+def _switches(item: pytest.Item, built: set[pytest.FixtureDef[Any]]) -> bool:
+    names = internals.fixture_names(item)
+    return not all(_is_ready_for(item, fixture) for fixture in built if fixture.argname in names)
+
+
+def _does_set_up(node: Node) -> bool:
+    return (
+        type(node).setup is not pytest.Collector.setup or type(node).teardown is not pytest.Collector.teardown
+    )
+
+
+def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
+    """The set-up hooks that pytest calls before fixtures. A skipped test must not build any."""
+    impls = item.ihook.pytest_runtest_setup.get_hookimpls()
+    first = next(position for position, impl in enumerate(impls) if impl.plugin_name == "runner") + 1
+    return [impl for impl in impls[first:] if not internals.is_wrapper(impl) and not _is_paired(impl)]
+
+
+def _is_paired(impl: Impl) -> bool:
+    """An installed plugin with a teardown hook too changes something for one test, so for its child."""
+    return hasattr(impl.plugin, "pytest_runtest_teardown") and not impl.plugin_name.endswith("conftest.py")
+
+
+def _set_variable(name: str, value: str | None) -> None:
+    if value is None:
+        os.environ.pop(name, None)
+    else:
+        os.environ[name] = value
+
+
+@contextlib.contextmanager
+def current_test(item: pytest.Item, when: str) -> Iterator[None]:
+    _set_variable("PYTEST_CURRENT_TEST", f"{item.nodeid} ({when})".replace("\0", "(null)"))
+    try:
+        yield
+    finally:
+        _set_variable("PYTEST_CURRENT_TEST", None)

@@ -1,1 +1,0 @@
-"""Everything that stays outside the walls: launch, deadlines, kept outputs and stamping."""

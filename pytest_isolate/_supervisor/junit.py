@@ -1,0 +1,187 @@
+"""Reading, stamping and writing JUnit files. Whatever is read is untrusted."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+from typing import IO, NamedTuple
+from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
+from xml.parsers import expat
+
+from pytest_isolate._model.display import printable
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Requirement, lowest
+from pytest_isolate._model.results import Ending
+
+PREFIX = "isolation."
+LEVEL = "isolation.level"
+TEST_PROPERTIES = (LEVEL, "isolation.ending", "isolation.peak_memory_bytes", "isolation.cpu_seconds")
+MAX_NESTING = 64
+MAX_OWN_REPORT_BYTES = 1024 * 2**20
+
+
+class Stamp(NamedTuple):
+    """No test is recorded above `ceiling`. One that names no level gets `unclaimed`."""
+
+    achieved: Achieved
+    required: Requirement
+    scope: str
+    collection: str
+    per_test: bool
+    ceiling: Level
+    unclaimed: Level
+    ending: Ending = Ending.COMPLETED
+    lowered: frozenset[tuple[str, str]] = frozenset()
+
+
+class Case(NamedTuple):
+    """One test of a report that we write ourselves. `outcome` is a JUnit tag, or empty for a pass."""
+
+    nodeid: str
+    outcome: str = ""
+    text: str = ""
+    seconds: float = 0.0
+    properties: tuple[tuple[str, str], ...] = ()
+
+
+def parse(file: IO[bytes], max_bytes: int) -> Element:
+    builder, parser, depth = ElementTree.TreeBuilder(), expat.ParserCreate(), 0
+
+    def refuse_doctype(*_: object) -> None:
+        raise BadValue("it has a DOCTYPE, which no JUnit report needs")
+
+    def start(tag: str, attributes: dict[str, str]) -> None:
+        nonlocal depth
+        depth += 1
+        if depth > MAX_NESTING:
+            raise BadValue(f"it is nested more than {MAX_NESTING} deep")
+        builder.start(tag, attributes)
+
+    def end(tag: str) -> None:
+        nonlocal depth
+        depth -= 1
+        builder.end(tag)
+
+    parser.buffer_text = True
+    parser.StartDoctypeDeclHandler = refuse_doctype
+    parser.StartElementHandler, parser.EndElementHandler = start, end
+    parser.CharacterDataHandler = builder.data
+    too_large = BadValue(f"it is larger than {max_bytes >> 20} MiB")
+    if file.seekable():
+        if file.seek(0, 2) > max_bytes:
+            raise too_large
+        file.seek(0)
+    content = file.read(max_bytes + 1) if not file.seekable() else file.read()
+    if len(content) > max_bytes:
+        raise too_large
+    if not content.strip():
+        raise BadValue("it is empty")
+    try:
+        parser.Parse(content.lstrip(), True)
+    except (expat.ExpatError, LookupError, ValueError) as error:
+        raise (
+            error if isinstance(error, BadValue) else BadValue(f"it is not well-formed XML ({error})")
+        ) from None
+    root = builder.close()
+    if root.tag not in ("testsuites", "testsuite"):
+        raise BadValue(f"it is not a JUnit report: it starts with <{printable(root.tag[:40])}>")
+    return root
+
+
+def serialise(root: Element) -> bytes:
+    return (
+        '<?xml version="1.0" encoding="utf-8"?>' + ElementTree.tostring(root, encoding="unicode")
+    ).encode()
+
+
+def properties(element: Element) -> Iterator[tuple[str, str]]:
+    for group in element.findall("properties"):
+        for entry in group:
+            yield entry.get("name", ""), entry.get("value", "")
+
+
+def is_skipped(case: Element) -> bool:
+    """An expected failure is written as a skip, but it ran."""
+    skip = case.find("skipped")
+    return skip is not None and skip.get("type") != "pytest.xfail"
+
+
+def address(nodeid: str) -> tuple[str, str]:
+    """The class name and name that pytest gives a test."""
+    path, bracket, parameters = nodeid.partition("[")
+    names = path.split("::")
+    names[0] = re.sub(r"\.py$", "", names[0]).replace("/", ".") if len(names) > 1 else names[0]
+    return printable(".".join(names[:-1])), printable(names[-1] + bracket + parameters)
+
+
+def new_report() -> Element:
+    root = Element("testsuites", name="pytest tests")
+    ElementTree.SubElement(root, "testsuite", name="pytest", errors="0", failures="0", skipped="0", tests="0")
+    return root
+
+
+def add_cases(root: Element, cases: Iterable[Case]) -> None:
+    suite = next(root.iter("testsuite"), None)
+    if suite is None:
+        suite = ElementTree.SubElement(root, "testsuite", name="pytest")
+    for case in cases:
+        classname, name = address(case.nodeid)
+        element = ElementTree.SubElement(suite, "testcase", classname=classname, name=name)
+        element.set("time", f"{case.seconds:.3f}")
+        _replace_properties(element, case.properties)
+        if case.outcome:
+            text = printable(case.text, keep="\n\t")
+            ElementTree.SubElement(element, case.outcome, message=text.partition("\n")[0]).text = text
+        for counter in ("tests", {"failure": "failures", "error": "errors"}.get(case.outcome, case.outcome)):
+            with contextlib.suppress(ValueError):
+                if counter:
+                    suite.set(counter, str(int(suite.get(counter, "0")) + 1))
+
+
+def apply(stamp: Stamp, root: Element) -> None:
+    """Replace every property of ours, so that none is on the word of a test alone."""
+    level = stamp.achieved.level
+    for case in root.iter("testcase"):
+        ours = [(name, value) for name, value in properties(case) if name.startswith(PREFIX)]
+        claimed = [(name, value) for name, value in ours if name in TEST_PROPERTIES]
+        recorded = dict(claimed)
+        if claimed or not is_skipped(case):
+            named = [Level(value) for name, value in claimed if name == LEVEL and value in _LEVELS]
+            own = lowest(stamp.ceiling, *(named or [stamp.unclaimed]))
+            if (case.get("classname", ""), case.get("name", "")) in stamp.lowered:
+                own = lowest(own, Level.SANDBOX)
+            recorded[LEVEL] = own.value
+            level = lowest(level, own)
+        stamped = [*recorded.items()] if stamp.per_test else []
+        if stamped != ours:
+            _replace_properties(case, stamped)
+    on_suite = [
+        (LEVEL, level.value),
+        (f"{PREFIX}required", str(stamp.required)),
+        (f"{PREFIX}scope", stamp.scope),
+        (f"{PREFIX}ending", stamp.ending.value),
+        (f"{PREFIX}collection", stamp.collection),
+    ]
+    for guarantee in GUARANTEES:
+        held = stamp.achieved.mechanisms[guarantee]
+        on_suite.append((PREFIX + guarantee, held.name))
+        if held.reason:
+            on_suite.append((f"{PREFIX}{guarantee}.reason", held.reason))
+    _replace_properties(root, ())
+    for suite in root.iter("testsuite"):
+        _replace_properties(suite, on_suite)
+
+
+_LEVELS = frozenset(level.value for level in Level)
+
+
+def _replace_properties(element: Element, ours: Iterable[tuple[str, str]]) -> None:
+    groups = element.findall("properties")
+    entries = [entry for group in groups for entry in group if not entry.get("name", "").startswith(PREFIX)]
+    entries += [Element("property", name=name, value=printable(value)) for name, value in ours]
+    if groups:
+        element[:] = [child for child in element if child.tag != "properties"]
+    if entries:
+        group = Element("properties")
+        group.extend(entries)
+        element.insert(0, group)

@@ -1,0 +1,267 @@
+"""Serving each pytest in the sandbox: the session, its workers, and any that a command starts."""
+
+import contextlib
+import math
+import os
+import signal
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from pytest_isolate._linux import paths, processes
+from pytest_isolate._linux.cgroups.base import Cgroup
+from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
+from pytest_isolate._model.results import Limits
+from pytest_isolate._protocol.activity import STARTING, Activity, Board
+from pytest_isolate._protocol.link import Surroundings
+from pytest_isolate._protocol.wire import Garbage, Packet, Wire, field, texts
+from pytest_isolate._sandbox.launch import Sandbox
+from pytest_isolate._sandbox.layout import Access
+from pytest_isolate._sandbox.outputs import Kind
+from pytest_isolate._supervisor import junit
+
+MAX_CHILDREN_PER_MEMBER = 40
+MAX_SOURCES = 50_000
+OWN_TICKET = 0  # under session scope, a pytest is its own child
+_MAX_NAMES_SHOWN = 200
+
+
+class Member:
+    """One connection. Until it has said hello, it is only a stranger."""
+
+    def __init__(self, connection: Wire) -> None:
+        self.wire = connection
+        self.pid = 0
+        self.is_worker = False
+        self.is_connected = True
+        self.has_finished = False
+        self.report_path: str | None = None
+        self.starved_in: Activity | None = None
+        self.policy: Policy | None = None
+        self.activity = STARTING
+        self.deadline = math.inf
+        self.files: dict[str, int] = {}
+        self.board: Board | None = None
+        self.children: dict[int, Cgroup] = {}
+
+    def glance(self) -> None:
+        if self.board and (activity := self.board.news()):
+            self.activity, self.deadline = activity, time.monotonic() + (activity.timeout_seconds or math.inf)
+
+    def close(self) -> None:
+        self.wire.close()
+        while self.files:
+            os.close(self.files.popitem()[1])
+
+
+def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
+    layout, tree = sandbox.files.layout, sandbox.resources.tree
+    return Surroundings(
+        Achieved(sandbox.mechanisms, cpu_limited),
+        sandbox.resources.ceilings,
+        [name for name in sandbox.hidden_variables if len(name) < 80][: 4 * _MAX_NAMES_SHOWN],
+        layout.hidden[:_MAX_NAMES_SHOWN] if layout else [],
+        layout.protected[:_MAX_NAMES_SHOWN] if layout else [],
+        layout.homes if layout else [],
+        sandbox.files.redirects,
+        [*filter(None, (tree.notice if tree else "", layout.notice() if layout else ""))],
+    )
+
+
+class Desk:
+    """Answers members, and keeps the record of what they were granted."""
+
+    def __init__(self, sandbox: Sandbox) -> None:
+        self._sandbox = sandbox
+        policy = sandbox.blueprint.policy
+        self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
+        self.members: list[Member] = []
+        self.without_cpu_cgroup: set[tuple[str, str]] = set()
+        self.sources: dict[str, bool] = {}
+        self.named_as_discarded: set[str] = set()
+        self.a_child_ran_out_of_pids = False
+        self.was_refused = self.has_had_members = False
+        self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
+        self._lingering: list[Cgroup] = []
+        self._handlers: dict[str, Callable[[Member, dict[str, Any], Packet], None]] = {
+            "chose": self._chose,
+            "admit": self._admit,
+            "retire": self._retire,
+            "dismiss": self._dismiss,
+            "discarded": self._discarded,
+            "sources": self._sources,
+            "refusing": self._refusing,
+            "starved": self._starved,
+            "finished": self._finished,
+        }
+
+    def serve(self, member: Member) -> bool:
+        """Handle one read. Returns False if there was nothing to read."""
+        packets = member.wire.receive()
+        if packets is None:
+            self.part(member)
+        for packet in packets or ():
+            try:
+                self._handle(member, packet)
+            except (ValueError, TypeError, OverflowError):
+                self._end_sender(packet.pid)
+            except OSError:
+                pass  # it did not wait for its answer
+            finally:
+                for descriptor in packet.descriptors:
+                    os.close(descriptor)
+        return bool(packets)
+
+    def _handle(self, member: Member, packet: Packet) -> None:
+        message = packet.message
+        if message is None:
+            raise Garbage
+        if not member.pid and message["is"] == "hello":
+            self._hello(member, message, packet)
+        elif member.pid and message["is"] in self._handlers:
+            self._handlers[message["is"]](member, message, packet)
+        else:
+            raise Garbage
+
+    def _child_holding(self, pid: int | None) -> Cgroup | None:
+        for member in self.members:
+            for ticket, cgroup in member.children.items():
+                if ticket != OWN_TICKET and pid in cgroup.pids():
+                    return cgroup
+        return None
+
+    def _end_sender(self, pid: int | None) -> None:
+        """Garbage from a test costs that test. From anyone else it is ignored."""
+        if child := self._child_holding(pid):
+            child.kill()
+
+    def _hello(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if self._child_holding(packet.pid):
+            raise Garbage("a test may not ask for cgroups, or it could leave its own")
+        member.is_worker = field(message, "is_worker", bool)
+        if message.get("report") and not member.is_worker:
+            member.report_path = self._place_for_report(*texts(message, "report"))
+        self.has_had_members = True
+        member.pid = packet.pid or field(message, "pid", int)
+        for name in ("trace", "journal", "report", "coverage", "board"):
+            member.files[name] = self._sandbox.scratch.nameless_file()
+        member.board = Board(member.files["board"])
+        # A value given with --isolate-env is in the environment already, and need not fit in a message.
+        settings = [
+            setting._replace(text="".join(setting.text.partition("=")[:2]))
+            if setting.name == "env"
+            else setting
+            for setting in self._sandbox.blueprint.policy.settings
+            if setting.name in (*PER_CHILD, "mode", "require", "network", "env")
+        ]
+        member.wire.send(
+            "welcome",
+            list(member.files.values()),
+            surroundings=surroundings(self._sandbox, self.cpu_limited).to_plain(),
+            settings=settings,
+            has_cgroups=self._sandbox.cgroup is not None,
+            keeps_report=member.report_path is not None,
+        )
+
+    def _place_for_report(self, path: str, typed: str) -> str | None:
+        """Only where the operator named a report, or where the sandbox can write anyway."""
+        layout = self._sandbox.files.layout
+        is_sound = (
+            "\0" not in path
+            and os.path.isabs(path)
+            and path == os.path.normpath(path)
+            and not os.path.isdir(path)
+        )
+        is_free = is_sound and not (layout and paths.is_within_any(path, (*layout.protected, *layout.hidden)))
+        for one in self._sandbox.files.kept:
+            if one.kind is Kind.JUNIT and (path == one.path or typed == one.typed):
+                self.awaited_reports.discard(one.path)
+                # The command may have changed to a folder of the project before it started pytest.
+                has_moved = (
+                    is_free
+                    and path.endswith(f"/{os.path.normpath(typed)}")
+                    and os.path.realpath(path) == path
+                )
+                return path if has_moved and paths.is_within(path, os.getcwd()) else one.path
+        return path if is_free and (layout is None or layout.access(path) is Access.WRITE) else None
+
+    def _chose(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        """What a pytest may choose for itself, and the report has to record."""
+        chosen = (
+            Setting(name, field(message, name, str), name, "/") for name in ("scope", "junit", "require")
+        )
+        member.policy = resolve(chosen)
+
+    def _admit(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        ticket, limits = field(message, "ticket", int), Limits(*field(message, "limits", list))
+        nodeid = field(message, "nodeid", str)
+        if len(packet.descriptors) != 1 or not packet.pid or ticket in member.children:
+            raise Garbage
+        connection = socket.socket(fileno=packet.descriptors[0])
+        packet.descriptors.clear()
+        with connection:
+            answer = Wire(connection)
+            connection.setblocking(False)
+            if len(member.children) >= MAX_CHILDREN_PER_MEMBER:
+                answer.send("refused", why="too many children at once")
+                return
+            try:
+                cgroup = self._sandbox.resources.new_cgroup("child", limits)
+                if cgroup is None:
+                    raise Garbage
+                member.children[ticket] = cgroup
+                entrances = cgroup.admit(packet.pid)
+            except OSError as error:
+                answer.send("refused", why=f"cannot make its cgroup: {error}")
+                return
+            packet.descriptors.extend(entrances)
+            if limits.cpu_cores and "cpu" not in cgroup.folders:
+                self.without_cpu_cgroup.add(junit.address(nodeid))
+            answer.send("granted", entrances, mechanism=cgroup.mechanism, folders=cgroup.folders)
+
+    def _retire(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        # These had a whole test's time to exit, so most go at the first attempt.
+        self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
+        while len(self._lingering) > MAX_CHILDREN_PER_MEMBER:
+            self._lingering.pop(0).destroy()
+        for ticket in field(message, "tickets", list):
+            cgroup = member.children.pop(ticket, None)
+            if cgroup and not cgroup.remove_if_empty():
+                for pid in cgroup.pids():
+                    processes.send(pid, signal.SIGKILL)
+                self._lingering.append(cgroup)
+
+    def _dismiss(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if child := member.children.pop(field(message, "ticket", int), None):
+            self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
+            child.destroy()
+        member.wire.send("dismissed")
+
+    def _discarded(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        found = self._sandbox.files.discarded()
+        self.named_as_discarded.update(found)
+        member.wire.send("discarded", paths=[path[-200:] for path in found[:50]], count=len(found))
+
+    def _sources(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        if len(self.sources) < MAX_SOURCES:
+            self.sources |= dict.fromkeys(texts(message, "paths"), field(message, "rewritten", bool))
+
+    def _refusing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        self.was_refused = True
+        self.cpu_limited |= field(message, "cpu_limited", bool)
+
+    def _starved(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        """An rlimit has no counter for us to read."""
+        member.starved_in = Activity.from_message(message)
+
+    def _finished(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+        member.has_finished = True
+
+    def part(self, member: Member) -> None:
+        member.glance()
+        member.is_connected, member.deadline = False, math.inf
+        for ticket in member.children.keys() - {OWN_TICKET}:
+            with contextlib.suppress(OSError):
+                member.children.pop(ticket).destroy()

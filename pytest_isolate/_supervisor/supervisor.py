@@ -1,0 +1,290 @@
+"""The supervisor: one run, from the first cgroup to the last line of the report."""
+
+import os
+import socket
+from collections.abc import Callable
+from typing import NamedTuple
+from xml.etree.ElementTree import Element
+
+from pytest_isolate._linux import descriptors
+from pytest_isolate._model import display, errors
+from pytest_isolate._model.catalogue import flag
+from pytest_isolate._model.display import say
+from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
+from pytest_isolate._model.options import PER_CHILD, Policy
+from pytest_isolate._model.results import Ending, Limits, Usage
+from pytest_isolate._protocol import endings, link, wire
+from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._protocol.wire import Wire
+from pytest_isolate._sandbox.launch import SOCKET_NAME, Blueprint, Sandbox
+from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._sandbox.outputs import Kind, Output
+from pytest_isolate._sandbox.resources import Resources
+from pytest_isolate._supervisor import bytecode, junit, record
+from pytest_isolate._supervisor.members import OWN_TICKET, Desk, Member
+from pytest_isolate._supervisor.signals import Signals
+from pytest_isolate._supervisor.watch import Intervention, Watch
+
+
+class Job(NamedTuple):
+    """What is to be run: a pytest that continues inside the walls, or with `is_command` any program."""
+
+    needs: Needs
+    kept: tuple[Output, ...]
+    joinable: bool
+    is_command: bool = False
+    ends_with_input: bool = False
+    collection: str = "sandbox"
+    open_descriptors: tuple[int, ...] = ()
+    rewrite: Callable[[str], None] | None = None
+    take_coverage: Callable[[int], None] | None = None
+
+
+def unmet(policy: Policy, achieved: Achieved) -> Requirement | None:
+    """The requirement to refuse in the name of. A parent cgroup that was named has to work."""
+    if policy.required.unmet(achieved):
+        return policy.required
+    if policy.cgroup not in ("auto", "off") and not policy.waives_requirement():
+        by_cgroup = [name for name in RESOURCES if achieved.mechanisms[name].name.startswith("cgroup")]
+        return None if by_cgroup else Requirement(Level.STRICT)
+    return None
+
+
+class Supervisor:
+    def __init__(self, policy: Policy, job: Job) -> None:
+        self._policy, self._job = policy, job
+        self.is_outside = True
+        self._lines: list[str] = []
+        self._listener: socket.socket | None = None
+        self._reports = {one.path: record.fingerprint(one.path) for one in job.kept if one.kind is Kind.JUNIT}
+
+    def start(self) -> Wire | None:
+        """Returns twice, like fork. Inside the walls it gives the connection to the supervisor."""
+        descriptors.open_standard_streams()
+        self._signals = Signals()
+        self._connection, inner = Wire.pair()
+        kept_open = {inner.fileno(), *self._job.open_descriptors}
+
+        def keeps(descriptor: int) -> bool:
+            return descriptor in kept_open or (descriptor <= 2 and not descriptors.is_folder(descriptor))
+
+        job, resources, sandbox = self._job, None, None
+        try:
+            resources = Resources(self._policy)
+            blueprint = Blueprint(
+                self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable
+            )
+            self._sandbox = sandbox = Sandbox(blueprint, resources)
+            is_inside = sandbox.start()
+            if not is_inside and sandbox.door:
+                self._listener = _listen(f"{sandbox.door}/{SOCKET_NAME}")
+        except BaseException:
+            if sandbox:
+                sandbox.close(resources_too=True)
+            elif resources:
+                resources.close()
+            self._connection.close()
+            inner.close()
+            self._signals.restore()
+            raise
+        if is_inside:
+            self.is_outside = False
+            self._connection.close()
+            self._signals.restore()
+            return inner
+        inner.close()
+        self._desk = Desk(sandbox)
+        return None
+
+    @property
+    def achieved(self) -> Achieved:
+        return Achieved(
+            self._sandbox.mechanisms, self._desk.cpu_limited or bool(self._desk.without_cpu_cgroup)
+        )
+
+    def wait(self) -> int:
+        """Supervise to the end, and return the exit status."""
+        try:
+            if required := unmet(self._policy, self.achieved):
+                return self._refuse(required)
+            watch = Watch(self._sandbox, self._desk, self._signals, self._listener)
+            watch.add(self._connection)
+            watch.run(self._job.ends_with_input)
+            verdict = self._verdict_by_counters()
+            self._sandbox.stop()
+            watch.drain()
+            return self._conclude(watch.intervention, verdict)
+        finally:
+            self.close()
+            # Last, so that a caller who is not reading still gets the report and a clean host.
+            if self._lines:
+                say(display.printable("\npytest-isolate: ".join(self._lines), keep="\n"))
+
+    def close(self) -> None:
+        for member in self._desk.members:
+            member.close()
+        self._connection.close()
+        if self._listener:
+            self._listener.close()
+        self._sandbox.close(resources_too=True)
+        self._signals.restore()
+
+    def _refuse(self, required: Requirement) -> int:
+        self._sandbox.stop()
+        self._lines.append(display.refusal(required, self.achieved))
+        self._sandbox.files.keep_outputs()
+        for path in self._reports:
+            self._write(path, junit.new_report(), Ending.COMPLETED)
+        return errors.EXIT_NOT_ISOLATED
+
+    def _verdict_by_counters(self) -> Verdict:
+        ceilings = self._sandbox.resources.ceilings
+        places = [(self._sandbox.cgroup, Limits())]
+        # A pytest that is its own child reports its own tests' overruns, as long as it lives.
+        places += [
+            (member.children.get(OWN_TICKET), self._policy.limits)
+            for member in self._desk.members
+            if not member.has_finished and not member.is_worker
+        ]
+        for cgroup, limits in places:
+            verdict = endings.by_counters(limits, ceilings, cgroup.usage()) if cgroup else endings.COMPLETED
+            # A test's fork bomb can cost the session a fork, which it then tries again.
+            if verdict.ending is Ending.MEMORY or (
+                verdict.ending is Ending.PIDS and not self._desk.a_child_ran_out_of_pids
+            ):
+                return verdict
+        return endings.COMPLETED
+
+    def _verdict_by_members(self, members: list[Member]) -> Verdict:
+        sandbox = self._sandbox
+        for member in members:
+            if member.starved_in:
+                member.activity = member.starved_in
+                return endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
+        unfinished = [member for member in members if not member.is_worker and not member.has_finished]
+        if unfinished:
+            # We learn the status only of the process that we started.
+            return endings.by_status(
+                sandbox.status if any(member.pid == sandbox.pid for member in unfinished) else None
+            )
+        is_missing_a_report = any(
+            record.fingerprint(path) == self._reports[path] for path in self._desk.awaited_reports
+        )
+        was_signalled = sandbox.status is not None and os.WIFSIGNALED(sandbox.status)
+        if was_signalled or (not members and (is_missing_a_report or not self._job.is_command)):
+            return endings.by_status(sandbox.status)
+        return endings.COMPLETED
+
+    def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
+        files, members = self._sandbox.files, [member for member in self._desk.members if member.pid]
+        self._lines += files.keep_outputs()
+        verdict = intervention.verdict if intervention else by_counters
+        if verdict is endings.COMPLETED:
+            verdict = self._verdict_by_members(members)
+        error = None if verdict is endings.COMPLETED else self._error_case(verdict, intervention, members)
+        if error:
+            self._lines.append(error.text)
+        is_whole = self._write_reports(members, error, verdict.ending)
+        if left_unnamed := [path for path in files.discarded() if path not in self._desk.named_as_discarded]:
+            self._lines.append(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
+        if not self._desk.has_had_members and (
+            unused := [name for name in PER_CHILD if self._policy.gives(name)]
+        ):
+            self._lines.append(
+                f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
+            )
+        for member in members:
+            if member.pid == self._sandbox.pid and self._job.take_coverage and member.files:
+                self._job.take_coverage(member.files["coverage"])
+        if error is None and files.layout:
+            bytecode.compile_installed(self._desk.sources, files.layout.write, self._job.rewrite)
+        return self._exit_status(intervention, error is not None, is_whole)
+
+    def _error_case(
+        self, verdict: Verdict, intervention: Intervention | None, members: list[Member]
+    ) -> junit.Case:
+        busy = [member for member in members if not member.has_finished]
+        # Under xdist it is a worker that knows which test or file was running.
+        culprit = intervention and intervention.member
+        culprit = culprit or max(
+            busy or members, key=lambda m: bool(m.activity.timeout_seconds), default=None
+        )
+        properties = (("isolation.ending", verdict.ending.value),)
+        if culprit is None:
+            subject = "command" if self._job.is_command else "session"
+            return junit.Case(subject, "error", f"the {subject} {verdict.explanation}", properties=properties)
+        first, _, rest = verdict.explanation.partition("\n")
+        lines = [
+            f"the session {first.removesuffix('.')}, while {display.printable(culprit.activity.words)}.",
+            rest,
+            endings.read_trace(culprit.files["trace"]) if culprit.files else "",
+        ]
+        return junit.Case(
+            culprit.activity.name, "error", "\n".join(filter(None, lines)), properties=properties
+        )
+
+    def _write_reports(self, members: list[Member], error: junit.Case | None, ending: Ending) -> bool:
+        """Returns False if a report could not be written."""
+        reports: dict[str, Element] = {}
+        for member in members:
+            if member.report_path:
+                written = record.written_by_session(member.files["report"])
+                if written is not None:
+                    reports[member.report_path] = written
+                elif error or os.fstat(member.files["journal"]).st_size:
+                    reports[member.report_path] = record.rebuilt_from(member.files["journal"])
+        for path, before in self._reports.items():
+            changed = record.fingerprint(path) != before
+            if path not in reports and (changed or (error and path in self._desk.awaited_reports)):
+                found = record.found_at(path) if changed else None
+                reports[path] = junit.new_report() if found is None else found
+        for root in reports.values():
+            junit.add_cases(root, [error] if error else [])
+        written_well = [self._write(path, root, ending) for path, root in reports.items()]
+        return all(written_well)
+
+    def _write(self, path: str, root: Element, ending: Ending) -> bool:
+        member = next((member for member in self._desk.members if member.report_path == path), None)
+        policy = member.policy if member and member.policy else self._policy
+        ceiling = Achieved(self._sandbox.mechanisms, self._desk.cpu_limited).level
+        stamp = junit.Stamp(
+            self.achieved,
+            policy.required.together_with(self._policy.required),
+            policy.scope if member or not self._job.is_command else "session",
+            self._job.collection,
+            per_test=policy.junit == "full",
+            ceiling=ceiling,
+            unclaimed=ceiling,
+            ending=ending,
+            lowered=frozenset(self._desk.without_cpu_cgroup),
+        )
+        junit.apply(stamp, root)
+        try:
+            self._sandbox.files.write_report(path, junit.serialise(root))
+        except OSError as error:
+            self._lines.append(f"cannot write the report {path}: {error.strerror}")
+            return False
+        return True
+
+    def _exit_status(self, intervention: Intervention | None, ran_away: bool, is_whole: bool) -> int:
+        status = self._sandbox.status
+        code = 0 if status is None else os.waitstatus_to_exitcode(status)
+        if self._desk.was_refused or self._policy.required.unmet(self.achieved):
+            return errors.EXIT_NOT_ISOLATED
+        if self._job.is_command and intervention:
+            return 128 + intervention.signal_number if intervention.signal_number else errors.EXIT_DEADLINE
+        if self._job.is_command and code:
+            return code if code > 0 else 128 - code
+        if ran_away:
+            return errors.EXIT_SESSION_ENDED
+        return code if is_whole else errors.EXIT_FAULT
+
+
+def _listen(path: str) -> socket.socket:
+    listener = socket.socket(socket.AF_UNIX, wire.kind())
+    wire.ask_for_credentials(listener)
+    with link.short_path(path) as address:
+        listener.bind(address)
+    listener.listen(128)
+    listener.setblocking(False)
+    return listener
