@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import activity, channel, wire
+from pytest_isolate._protocol import activity, channel, packets
 from pytest_isolate._session import relay
-from pytest_isolate._supervisor import members
+from pytest_isolate._supervisor import control_server
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
 json_values = st.recursive(
@@ -54,16 +54,16 @@ def test_plain_values_cross_unchanged_however_the_bytes_are_cut(values, size):
 @given(json_values, st.integers(0, 60), st.binary(max_size=8), st.integers(0, 4))
 def test_a_damaged_frame_is_a_message_or_garbage(value, position, noise, lost):
     frame = channel.frame(["value", value])
-    with contextlib.suppress(wire.Garbage):
+    with contextlib.suppress(packets.ProtocolError):
         for message in decode_all([frame[:position] + noise + frame[position + lost :]]):
             assert isinstance(message[0], str)
 
 
 def test_deep_nesting_is_garbage():
     body = b"[" * 10**6
-    with pytest.raises(wire.Garbage):
+    with pytest.raises(packets.ProtocolError):
         decode_all([channel.frame([])[:4] + len(body).to_bytes(4, "little") + body])
-    assert wire.decode(body[:100_000]) is None
+    assert packets.decode(body[:100_000]) is None
 
 
 @given(data=st.data())
@@ -77,7 +77,7 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
     plain[data.draw(st.sampled_from([*plain, "wasxfail", "toterminal", "node", "extra"]))] = data.draw(
         json_values
     )
-    with contextlib.suppress(wire.Garbage):
+    with contextlib.suppress(packets.ProtocolError):
         report = relay.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
         assert all(
             isinstance(text, str) for text in (report.longreprtext, report.capstdout, report.head_line)
@@ -107,29 +107,29 @@ requests = st.builds(
 
 
 @given(st.lists(requests | st.binary(max_size=30), max_size=4))
-def test_no_message_stops_the_supervisor_from_serving(packets):
+def test_no_message_stops_the_supervisor_from_serving(sent):
     sandbox = SimpleNamespace(
-        blueprint=SimpleNamespace(policy=options.resolve([])),
+        spec=SimpleNamespace(policy=options.resolve([])),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
         files=SimpleNamespace(discarded=list, kept=()),
         mechanisms=levels.nothing("none needed"),
     )
-    ours, theirs = wire.Wire.pair()
-    desk, member = members.Desk(sandbox), members.Member(ours)
+    ours, theirs = packets.PacketSocket.pair()
+    server, member = control_server.ControlServer(sandbox), control_server.Member(ours)
     member.pid = 1
     with contextlib.closing(member), contextlib.closing(theirs):
-        for packet in (*packets, wire.encode("starved", activity=["still", "serving", 5])):
+        for packet in (*sent, packets.encode("starved", activity=["still", "serving", 5])):
             theirs.socket.send(packet if theirs.socket.type == socket.SOCK_SEQPACKET else packet + b"\n")
-            desk.serve(member)
+            server.serve(member)
         assert member.starved_in.words == "serving"
 
 
 @given(
-    st.binary(max_size=30) | requests | json_values.map(lambda value: wire.encode("doing", activity=value))
+    st.binary(max_size=30) | requests | json_values.map(lambda value: packets.encode("doing", activity=value))
 )
-def test_scribbles_on_the_board_do_not_hide_the_next_post(scribble):
+def test_scribbles_in_the_activity_file_do_not_hide_the_next_post(scribble):
     with tempfile.TemporaryFile() as file:
-        poster, reader = activity.Board(file.fileno()), activity.Board(file.fileno())
+        poster, reader = activity.ActivityFile(file.fileno()), activity.ActivityFile(file.fileno())
         os.pwrite(file.fileno(), scribble, 0)
         reader.news()
         for _ in range(2):

@@ -7,8 +7,8 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import internals
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import BadValue
 
 # Their hooks neither print in step with a test nor keep anything that the next test reads.
@@ -34,7 +34,7 @@ _SOCKET_REPORTERS = {
 
 
 def is_understood(impl: Impl) -> bool:
-    return internals.package_of(impl) in _UNDERSTOOD
+    return pytest_private.package_of(impl) in _UNDERSTOOD
 
 
 def has_unknown_observers(config: pytest.Config) -> bool:

@@ -84,19 +84,19 @@ def kill_until_gone(survivors: Callable[[], Iterable[int]]) -> bool:
 
 
 def new_tag() -> int:
-    """A number by which `family` knows a process's descendants, even those that detach themselves."""
+    """A number by which `tagged_tree` knows a process's descendants, even those that detach themselves."""
     ceiling = resource.getrlimit(_TAG_LIMIT)[1] if host.is_linux() else resource.RLIM_INFINITY
     ceiling = 2**62 if ceiling == resource.RLIM_INFINITY else ceiling
     return ceiling - 1 - int.from_bytes(os.urandom(8)) % max(1, ceiling // 2)
 
 
-def wear(tag: int) -> None:
+def set_tag(tag: int) -> None:
     if host.is_linux():
         resource.setrlimit(_TAG_LIMIT, (tag, tag))
 
 
-def family(leader: int, tag: int) -> list[int]:
-    """The living processes that wear `tag`, or are in the group of `leader`."""
+def tagged_tree(leader: int, tag: int) -> list[int]:
+    """The living processes that have `tag`, or are in the group of `leader`."""
     import psutil
 
     members = [] if host.is_linux() else descendants(leader)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import internals, neighbours
+from pytest_isolate._compat import neighbours, pytest_private
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
@@ -22,7 +22,7 @@ _summary = pytest.StashKey[Summary]()
 
 def import_what_this_platform_runs() -> Any:
     """Everything beyond this module needs a Unix."""
-    return importlib.import_module("pytest_isolate._plugin.launching") if levels.can_fork() else None
+    return importlib.import_module("pytest_isolate._plugin.supervision") if levels.can_fork() else None
 
 
 @contextlib.contextmanager
@@ -38,7 +38,7 @@ def _policy_of(config: pytest.Config) -> Policy:
 
 
 def _refuse_misfits() -> None:
-    if missing := internals.misfits():
+    if missing := pytest_private.misfits():
         raise Fault(
             f"this release does not work with pytest {pytest.__version__}, which lacks {', '.join(missing)}. "
             "Upgrade pytest-isolate, install an older pytest, or pass --isolate=off"
@@ -51,15 +51,15 @@ def before_conftests(config: pytest.Config, arguments: list[str], inherited: Map
     try:
         with _as_usage_error():
             configuration.give_back_path(config, arguments)
-            if launching and (door := os.environ.get(SUPERVISOR_VARIABLE)):
+            if launching and (control_folder := os.environ.get(SUPERVISOR_VARIABLE)):
                 _refuse_misfits()
-                launching.join(config, door)
+                launching.join(config, control_folder)
                 return None
             policy = _policy_of(config)
             if policy.mode == "off":
                 return None
             is_informational = config.known_args_namespace.help or config.known_args_namespace.version
-            if policy.mode is None or not launching or internals.is_xdist_worker():
+            if policy.mode is None or not launching or pytest_private.is_xdist_worker():
                 _stay_on_host(config, policy, inherited)
                 return None
             _refuse_misfits()
@@ -101,7 +101,7 @@ def _stay_on_host(config: pytest.Config, policy: Policy, inherited: Mapping[str,
 
 
 def _control_remote_workers(config: pytest.Config, policy: Policy) -> None:
-    from pytest_isolate._plugin.remote import RemoteWorkers
+    from pytest_isolate._plugin.remote_workers import RemoteWorkers
 
     if "socket" in configuration.gateway_kinds(config):
         raise BadValue(

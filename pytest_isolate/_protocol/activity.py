@@ -1,4 +1,4 @@
-"""What a pytest is busy with. It posts that in a file, which the supervisor glances at now and then.
+"""What a pytest is busy with. It posts that in a file, which the supervisor reads now and then.
 
 A message would wake the supervisor for every test, which costs the sender a fifth of a trivial one.
 """
@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import wire
+from pytest_isolate._protocol import packets
 
 MAX_NAME_CHARACTERS = 2000
-GLANCE_SECONDS = 0.05
+POLL_SECONDS = 0.05
 
 
 class Activity(NamedTuple):
@@ -26,16 +26,16 @@ class Activity(NamedTuple):
 
     @classmethod
     def from_message(cls, message: dict[str, Any]) -> "Activity":
-        name, words, seconds = wire.field(message, "activity", list)
+        name, words, seconds = packets.field(message, "activity", list)
         if not (isinstance(name, str) and isinstance(words, str)):
-            raise wire.Garbage
+            raise packets.ProtocolError
         return cls(name, words, Limits(timeout_seconds=seconds).timeout_seconds)
 
 
 STARTING = Activity("session", "starting", None)
 
 
-class Board:
+class ActivityFile:
     """Either side's view of the file. Its first line is the latest post."""
 
     def __init__(self, descriptor: int) -> None:
@@ -45,16 +45,16 @@ class Board:
         self._seen = b""
 
     def post(self, activity: Activity) -> None:
-        line = wire.encode("doing", serial=next(self._serials), activity=activity.to_plain())
+        line = packets.encode("doing", serial=next(self._serials), activity=activity.to_plain())
         os.pwrite(self.descriptor, line, 0)
 
     def news(self) -> Activity | None:
         """None if nothing has been posted since the last look, or nothing that makes sense."""
-        line = os.pread(self.descriptor, wire.MAX_MESSAGE_BYTES, 0).partition(b"\n")[0]
+        line = os.pread(self.descriptor, packets.MAX_MESSAGE_BYTES, 0).partition(b"\n")[0]
         if line == self._seen:
             return None
         self._seen = line
         try:
-            return Activity.from_message(wire.decode(line) or {})
+            return Activity.from_message(packets.decode(line) or {})
         except (ValueError, TypeError, OverflowError):
             return None

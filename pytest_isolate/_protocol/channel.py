@@ -5,7 +5,7 @@ import struct
 from typing import Any
 
 from pytest_isolate._linux.unpatched import socket
-from pytest_isolate._protocol.wire import Garbage
+from pytest_isolate._protocol.packets import ProtocolError
 
 MAX_MESSAGE_BYTES = 512 * 2**20
 MAX_BYTES_PER_TEST = 2 * MAX_MESSAGE_BYTES
@@ -26,7 +26,7 @@ def frame(message: Message) -> bytes:
 
 
 class Decoder:
-    """Turns bytes, however they are cut up, into messages. Raises Garbage for anything else."""
+    """Turns bytes, however they are cut up, into messages. Raises ProtocolError for anything else."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()
@@ -37,21 +37,21 @@ class Decoder:
     def next(self) -> Message | None:
         buffer = self._buffer
         if not _MAGIC.startswith(buffer[:4]):
-            raise Garbage("it is not a message")
+            raise ProtocolError("it is not a message")
         if len(buffer) < _HEADER.size:
             return None
         end = _HEADER.size + _HEADER.unpack_from(buffer)[1]
         if end > MAX_MESSAGE_BYTES:
-            raise Garbage(f"a message is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
+            raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
         if len(buffer) < end:
             return None
         try:
             message = _decode(buffer[_HEADER.size : end].decode("utf-8", "surrogatepass"))
         except (ValueError, RecursionError):
-            raise Garbage("a message is not JSON") from None
+            raise ProtocolError("a message is not JSON") from None
         del buffer[:end]
         if not (isinstance(message, list) and message and isinstance(message[0], str)):
-            raise Garbage("a message has no name")
+            raise ProtocolError("a message has no name")
         return message
 
 

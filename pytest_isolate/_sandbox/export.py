@@ -6,7 +6,7 @@ import os
 import stat
 from collections.abc import Callable, Iterator, Sequence
 
-from pytest_isolate._linux import claims, paths
+from pytest_isolate._linux import locked_folders, paths
 
 MAX_DEPTH = 64
 _CHUNK_BYTES = 2**20
@@ -21,11 +21,11 @@ def closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-def open_stored_folder(shelf: int, relative: str) -> int:
-    folder = os.dup(shelf)
+def open_stored_folder(storage: int, relative: str) -> int:
+    folder = os.dup(storage)
     for name in filter(None, relative.split("/")):
         with closing(folder):
-            folder = claims.open_folder(name, folder)
+            folder = locked_folders.open_folder(name, folder)
     return folder
 
 
@@ -80,7 +80,7 @@ class Exporter:
         elif stat.S_ISDIR(status.st_mode):
             if depth >= MAX_DEPTH:
                 raise OSError(errno.ELOOP, f"it is nested more than {MAX_DEPTH} folders deep")
-            with closing(claims.open_folder(name, source)) as inner:
+            with closing(locked_folders.open_folder(name, source)) as inner:
                 if deletions and (afresh or _replaces_lower(inner)) and os.path.lexists(path):
                     with closing(self._open_host_folder(os.path.dirname(path))) as folder:
                         self._delete(folder, path)
@@ -103,7 +103,7 @@ class Exporter:
             return
         name = os.path.basename(path)
         if stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
-            claims.remove_tree(name, folder)
+            locked_folders.remove_tree(name, folder)
         else:
             os.unlink(name, dir_fd=folder)
 
@@ -126,7 +126,7 @@ class Exporter:
         except FileNotFoundError:
             with contextlib.suppress(FileExistsError):
                 os.mkdir(name, mode, dir_fd=parent)
-        return claims.open_folder(name, parent) if exposed else os.open(name, _PASSAGE, dir_fd=parent)
+        return locked_folders.open_folder(name, parent) if exposed else os.open(name, _PASSAGE, dir_fd=parent)
 
 
 def _replaces_lower(folder: int) -> bool:

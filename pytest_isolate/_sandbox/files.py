@@ -37,7 +37,7 @@ class Files:
         self.kept = kept
         self.layout: Layout | None = None
         self.view: View | None = None
-        self.shelves: dict[str, int] = {}
+        self.storages: dict[str, int] = {}
         self.redirects: dict[str, str] = {}
         self.direct: list[str] = []
         self._placeholders: list[str] = []
@@ -88,7 +88,7 @@ class Files:
             with contextlib.suppress(OSError):
                 self._add_placeholder(one)
                 self.direct.append(one.path)
-        self.shelves = {"scratch": os.dup(self.scratch.lock)}
+        self.storages = {"scratch": os.dup(self.scratch.lock)}
 
     def _add_placeholder(self, one: Output) -> None:
         missing = [path for path in (one.path, *paths.ancestors(one.path)) if not os.path.exists(path)]
@@ -132,10 +132,10 @@ class Files:
         store = self.view.store(self.redirects.get(one.path, one.path)) if self.view else None
         if one.path in self.redirects and not self.view:
             store = "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
-        if store is None or store[0] not in self.shelves or one.path in self._streams:
+        if store is None or store[0] not in self.storages or one.path in self._streams:
             return
         parent, name = os.path.split(store[1])
-        with export.closing(export.open_stored_folder(self.shelves[store[0]], parent)) as source:
+        with export.closing(export.open_stored_folder(self.storages[store[0]], parent)) as source:
             names = [name]
             if one.kind is Kind.COVERAGE:
                 names = [
@@ -148,7 +148,7 @@ class Files:
 
     def discarded(self) -> list[str]:
         """What was written to the project or the home folder and will not be kept."""
-        if self.view is None or self.layout is None or not self.shelves:
+        if self.view is None or self.layout is None or not self.storages:
             return []
         found: list[str] = []
         for place, access in self.view.places.items():
@@ -156,7 +156,7 @@ class Files:
             if store and (access in (Access.LAYER, Access.SPLIT) or place in self.layout.homes):
                 with (
                     contextlib.suppress(OSError),
-                    export.closing(export.open_stored_folder(self.shelves[store[0]], store[1])) as folder,
+                    export.closing(export.open_stored_folder(self.storages[store[0]], store[1])) as folder,
                 ):
                     self._list_changes(folder, place, found, export.MAX_DEPTH)
         return sorted(found)
@@ -184,8 +184,8 @@ class Files:
 
     def close(self) -> None:
         self.settle_placeholders()
-        while self.shelves:
-            os.close(self.shelves.popitem()[1])
+        while self.storages:
+            os.close(self.storages.popitem()[1])
 
 
 def _is_stream(path: str) -> bool:

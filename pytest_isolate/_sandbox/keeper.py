@@ -14,13 +14,13 @@ from typing import NoReturn
 from pytest_isolate._linux import descriptors, host, libc, processes, rlimits
 from pytest_isolate._linux.unpatched import os, select
 from pytest_isolate._model.errors import EXIT_FAULT, Unavailable
-from pytest_isolate._protocol.wire import Wire
+from pytest_isolate._protocol.packets import PacketSocket
 
 _PARENT_CHECK_MILLISECONDS = 500
 
 
 @contextlib.contextmanager
-def reporting_failure(control: Wire) -> Iterator[None]:
+def reporting_failure(control: PacketSocket) -> Iterator[None]:
     """No exception may unwind into the supervisor's own frames, which these processes have inherited."""
     try:
         yield
@@ -41,7 +41,12 @@ def _let_go_of_all_but(kept: list[int]) -> None:
 
 
 def keep(
-    init: int, supervisor: int, lifeline: Wire, locks: list[int], own_pids: bool, clean_up: Callable[[], None]
+    init: int,
+    supervisor: int,
+    lifeline: PacketSocket,
+    locks: list[int],
+    own_pids: bool,
+    clean_up: Callable[[], None],
 ) -> NoReturn:
     """End the sandbox when asked. If the supervisor goes away instead, clean up in its place."""
 
@@ -79,7 +84,7 @@ def tie_to_keeper() -> None:
         libc.set_parent_death_signal(signal.SIGKILL)
 
 
-def serve_as_init(session: int, control: Wire) -> NoReturn:
+def serve_as_init(session: int, control: PacketSocket) -> NoReturn:
     try:
         if host.is_linux():
             libc.forbid_inspection()

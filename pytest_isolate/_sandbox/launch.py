@@ -14,7 +14,7 @@ from pytest_isolate._model.errors import Fault, Unavailable
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits, Usage
-from pytest_isolate._protocol.wire import Packet, Wire
+from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox import environment, keeper, walls
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Needs
@@ -26,7 +26,7 @@ _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
 
 
-class Blueprint(NamedTuple):
+class SandboxSpec(NamedTuple):
     """`limits` is given where the process is one test's child, and None where it is a session."""
 
     policy: Policy
@@ -39,9 +39,9 @@ class Blueprint(NamedTuple):
 
 
 class Sandbox:
-    def __init__(self, blueprint: Blueprint, resources: Resources) -> None:
-        self.blueprint, self.resources = blueprint, resources
-        self.hidden_variables = environment.hidden_names(blueprint.inherited, blueprint.policy.env)
+    def __init__(self, spec: SandboxSpec, resources: Resources) -> None:
+        self.spec, self.resources = spec, resources
+        self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env)
         self.mechanisms: dict[str, Mechanism] = {}
         self.pid = 0
         self.status: int | None = None
@@ -51,34 +51,34 @@ class Sandbox:
         self._running = False
         self.scratch = Scratch()
         try:
-            self.files = Files(blueprint.policy, blueprint.needs, blueprint.kept, self.scratch)
-            self.door = self.scratch.folder("door") if blueprint.joinable else None
-            self.cgroup = resources.new_cgroup("child" if blueprint.limits else "session", blueprint.limits)
+            self.files = Files(spec.policy, spec.needs, spec.kept, self.scratch)
+            self.control_folder = self.scratch.folder("control_folder") if spec.joinable else None
+            self.cgroup = resources.new_cgroup("child" if spec.limits else "session", spec.limits)
         except BaseException:
             self.scratch.remove()
             raise
 
     def start(self) -> bool:
         """Like fork, this returns twice: True inside the walls, but only once `release` is called."""
-        policy = self.blueprint.policy
+        policy = self.spec.policy
         if policy.mode == "process":
             return self._launch(walls.Walls("--isolate=process leaves these alone", "use --isolate"))
         if not host.is_linux():
             return self._launch(walls.Walls("only Linux has namespaces and Landlock", "run on Linux"))
         run_cgroup = self.resources.tree.root if self.resources.tree else None
         try:
-            return self._launch(walls.Namespaces(policy, self.files, run_cgroup, self.door))
+            return self._launch(walls.Namespaces(policy, self.files, run_cgroup, self.control_folder))
         except (Unavailable, OSError) as error:
             why = namespaces.diagnose(host.explain(error) if isinstance(error, OSError) else error.reason)
         self._dismiss_keeper()
         try:
-            return self._launch(walls.Filters(policy, self.files, self.door, why))
+            return self._launch(walls.Filters(policy, self.files, self.control_folder, why))
         except (Unavailable, OSError) as error:
             raise Fault(f"{why.reason}, and the fallback failed: {error}") from None
 
     def _launch(self, chosen: walls.Walls) -> bool:
-        self.control, inner_control = Wire.pair()
-        self._lifeline, inner_lifeline = Wire.pair()
+        self.control, inner_control = PacketSocket.pair()
+        self._lifeline, inner_lifeline = PacketSocket.pair()
         supervisor = os.getpid()
         # The keeper and init never unblock these. The session puts the mask back.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -101,7 +101,9 @@ class Sandbox:
         self._guide(chosen)
         return False
 
-    def _descend(self, chosen: walls.Walls, supervisor: int, control: Wire, lifeline: Wire) -> None:
+    def _descend(
+        self, chosen: walls.Walls, supervisor: int, control: PacketSocket, lifeline: PacketSocket
+    ) -> None:
         """Runs as the keeper, then as init, and returns as the session."""
         tree = self.resources.tree
         locks = [self.scratch.lock, *(tree.locks if tree else ())]
@@ -121,12 +123,12 @@ class Sandbox:
         descriptors.disconnect(locks)
         cgroups.enter(_exchange(control, "init").descriptors)
         self._scrub_environment(chosen)
-        unwanted = {number for number in descriptors.listing() if not self.blueprint.keeps_descriptor(number)}
+        unwanted = {number for number in descriptors.listing() if not self.spec.keeps_descriptor(number)}
         descriptors.disconnect(unwanted - {control.fileno()})
-        shelves = chosen.build()
-        control.send("built", list(shelves.values()), shelves=list(shelves))
-        for shelf in shelves.values():
-            os.close(shelf)
+        storages = chosen.build()
+        control.send("built", list(storages.values()), storages=list(storages))
+        for storage in storages.values():
+            os.close(storage)
         if session := processes.fork():
             keeper.serve_as_init(session, control)
 
@@ -139,9 +141,9 @@ class Sandbox:
         rlimits.apply(Limits(ceilings.memory_bytes, ceilings.pids), by_rlimit)
 
     def _scrub_environment(self, chosen: walls.Walls) -> None:
-        changes = chosen.variables | environment.assignments(self.blueprint.policy.env)
-        if self.door:
-            changes[SUPERVISOR_VARIABLE] = f"{chosen.door(self.door)}/{SOCKET_NAME}"
+        changes = chosen.variables | environment.assignments(self.spec.policy.env)
+        if self.control_folder:
+            changes[SUPERVISOR_VARIABLE] = f"{chosen.control_folder(self.control_folder)}/{SOCKET_NAME}"
         environment.scrub(self.hidden_variables, changes)
         sys.dont_write_bytecode |= "PYTHONDONTWRITEBYTECODE" in chosen.variables
 
@@ -156,11 +158,11 @@ class Sandbox:
         self.control.send("go", entrances)
         for entrance in entrances:
             os.close(entrance)
-        built, _, shelves = self._expect("built")
-        self.files.shelves |= dict(zip(built["shelves"], shelves, strict=True))
+        built, _, storages = self._expect("built")
+        self.files.storages |= dict(zip(built["storages"], storages, strict=True))
         ready, self.pid, _ = self._expect("ready")
         self.mechanisms = {
-            "environment": environment.mechanism(self.blueprint.policy.env),
+            "environment": environment.mechanism(self.spec.policy.env),
             **{guarantee: Mechanism(*held) for guarantee, held in ready["mechanisms"].items()},
             **self.resources.mechanisms,
         }
@@ -228,7 +230,7 @@ class Sandbox:
         self._dismiss_keeper()
 
 
-def _exchange(control: Wire, name: str, **fields: object) -> Packet:
+def _exchange(control: PacketSocket, name: str, **fields: object) -> Packet:
     control.send(name, pid=os.getpid(), **fields)
     answer = control.next()
     if answer is None:
@@ -236,7 +238,7 @@ def _exchange(control: Wire, name: str, **fields: object) -> Packet:
     return answer
 
 
-def _readable(wire: Wire, seconds: float) -> bool:
+def _readable(wire: PacketSocket, seconds: float) -> bool:
     poller = select.poll()
     poller.register(wire, select.POLLIN)
     return wire.has_more() or bool(poller.poll(seconds * 1000))

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pytest_isolate._linux import host, libc, paths
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
-DOOR = "/dev/pytest-isolate"  # where the supervisor's socket appears
+CONTROL_FOLDER = "/dev/pytest-isolate"  # where the supervisor's socket appears
 _COPY_LIMIT_BYTES = 2**20
 _SAFE = libc.MOUNT_ATTR_NOSUID | libc.MOUNT_ATTR_NODEV
 _DEVICE_LINKS = {
@@ -57,13 +57,13 @@ class View:
         return self.places[paths.nearest(path, self.places) or "/"]
 
     def store(self, path: str) -> tuple[str, str] | None:
-        """The shelf and the path within it where writes to `path` land, unless they go to the host."""
+        """The storage and the path within it where writes to `path` land, unless they go to the host."""
         place = paths.nearest(path, self.places) or "/"
         access = self.places[place]
         if access in (Access.READ, Access.WRITE):
             return None
-        shelf = {Access.LAYER: "layers", Access.MEMORY: "memory"}.get(access, "folders")
-        return shelf, os.path.normpath(os.path.join(self._numbers[place], os.path.relpath(path, place)))
+        storage = {Access.LAYER: "layers", Access.MEMORY: "memory"}.get(access, "folders")
+        return storage, os.path.normpath(os.path.join(self._numbers[place], os.path.relpath(path, place)))
 
     def made(self, path: str, stored: os.DirEntry[str]) -> bool:
         """Whether something in a store is only part of the view, rather than a test's write."""
@@ -75,14 +75,16 @@ class View:
     def _stored(self, path: str) -> str:
         return os.path.join(self.scratch, *self.store(path) or ())
 
-    def build(self, carried: Iterable[str], folders: Iterable[str], door: str | None) -> dict[str, int]:
-        """Returns a descriptor for each shelf, which outlives the namespace.
+    def build(
+        self, carried: Iterable[str], folders: Iterable[str], control_folder: str | None
+    ) -> dict[str, int]:
+        """Returns a descriptor for each storage, which outlives the namespace.
 
         `carried` paths start with the host's content, and `folders` exist, even in a private place.
         """
         here = os.getcwd()
-        for shelf in ("layers", "memory", "folders", "stage"):
-            os.makedirs(f"{self.scratch}/{shelf}", exist_ok=True)
+        for storage in ("layers", "memory", "folders", "stage"):
+            os.makedirs(f"{self.scratch}/{storage}", exist_ok=True)
         os.close(os.open(f"{self.scratch}/empty", os.O_CREAT | os.O_RDONLY, 0o444))
         libc.mount("tmpfs", f"{self.scratch}/memory", libc.MS_NOSUID | libc.MS_NODEV)
         # Every source is taken before the first mount covers any of them.
@@ -90,10 +92,10 @@ class View:
         for place in sorted(self.places.keys() - trees.keys() - {"/"}):
             with contextlib.suppress(FileNotFoundError):  # a host file that has just gone
                 trees[place] = self._tree(place)
-        door_tree = libc.clone_mounts(door) if door else None
+        control_tree = libc.clone_mounts(control_folder) if control_folder else None
         for path in (*self._copies, *(path for path in carried if self.access(path) in OURS)):
             self._carry(path)
-        shelves = {
+        storages = {
             name: os.open(f"{self.scratch}/{name}", os.O_RDONLY) for name in ("layers", "memory", "folders")
         }
         kinds = {place: os.path.isdir(f"/proc/self/fd/{tree}") for place, tree in trees.items()}
@@ -106,9 +108,9 @@ class View:
                 # What has gone, or is out of our own reach, needs no hiding.
                 if self.places[place] is not Access.HIDE:
                     raise
-        if door_tree is not None:
-            libc.restrict_mounts(door_tree, libc.MOUNT_ATTR_RDONLY)
-            self._attach(door_tree, DOOR, is_folder=True)
+        if control_tree is not None:
+            libc.restrict_mounts(control_tree, libc.MOUNT_ATTR_RDONLY)
+            self._attach(control_tree, CONTROL_FOLDER, is_folder=True)
         for folder in (here, *folders):
             if self.access(folder) in OURS:
                 os.makedirs(folder, exist_ok=True)
@@ -120,7 +122,7 @@ class View:
         _mount_kernel_filesystems(terminals="/dev/pts" not in self.places and self.access("/dev") in OURS)
         # The working folder still is the host's.
         os.chdir(here)
-        return shelves
+        return storages
 
     def _overlays(self) -> dict[str, int]:
         layered = [place for place, access in self.places.items() if access is Access.LAYER]

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tempfile
 
-from pytest_isolate._linux import claims, host
+from pytest_isolate._linux import host, locked_folders
 from pytest_isolate._model.errors import Fault
 
 _PREFIX = "pytest-isolate-scratch-"
@@ -14,8 +14,8 @@ class Scratch:
     def __init__(self) -> None:
         try:
             self.parent = os.path.realpath(tempfile.gettempdir())
-            claims.clear_abandoned(self.parent, _PREFIX, claims.remove_tree)
-            self.path, self.lock = claims.claim(self.parent, _PREFIX, 0o700)
+            locked_folders.clear_abandoned(self.parent, _PREFIX, locked_folders.remove_tree)
+            self.path, self.lock = locked_folders.claim(self.parent, _PREFIX, 0o700)
         except OSError as error:
             raise Fault(f"cannot make a scratch folder: {host.explain(error)}; set TMPDIR") from None
 
@@ -30,5 +30,5 @@ class Scratch:
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):
-            claims.remove_tree(self.path)
+            locked_folders.remove_tree(self.path)
         os.close(self.lock)

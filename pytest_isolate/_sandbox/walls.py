@@ -28,7 +28,7 @@ class Walls:
         self._absent = Mechanism("none", reason, remedy)
         self.variables: dict[str, str] = {}
 
-    def door(self, on_host: str) -> str:
+    def control_folder(self, on_host: str) -> str:
         """Where the folder with the supervisor's socket is, seen from inside."""
         return on_host
 
@@ -44,9 +44,11 @@ class Walls:
 class Namespaces(Walls):
     uses_namespaces = True
 
-    def __init__(self, policy: Policy, files: Files, run_cgroup: Cgroup | None, door: str | None) -> None:
+    def __init__(
+        self, policy: Policy, files: Files, run_cgroup: Cgroup | None, control_folder: str | None
+    ) -> None:
         assert files.layout is not None
-        self._files, self._layout, self._door = files, files.layout, door
+        self._files, self._layout, self._control_folder = files, files.layout, control_folder
         self._private_network = policy.network == "private"
         self._unified = run_cgroup.folders.get("core") if run_cgroup else None
         self.variables = _bytecode_variables(policy)
@@ -65,16 +67,18 @@ class Namespaces(Walls):
             with contextlib.suppress(Unavailable):
                 seccomp.prepare()
 
-    def door(self, on_host: str) -> str:
-        return mounts.DOOR
+    def control_folder(self, on_host: str) -> str:
+        return mounts.CONTROL_FOLDER
 
     def build(self) -> dict[str, int]:
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
         kept = self._files.kept
         carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE)]
-        shelves = self._view.build(carried, [os.path.dirname(one.path) for one in kept], self._door)
+        storages = self._view.build(
+            carried, [os.path.dirname(one.path) for one in kept], self._control_folder
+        )
         libc.drop_privileges()
-        return shelves
+        return storages
 
     def enter(self) -> dict[str, Mechanism]:
         if self._guard_terminal:
@@ -83,7 +87,7 @@ class Namespaces(Walls):
                 rules.deny_typing()
                 rules.enforce()
         if self._private_network:
-            landlock.forbid_outside_sockets([mounts.DOOR, *_named_sockets(self._files)])
+            landlock.forbid_outside_sockets([mounts.CONTROL_FOLDER, *_named_sockets(self._files)])
         apart = {kind for kind, outside in self._outside.items() if namespaces.identity(kind) != outside}
         if "pid" not in apart or not os.statvfs("/").f_flag & os.ST_RDONLY:
             raise Unavailable("the kernel does not show the namespaces that it accepted")
@@ -97,8 +101,8 @@ class Namespaces(Walls):
 class Filters(Walls):
     """Landlock and seccomp, for hosts without user namespaces."""
 
-    def __init__(self, policy: Policy, files: Files, door: str | None, why: Unavailable) -> None:
-        self._files, self._door, self._why = files, door, why
+    def __init__(self, policy: Policy, files: Files, control_folder: str | None, why: Unavailable) -> None:
+        self._files, self._control_folder, self._why = files, control_folder, why
         self._private_network = policy.network == "private"
         self._missing: dict[str, Unavailable] = {}
         self._abi = 0
@@ -138,8 +142,8 @@ class Filters(Walls):
         if self._abi:
             tempfile.tempdir = None
             places = layout.places | {self._files.scratch.folder("shared"): Access.WRITE}
-            places |= {self._door: Access.READ} if self._door else {}
-            sockets = [*filter(None, [self._door]), *_named_sockets(self._files)]
+            places |= {self._control_folder: Access.READ} if self._control_folder else {}
+            sockets = [*filter(None, [self._control_folder]), *_named_sockets(self._files)]
             landlock.confine(places, self._files.direct, sockets, self._private_network)
         try:
             self._filter_calls()
@@ -169,7 +173,7 @@ class Filters(Walls):
             rules.deny_network(unix_types=(socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_SEQPACKET))
         elif self._private_network:
             # A process that joins later has to reach the supervisor, whose socket is of this rare type.
-            rules.deny_network(unix_types=(socket.SOCK_SEQPACKET,) if self._door else ())
+            rules.deny_network(unix_types=(socket.SOCK_SEQPACKET,) if self._control_folder else ())
         rules.enforce()
 
 

@@ -8,16 +8,16 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os, select, time
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.results import Ending, Limits, Result, Usage
 from pytest_isolate._protocol import channel, endings
 from pytest_isolate._protocol.channel import Message
+from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._protocol.endings import COMPLETED, Verdict
-from pytest_isolate._protocol.link import Surroundings
-from pytest_isolate._protocol.wire import Garbage
+from pytest_isolate._protocol.packets import ProtocolError
 from pytest_isolate._session import hints, relay, spawning
 from pytest_isolate._session.spawning import Process
 from pytest_isolate._session.transcript import Transcript, turn_into_failure
@@ -74,7 +74,7 @@ class Attendance:
             if is_done and not closing and not self._transcript.is_complete():
                 self.verdict = Verdict(Ending.EXIT, "ended without reporting a result.")
                 self._is_excusable = False
-        except Garbage as garbage:
+        except ProtocolError as garbage:
             is_overdue, self.last_words, self._is_excusable = False, None, False
             self.verdict = Verdict(
                 Ending.EXIT, f"wrote garbage to its report channel ({garbage}) and was killed."
@@ -102,7 +102,7 @@ class Attendance:
                 if self.last_words:
                     return True
             if connection.received_bytes > channel.MAX_BYTES_PER_TEST:
-                raise Garbage(f"its reports are larger than {channel.MAX_BYTES_PER_TEST >> 20} MiB")
+                raise ProtocolError(f"its reports are larger than {channel.MAX_BYTES_PER_TEST >> 20} MiB")
             before = time.monotonic()
             is_readable = poller.poll(
                 0 if has_ended else min(_POLL_MILLISECONDS, max(0, self._remaining_seconds) * 1000)
@@ -110,7 +110,7 @@ class Attendance:
             if is_readable and not connection.fill():
                 if processes.wait_until(self._process.has_ended, endings.TRACE_PATIENCE_SECONDS):
                     return True
-                raise Garbage("it closed the channel")
+                raise ProtocolError("it closed the channel")
             if has_ended and not is_readable:
                 return True
             # A process that the test left behind may keep the channel open.
@@ -128,7 +128,9 @@ class Attendance:
         try:
             follow_up = self._read(*message)
         except (TypeError, ValueError, LookupError, AttributeError, OverflowError, RecursionError) as error:
-            raise error if isinstance(error, Garbage) else Garbage("a message has the wrong shape") from None
+            raise (
+                error if isinstance(error, ProtocolError) else ProtocolError("a message has the wrong shape")
+            ) from None
         if follow_up:
             follow_up()
 
@@ -159,7 +161,7 @@ class Attendance:
             self._process.final_usage = Usage(int(peak), float(seconds))
             self.last_words = [name, *fields]
         else:
-            raise Garbage("a message has the wrong shape")
+            raise ProtocolError("a message has the wrong shape")
         return None
 
     def _take_extras(
@@ -172,18 +174,20 @@ class Attendance:
         if xfail is not None:
             self._transcript.excuse = str(xfail)
         if failed_subtests:
-            internals.failed_subtests(self._item, int(failed_subtests))
+            pytest_private.failed_subtests(self._item, int(failed_subtests))
         if attributes:
-            internals.add_junit_attributes(self._item, attributes)
+            pytest_private.add_junit_attributes(self._item, attributes)
         for key, value in suite_properties or ():
-            internals.junit_writer(self._item.config).add_global_property(str(key), value)
+            pytest_private.junit_writer(self._item.config).add_global_property(str(key), value)
 
     def _add_report(self, report: pytest.TestReport) -> None:
         surroundings = self._process.surroundings
         if report.failed:
             if self.verdict is COMPLETED:
                 self.verdict = by_symptom(
-                    internals.failure_headline(report) + report.capstderr[-2000:], self._limits, surroundings
+                    pytest_private.failure_headline(report) + report.capstderr[-2000:],
+                    self._limits,
+                    surroundings,
                 )
             hints.add(report, surroundings, self._lost_threads)
         if self._live and report.when == "call" and type(report) is pytest.TestReport:
@@ -201,7 +205,7 @@ class Attendance:
             self._answer()
 
     def _answer(self) -> None:
-        if writer := internals.terminal_writer(self._item.config):
+        if writer := pytest_private.terminal_writer(self._item.config):
             writer.flush()
         with contextlib.suppress(OSError):
             self._process.channel.send("logged")
@@ -211,7 +215,7 @@ class Attendance:
         self._on_debugger()
         for report in self._transcript.phases.values():
             if report.failed and self._item.config.getoption("usepdb", False):
-                internals.mark_shown_in_debugger(report)
+                pytest_private.mark_shown_in_debugger(report)
         self._answer()
 
     def _judge(self, is_overdue: bool) -> None:

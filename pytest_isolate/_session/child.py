@@ -12,8 +12,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_isolate._compat import internals, measuring
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat import coverage, pytest_private
+from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import pages, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import channel
@@ -57,9 +57,9 @@ class Child:
         self._channel, self._reserve = connection, reserve
         self._item, self._plan = assignment.item, assignment.plan
         self._config = self._item.config
-        self._execute = internals.hook_executor(self._config)
-        self._terminal = internals.terminal_writer(self._config)
-        self._junit = internals.junit_writer(self._config)
+        self._execute = pytest_private.hook_executor(self._config)
+        self._terminal = pytest_private.terminal_writer(self._config)
+        self._junit = pytest_private.junit_writer(self._config)
         self._suite_properties_sent = len(self._junit.global_properties) if self._junit else 0
         self._pid = os.getpid()
         self._module_count = len(sys.modules)
@@ -82,7 +82,7 @@ class Child:
         # A collection would touch every inherited page, and could run the session's finalizers here.
         gc.freeze()
         atexit._clear()
-        self._coverage = measuring.Diversion()
+        self._coverage = coverage.Diversion()
         self._assignment.inheritance.claim()
         os.environ.update(environment.assignments(self._assignment.plan.env))
         self._wide.watch = lambda words: None
@@ -102,13 +102,13 @@ class Child:
             (hook.pytest_runtest_logfinish, self._on_finish),
             (hook.pytest_warning_recorded, self._on_warning),
         ):
-            internals.intercept(caller, replacement)
+            pytest_private.intercept(caller, replacement)
         if hasattr(hook, "pytest_enter_pdb"):
-            internals.intercept(hook.pytest_enter_pdb, self._on_debugger)
+            pytest_private.intercept(hook.pytest_enter_pdb, self._on_debugger)
 
     def _finalizer_lists(self) -> list[list[Callable[[], object]]]:
-        of_fixtures = map(internals.fixture_finalizers, self._inherited_fixtures)
-        return [*internals.node_finalizers(self._item.session), *of_fixtures]
+        of_fixtures = map(pytest_private.fixture_finalizers, self._inherited_fixtures)
+        return [*pytest_private.node_finalizers(self._item.session), *of_fixtures]
 
     def _class_cleanups(self) -> list[Any]:
         cleanups: list[Any] = getattr(getattr(self._item, "cls", None), "_class_cleanups", [])
@@ -127,7 +127,7 @@ class Child:
                     self._plan = self._plan._replace(node=item)  # a spare may get any test with its limits
                 self._assignment.inheritance.vary_dice(dice_users)
             else:
-                internals.tear_down_to(item.session, item)
+                pytest_private.tear_down_to(item.session, item)
             if cpu_seconds:
                 rlimits.allow_cpu_seconds(cpu_seconds)
             self._is_announced, is_first = True, False
@@ -174,7 +174,8 @@ class Child:
         idle = pytest.Collector.teardown
         own = (finalizer for finalizers in self._finalizer_lists() for finalizer in finalizers)
         return bool(self._class_cleanups()) or not all(
-            getattr(finalizer, "__func__", None) is idle or internals.is_spent(finalizer) for finalizer in own
+            getattr(finalizer, "__func__", None) is idle or pytest_private.is_spent(finalizer)
+            for finalizer in own
         )
 
     def _finalise_leftovers(self) -> None:
@@ -182,13 +183,13 @@ class Child:
         added = [
             finalizer
             for fixture in self._inherited_fixtures
-            for finalizer in internals.fixture_finalizers(fixture)
+            for finalizer in pytest_private.fixture_finalizers(fixture)
         ]
         if self._class_cleanups():
             added += (
                 functools.partial(call, *given, **named) for call, given, named in self._class_cleanups()
             )
-        phases.run_all([*added, lambda: internals.tear_down_to(self._item.session, None)])
+        phases.run_all([*added, lambda: pytest_private.tear_down_to(self._item.session, None)])
 
     def _give_up(self, error: BaseException) -> None:
         self._may_restart = False
@@ -264,7 +265,10 @@ class Child:
         if head:
             impls = [impl for impl in impls if impl not in head.hooks]
         if head and head.error:
-            impls = [internals.implementation(_raiser(head.error)), *filter(internals.is_wrapper, impls)]
+            impls = [
+                pytest_private.implementation(_raiser(head.error)),
+                *filter(pytest_private.is_wrapper, impls),
+            ]
         self._is_setting_up = True
         try:
             return self._execute(name, impls, arguments, first)
@@ -277,7 +281,7 @@ class Child:
         __tracebackhide__ = True
         fixture, item = arguments["fixturedef"], self._item
         if self._is_setting_up and self._may_restart and self._wide.session_owns(self._plan, item, fixture):
-            definitions = internals.definitions(item, fixture.argname)
+            definitions = pytest_private.definitions(item, fixture.argname)
             if fixture in definitions:
                 wanted = fixture.argname, definitions.index(fixture)
                 if wanted not in self._assignment.requested:
@@ -295,12 +299,12 @@ class Child:
         # Fixtures compare this before and after, to learn whether their test has failed.
         item.session.testsfailed += report.failed and not hasattr(report, "wasxfail")
         extras: dict[str, object] = {}
-        if report.when == "setup" and (reason := internals.expected_failure(item)) is not None:
+        if report.when == "setup" and (reason := pytest_private.expected_failure(item)) is not None:
             extras["xfail"] = reason
-        if report.when == "call" and (failed := internals.failed_subtests(item)):
+        if report.when == "call" and (failed := pytest_private.failed_subtests(item)):
             extras["failed_subtests"] = failed
         if self._junit:
-            if attributes := internals.junit_attributes(item):
+            if attributes := pytest_private.junit_attributes(item):
                 extras["attributes"] = attributes
             if added := self._junit.global_properties[self._suite_properties_sent :]:
                 extras["suite_properties"] = [[str(key), str(value)] for key, value in added]

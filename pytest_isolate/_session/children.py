@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import internals
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import select
 from pytest_isolate._session import spawning
@@ -49,9 +49,9 @@ class Children:
     ) -> Hired:
         # pytest empties a base temp folder that the user named, so that one is made only once it is used.
         if any(one.argname == "tmp_path_factory" for one in self._wide.built):
-            internals.base_temp(item.config)
+            pytest_private.base_temp(item.config)
         self.dice.refresh()
-        if writer := internals.terminal_writer(item.config):
+        if writer := pytest_private.terminal_writer(item.config):
             writer.flush()
         assignment = Assignment(
             item, plan, protocol, live, head, requested, Inheritance(self.dice, self.bystanders)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from pytest_isolate._compat import internals, measuring
+from pytest_isolate._compat import coverage, pytest_private
 from pytest_isolate._model import options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
@@ -36,7 +36,7 @@ def from_project(config: pytest.Config) -> list[Setting]:
     root, source = str(config.rootpath), config.inipath.name if config.inipath else "-o"
     settings: list[Setting] = []
     for name in OPTIONS:
-        value = internals.raw_ini(config, ini_key(name))
+        value = pytest_private.raw_ini(config, ini_key(name))
         if value is not None:
             overridden = any(entry.startswith(f"{ini_key(name)}=") for entry in _overrides(config))
             settings += options.from_ini(name, value, "-o" if overridden else source, root)
@@ -65,7 +65,7 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
     for end in (len(config.getini("addopts")), len(arguments) - len(config.invocation_params.args)):
         if 0 < end < len(arguments) and arguments[end - 1] == "--isolate":
             arguments[end - 1] = "--isolate=auto"
-            internals.parse_known_again(config, arguments)
+            pytest_private.parse_known_again(config, arguments)
     if "--isolate" in (expanded := _expanded(arguments)):
         arguments[:] = expanded
     for position, following in enumerate(arguments[1:]):
@@ -79,7 +79,7 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
         if hint and not config.known_args_namespace.pyargs:
             raise BadValue(f"{following!r} after --isolate is neither a mode nor a path{hint}")
         arguments[position] = "--isolate=auto"
-        internals.parse_known_again(config, arguments)
+        pytest_private.parse_known_again(config, arguments)
 
 
 def named_paths(config: pytest.Config, arguments: list[str]) -> Iterator[str]:
@@ -99,7 +99,7 @@ def named_paths(config: pytest.Config, arguments: list[str]) -> Iterator[str]:
 def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, ...]:
     root, known = str(config.rootpath), config.known_args_namespace
     covered = bool(getattr(known, "cov_source", None))
-    found = [*outputs.defaults(root, coverage=covered or measuring.current() is not None)]
+    found = [*outputs.defaults(root, coverage=covered or coverage.current() is not None)]
     # Of several, only the last --junitxml and --basetemp count.
     named = outputs.from_arguments(_expanded(arguments), root)
     found += [one for one in named if one.kind not in (Kind.JUNIT, Kind.BASETEMP)]
@@ -107,9 +107,9 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
     if known.basetemp:
         found.append(outputs.output(str(known.basetemp), Kind.BASETEMP))
     for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.FILE, "")):
-        if value := internals.raw_ini(config, key):
+        if value := pytest_private.raw_ini(config, key):
             found.append(outputs.output(str(value), kind, base))
-    if internals.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:
+    if pytest_private.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:
         found.append(outputs.output(".pytest_cache", Kind.CACHE, os.environ["TOX_ENV_DIR"]))
     if covered:
         found += _configured_coverage_outputs(known.cov_config)
@@ -128,12 +128,12 @@ def report_names(config: pytest.Config) -> tuple[str, str] | None:
 
 
 def _configured_coverage_outputs(config_file: str) -> list[Output]:
-    import coverage
+    from coverage import Coverage, CoverageException
 
     try:
         # This reads the settings. Coverage's own plugins, which are project code, load only when it starts.
-        measurer = coverage.Coverage(config_file=config_file)
-    except coverage.CoverageException:
+        measurer = Coverage(config_file=config_file)
+    except CoverageException:
         return []  # pytest-cov will report it
     reports = [outputs.output(str(measurer.get_option(name)), Kind.REPORT) for name in _COVERAGE_OUTPUTS]
     return [outputs.output(str(measurer.get_option("run:data_file")), Kind.COVERAGE), *reports]

@@ -13,11 +13,11 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import CGROUPS, RESOURCES
 from pytest_isolate._protocol.channel import Channel
-from pytest_isolate._protocol.link import Link, Surroundings
+from pytest_isolate._protocol.control_client import ControlClient, Surroundings
 from pytest_isolate._session import spawning
 from pytest_isolate._session.plans import Plan
 from pytest_isolate._session.spawning import Main, Process, Spawner
-from pytest_isolate._supervisor import members
+from pytest_isolate._supervisor import control_server
 
 _MOST_AHEAD = 8
 
@@ -71,7 +71,7 @@ class _Forked(Process):
             link.dismiss(self._ticket, wait=True)
             self.kill()
         else:
-            processes.kill_until_gone(lambda: processes.family(self.pid, self._tag))
+            processes.kill_until_gone(lambda: processes.tagged_tree(self.pid, self._tag))
             self.kill()
         return []
 
@@ -79,11 +79,11 @@ class _Forked(Process):
 class Forker(Spawner):
     """`foreign` descriptors are not the children's to use."""
 
-    def __init__(self, link: Link, foreign: set[int]) -> None:
+    def __init__(self, link: ControlClient, foreign: set[int]) -> None:
         super().__init__()
         self.link = link
         self._foreign = foreign
-        self._tickets = itertools.count(members.OWN_TICKET + 1)
+        self._tickets = itertools.count(control_server.OWN_TICKET + 1)
         achieved, ceilings, *_ = link.surroundings
         self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
         # Spares count toward the ceilings, and must not be what makes a test pass a tight one.
@@ -148,7 +148,7 @@ class Forker(Spawner):
         os.setpgid(0, 0)
         grant = link.admit(seat.request) if seat.request else None
         if seat.tag:
-            processes.wear(seat.tag)
+            processes.set_tag(seat.tag)
         link.leave_to_session()
         if self._foreign:
             descriptors.disconnect(self._foreign)

@@ -5,11 +5,11 @@ import tempfile
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.display import printable
-from pytest_isolate._protocol.link import Surroundings
+from pytest_isolate._protocol.control_client import Surroundings
 
 _SEARCHED_CHARACTERS = 20_000
 _MAX_THREADS_NAMED = 5
@@ -32,7 +32,7 @@ def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: lis
     )
     cause = _variable(text, surroundings) or _network(text, surroundings) or _file(text, surroundings)
     for line in filter(None, (cause, _threads(lost_threads))):
-        internals.append_to_failure(report, printable(f"pytest-isolate: {line}"))
+        pytest_private.append_to_failure(report, printable(f"pytest-isolate: {line}"))
 
 
 def _threads(names: list[str]) -> str | None:

@@ -4,21 +4,21 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import processes, rlimits
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Result, Usage
 from pytest_isolate._protocol import endings
+from pytest_isolate._protocol.control_client import ControlClient, cgroup_granted
 from pytest_isolate._protocol.endings import COMPLETED
-from pytest_isolate._protocol.link import Link, cgroup_granted
 from pytest_isolate._session import attending, hints, spawning, transcript
-from pytest_isolate._supervisor.members import OWN_TICKET
+from pytest_isolate._supervisor.control_server import OWN_TICKET
 
 
 class OwnTests:
-    def __init__(self, config: pytest.Config, policy: Policy, link: Link) -> None:
+    def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         self._config, self._limits, self._surroundings = config, policy.limits, link.surroundings
         self._pid, self._observers = link.pid, config.hook.pytest_isolate_result
         self._level = link.surroundings.achieved.level
@@ -79,11 +79,11 @@ class OwnTests:
             self._verdict = endings.by_counters(self._limits, self._surroundings.ceilings, since)
             if self._verdict is COMPLETED and report.failed:
                 self._verdict = attending.by_symptom(
-                    internals.failure_headline(report), self._limits, self._surroundings
+                    pytest_private.failure_headline(report), self._limits, self._surroundings
                 )
             if self._verdict is not COMPLETED:
                 transcript.turn_into_failure(
-                    item, report, self._verdict, "", internals.expected_failure(item)
+                    item, report, self._verdict, "", pytest_private.expected_failure(item)
                 )
         if report.failed:
             hints.add(report, self._surroundings, lost_threads=[])

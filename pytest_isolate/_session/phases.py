@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 import pytest
 
-from pytest_isolate._compat import internals
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat.pytest_private import Impl
 
 _CAPTURING_PLUGINS = ("capturemanager", "logging-plugin")
 _ENDS_THE_RUN = (pytest.exit.Exception, KeyboardInterrupt)
@@ -15,12 +15,14 @@ def _captured(item: pytest.Item, hook_name: str, steps: list[Impl], **arguments:
     __tracebackhide__ = True
     impls = getattr(item.config.hook, hook_name).get_hookimpls()
     capturing = [impl for impl in impls if impl.plugin_name in _CAPTURING_PLUGINS]
-    internals.hook_executor(item.config)(hook_name, [*steps, *capturing], {"item": item, **arguments}, False)
+    pytest_private.hook_executor(item.config)(
+        hook_name, [*steps, *capturing], {"item": item, **arguments}, False
+    )
 
 
 def set_up(item: pytest.Item, hooks: list[Impl], action: Callable[[], None]) -> pytest.CallInfo[None]:
     """Call `hooks`, which are implementations of pytest_runtest_setup, and then `action`."""
-    steps = [internals.implementation(action), *hooks]
+    steps = [pytest_private.implementation(action), *hooks]
     return pytest.CallInfo.from_call(
         lambda: _captured(item, "pytest_runtest_setup", steps), "setup", _ENDS_THE_RUN
     )
@@ -28,9 +30,9 @@ def set_up(item: pytest.Item, hooks: list[Impl], action: Callable[[], None]) -> 
 
 def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestReport:
     """Returns a report that is still to be merged into the test's own."""
-    internals.take_sections(item)
-    internals.prepare_log_capture(item)
-    steps = [internals.implementation(action)]
+    pytest_private.take_sections(item)
+    pytest_private.prepare_log_capture(item)
+    steps = [pytest_private.implementation(action)]
     call = pytest.CallInfo.from_call(
         lambda: _captured(item, "pytest_runtest_teardown", steps, nextitem=None), "teardown", _ENDS_THE_RUN
     )
@@ -38,10 +40,10 @@ def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestRepor
     impls = [
         impl for impl in item.config.hook.pytest_runtest_makereport.get_hookimpls() if _makes_outcomes(impl)
     ]
-    report: pytest.TestReport = internals.hook_executor(item.config)(
+    report: pytest.TestReport = pytest_private.hook_executor(item.config)(
         "pytest_runtest_makereport", impls, {"item": item, "call": call}, True
     )
-    internals.take_sections(item)
+    pytest_private.take_sections(item)
     return report
 
 

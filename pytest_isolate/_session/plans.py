@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._compat.internals import Node
+from pytest_isolate._compat.pytest_private import Node
 from pytest_isolate._model import marker
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy

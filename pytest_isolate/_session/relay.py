@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import internals
-from pytest_isolate._protocol.wire import Garbage
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._protocol.packets import ProtocolError
 
 MAX_TEXT_CHARACTERS = 64 * 2**20
 _MAX_DEPTH = 32
@@ -100,12 +100,12 @@ def unpack_report(config: pytest.Config, plain: Any) -> pytest.TestReport:
         data = {name: value if name in _FLAT_FIELDS else unpack(value) for name, value in plain.items()}
         data["location"] = tuple(data["location"])
         report = config.hook.pytest_report_from_serializable(config=config, data=data)
-        internals.restore_subtest_parameters(report, data)
+        pytest_private.restore_subtest_parameters(report, data)
         if isinstance(report, pytest.TestReport) and _is_sound(report):
             return report
     except Exception as error:
-        raise Garbage(f"a report cannot be read ({type(error).__name__})") from None
-    raise Garbage("a report has fields of the wrong kind")
+        raise ProtocolError(f"a report cannot be read ({type(error).__name__})") from None
+    raise ProtocolError("a report has fields of the wrong kind")
 
 
 def _is_sound(report: pytest.TestReport) -> bool:
@@ -150,7 +150,7 @@ def pack_warning(recorded: warnings.WarningMessage) -> list[Any]:
 def unpack_warning(plain: list[Any]) -> warnings.WarningMessage:
     text, lineage, filename, lineno, line, has_source = plain
     if not (_are_text(text, filename, line or "") and isinstance(lineno, int)):
-        raise Garbage("a warning has fields of the wrong kind")
+        raise ProtocolError("a warning has fields of the wrong kind")
     category = _category(lineage)
     # Made without its constructor, whose arguments we do not have. One that words itself needs them too.
     is_plain = category.__str__ is Warning.__str__

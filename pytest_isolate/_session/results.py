@@ -6,16 +6,16 @@ from collections.abc import Generator, Iterable
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._protocol.link import Link
+from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._supervisor import junit, record
 
 _JOURNAL_TEXT_CHARACTERS = 4000
 
 
 class Results:
-    def __init__(self, config: pytest.Config, link: Link) -> None:
+    def __init__(self, config: pytest.Config, link: ControlClient) -> None:
         self._config, self._link = config, link
         self._worst: dict[str, tuple[str, str]] = {}
         self._noted_early: str | None = None
@@ -43,7 +43,7 @@ class Results:
         if report.outcome in ("failed", "skipped") and self._worst.get(nodeid, ("skipped",))[0] == "skipped":
             outcome = "skipped" if report.skipped else "failure" if report.when == "call" else "error"
             text = (
-                f"{internals.failure_headline(report)}\n{report.longrepr}"
+                f"{pytest_private.failure_headline(report)}\n{report.longrepr}"
                 if report.failed
                 else str(report.longrepr)
             )
@@ -63,7 +63,7 @@ class Results:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:
         """Have pytest write its report where nothing that a test did can be in the way."""
-        writer = internals.junit_writer(self._config)
+        writer = pytest_private.junit_writer(self._config)
         if writer is None:
             return (yield)
         manager = self._config.pluginmanager
@@ -80,7 +80,7 @@ class Results:
                 writer.logfile = destination
             self._leave_a_copy(destination)
 
-        internals.decorate(impl, lambda _: write_privately)
+        pytest_private.decorate(impl, lambda _: write_privately)
         return (yield)
 
     def _leave_a_copy(self, destination: str) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import internals, measuring, neighbours
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat import coverage, neighbours, pytest_private
+from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.options import Policy
@@ -31,16 +31,16 @@ class Runner:
         self, config: pytest.Config, policy: Policy, planner: Planner, spawner: Spawner, watcher: Unwatched
     ) -> None:
         self._config, self._policy, self._planner, self._watcher = config, policy, planner, watcher
-        self._execute = internals.hook_executor(config)
+        self._execute = pytest_private.hook_executor(config)
         self._wide = WideFixtures(planner, watcher.on_fixture)
         self._children = Children(spawner, planner, self._wide)
         self._spares = Spares(self._children, spawner, planner, self._wide)
-        self._coverage = measuring.Measurements()
+        self._coverage = coverage.Measurements()
         self._is_prepared = False
         self._live = self._forks_ahead = False
         self._discarded: list[str] = []
         config.pluginmanager.register(self._wide)
-        internals.intercept(config.hook.pytest_runtest_protocol, self._on_protocol)
+        pytest_private.intercept(config.hook.pytest_runtest_protocol, self._on_protocol)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
@@ -59,9 +59,9 @@ class Runner:
         self._is_prepared = True
         self._children.bystanders |= neighbours.own_threads()
         if not config.option.basetemp:
-            internals.base_temp(config)  # children have to agree on it
-        internals.limit_capture(config, relay.MAX_TEXT_CHARACTERS, relay.truncation_notice)
-        prints_as_it_goes = option("capture", "no") in ("no", "tee-sys") or internals.logs_live(config)
+            pytest_private.base_temp(config)  # children have to agree on it
+        pytest_private.limit_capture(config, relay.MAX_TEXT_CHARACTERS, relay.truncation_notice)
+        prints_as_it_goes = option("capture", "no") in ("no", "tee-sys") or pytest_private.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self._live = prints_as_it_goes or is_followed or neighbours.has_unknown_observers(config)
         self._forks_ahead = not self._live
@@ -83,14 +83,18 @@ class Runner:
         if not self._is_prepared:
             self._prepare()
         # Another plugin's wrapper runs once, here, where what it gathers can be reported.
-        outer = [impl for impl in impls if internals.is_wrapper(impl) and not neighbours.is_understood(impl)]
+        outer = [
+            impl for impl in impls if pytest_private.is_wrapper(impl) and not neighbours.is_understood(impl)
+        ]
         outer = outer if plan.node is item else []
         protocol = [
-            impl for impl in impls if impl not in outer and internals.package_of(impl) != "pytest_forked"
+            impl for impl in impls if impl not in outer and pytest_private.package_of(impl) != "pytest_forked"
         ]
         if not outer:
             return self._run(item, nextitem, plan, protocol, self._forks_ahead)
-        run = internals.implementation(lambda: self._run(item, nextitem, plan, protocol, forks_ahead=False))
+        run = pytest_private.implementation(
+            lambda: self._run(item, nextitem, plan, protocol, forks_ahead=False)
+        )
         return self._execute(name, [run, *outer], arguments, first)
 
     def _run(
@@ -132,7 +136,7 @@ class Runner:
         if attendance:
             item.ihook.pytest_isolate_result(item=item, result=result)
         transcript.log_the_rest(**notes)
-        internals.forget_request(item)
+        pytest_private.forget_request(item)
         return True
 
     def _run_to_a_result(
@@ -203,7 +207,7 @@ class Runner:
         if wide.needs_set_up_ahead(plan, item):
             self._in_session(item, protocol, lambda: wide.set_up_ahead(plan, item))
         hired = children.hire(item, plan, protocol, self._live, head, requested)
-        internals.take_sections(item)
+        pytest_private.take_sections(item)
         return hired, head
 
     def _in_session(self, item: pytest.Item, protocol: list[Impl], action: Callable[[], Any]) -> Any:
@@ -212,9 +216,9 @@ class Runner:
         self._spares.make_way()
         self._watcher.on_session_work(item, self._planner.plan(item))
         wrappers = [
-            impl for impl in protocol if internals.is_wrapper(impl) and neighbours.is_understood(impl)
+            impl for impl in protocol if pytest_private.is_wrapper(impl) and neighbours.is_understood(impl)
         ]
-        step = internals.implementation(lambda: [action()])
+        step = pytest_private.implementation(lambda: [action()])
         return self._execute(_PROTOCOL, [step, *wrappers], {"item": item, "nextitem": None}, True)[0]
 
     def _order(self, hired: Hired, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:

@@ -5,28 +5,28 @@ from collections.abc import Mapping
 
 import pytest
 
-from pytest_isolate._compat import internals, neighbours
+from pytest_isolate._compat import neighbours, pytest_private
 from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.channel import Channel
-from pytest_isolate._sandbox.launch import Blueprint, Sandbox
+from pytest_isolate._sandbox.launch import Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.outputs import Kind
 from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._session import configuration, spawning
 from pytest_isolate._session.plans import Plan
 from pytest_isolate._session.spawning import Main, Process, Spawner
-from pytest_isolate._supervisor import members
+from pytest_isolate._supervisor import control_server
 
 
 class _Sandboxed(Process):
     def __init__(self, sandbox: Sandbox, connection: Channel, trace: int, cpu_limited: bool) -> None:
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
         self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
-        self.surroundings = members.surroundings(sandbox, cpu_limited)
+        self.surroundings = control_server.surroundings(sandbox, cpu_limited)
 
     def has_ended(self) -> bool:
         self.status, self.final_usage = self._sandbox.poll(), self._sandbox.usage
@@ -58,7 +58,7 @@ class SandboxMaker(Spawner):
         config = self._config
         self._resources = self._resources or Resources(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
-        shared = tuple(map(str, filter(None, [internals.base_temp(config, create=False)])))
+        shared = tuple(map(str, filter(None, [pytest_private.base_temp(config, create=False)])))
         policy = self._policy._replace(
             env=self._policy.env + plan.env, network=network, write=self._policy.write + shared
         )
@@ -81,7 +81,7 @@ class SandboxMaker(Spawner):
             )
 
         sandbox = Sandbox(
-            Blueprint(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
+            SandboxSpec(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
         )
         ours, theirs = Channel.pair()
         trace = sandbox.scratch.nameless_file()

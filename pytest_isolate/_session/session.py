@@ -12,13 +12,13 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._compat import internals, measuring, neighbours
+from pytest_isolate._compat import coverage, neighbours, pytest_private
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.options import Policy, Setting
-from pytest_isolate._protocol.link import Link
+from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._session import configuration, plans, spawning
 from pytest_isolate._session.forking import Forker
 from pytest_isolate._session.runner import Runner
@@ -30,10 +30,15 @@ class Session:
     """`foreign` descriptors belong to xdist, and are closed to children."""
 
     def __init__(
-        self, config: pytest.Config, policy: Policy, link: Link, foreign: set[int], notices: list[str]
+        self,
+        config: pytest.Config,
+        policy: Policy,
+        link: ControlClient,
+        foreign: set[int],
+        notices: list[str],
     ) -> None:
         self._config, self._policy, self._link = config, policy, link
-        self._door = os.environ.get(SUPERVISOR_VARIABLE)
+        self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
         surroundings = link.surroundings
         link.tell("chose", scope=policy.scope, junit=policy.junit, require=str(policy.required))
         spawning.trace_into(link.trace)
@@ -101,16 +106,16 @@ class Session:
             self._link.tell("finished")
         spawning.stop_tracing()
         self._link.close()
-        if self._door:
-            os.environ[SUPERVISOR_VARIABLE] = self._door
+        if self._control_folder:
+            os.environ[SUPERVISOR_VARIABLE] = self._control_folder
 
 
 class ForkedSession(Session):
     """A caller of pytest.main() gets its one return in the supervisor, so this must never return."""
 
-    def __init__(self, config: pytest.Config, policy: Policy, link: Link) -> None:
+    def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         atexit._clear()
-        self._coverage = measuring.Diversion()
+        self._coverage = coverage.Diversion()
         self._has_started = False
         config.add_cleanup(self._leave_if_start_failed)
         super().__init__(config, policy, link, set(), [])
@@ -127,7 +132,7 @@ class ForkedSession(Session):
             try:
                 outcome = yield from super().pytest_cmdline_main(config)
             finally:
-                internals.unconfigure(config)
+                pytest_private.unconfigure(config)
         except BaseException as error:
             outcome = error
         self._leave(outcome)
@@ -154,15 +159,17 @@ def _status_of(outcome: object) -> int:
     if not isinstance(outcome, BaseException):
         return outcome if isinstance(outcome, int) else 0
     try:
-        return internals.status_for(outcome)
+        return pytest_private.status_for(outcome)
     except BaseException:
         traceback.print_exception(outcome)
         return EXIT_SESSION_ENDED if isinstance(outcome, KeyboardInterrupt) else 1
 
 
-def join(config: pytest.Config, door: str, is_worker: bool, foreign: set[int]) -> None:
+def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: set[int]) -> None:
     """The walls and ceilings are the supervisor's. This pytest chooses only what happens within them."""
-    link = Link.join(door, is_worker, None if is_worker else configuration.report_names(config))
+    link = ControlClient.join(
+        control_folder, is_worker, None if is_worker else configuration.report_names(config)
+    )
     try:
         project, caller = configuration.from_project(config), configuration.from_caller(config)
         own, operator = options.resolve([*project, *caller]), options.resolve(link.settings)

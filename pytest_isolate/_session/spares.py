@@ -8,7 +8,7 @@ from collections import deque
 
 import pytest
 
-from pytest_isolate._compat.internals import Impl
+from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._session.children import Children, Hired
 from pytest_isolate._session.plans import Plan, Planner

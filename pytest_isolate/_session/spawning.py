@@ -17,7 +17,7 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
-from pytest_isolate._protocol.link import Surroundings, cgroup_granted
+from pytest_isolate._protocol.control_client import Surroundings, cgroup_granted
 from pytest_isolate._session.plans import Plan
 
 Main = Callable[[Channel, mmap.mmap | None], NoReturn]

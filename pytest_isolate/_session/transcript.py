@@ -5,7 +5,7 @@ from typing import Literal
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Ending, Result
 from pytest_isolate._protocol.endings import Verdict
@@ -39,7 +39,7 @@ def turn_into_failure(
     explanation = f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
     original = str(report.longrepr) if report.failed else ""
     text = "\n\n".join(filter(None, (original, explanation, trace)))
-    report.longrepr = internals.failure_text(item, explanation.partition("\n")[0], text)
+    report.longrepr = pytest_private.failure_text(item, explanation.partition("\n")[0], text)
     report.outcome = "failed" if excuse is None else "skipped"
     report.__dict__.pop("wasxfail", None)
     if excuse is not None:
@@ -104,7 +104,7 @@ class Transcript:
             "passed",
             None,
             when,
-            sections=latest.sections if latest else internals.take_sections(item),
+            sections=latest.sections if latest else pytest_private.take_sections(item),
             duration=max(0.0, stop - start),
             start=start,
             stop=stop,
@@ -117,7 +117,7 @@ class Transcript:
 
     def fail(self, verdict: Verdict, trace: str, output: list[tuple[str, str]], is_excusable: bool) -> None:
         """Record an ending in any phase as a failure of the call, unless that is logged already."""
-        excuse = self.excuse if "setup" in self.phases else internals.expected_failure(self.item)
+        excuse = self.excuse if "setup" in self.phases else pytest_private.expected_failure(self.item)
         when = next((phase for phase in ("setup", "call") if phase not in self.phases), "teardown")
         if "setup" not in self.phases:
             self._insert(self.blank_report("setup"))
@@ -149,7 +149,7 @@ class Transcript:
         report.longrepr = (
             (path, (line or 0) + 1, text)
             if outcome == "skipped"
-            else internals.failure_text(self.item, text, text)
+            else pytest_private.failure_text(self.item, text, text)
         )
         self.add(report)
 
@@ -203,7 +203,7 @@ class Transcript:
             if hasattr(further, "wasxfail"):
                 report.wasxfail = further.wasxfail
         elif further.failed:
-            internals.append_to_failure(report, str(further.longrepr), "another error during teardown")
+            pytest_private.append_to_failure(report, str(further.longrepr), "another error during teardown")
 
     def stamp(self, result: Result) -> None:
         """JUnit takes properties from the teardown, or from the call if both have failed."""

@@ -2,7 +2,7 @@
 
 import sys
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._supervisor import bytecode
 
@@ -17,7 +17,7 @@ def since(module_count: int) -> dict[str, bool]:
         source = getattr(spec, "origin", None)
         if spec and isinstance(source, str) and source.endswith(".py") and bytecode.is_installed(source):
             rewritten = hasattr(spec.loader, "mark_rewrite")
-            cache = internals.rewritten_cache(source) if rewritten else spec.cached
+            cache = pytest_private.rewritten_cache(source) if rewritten else spec.cached
             if cache and not _predates_this_run(str(cache)):
                 found[source] = rewritten
     return found

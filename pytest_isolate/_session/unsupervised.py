@@ -6,7 +6,7 @@ from collections.abc import Generator
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._model import display, levels
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.levels import Achieved, Level
@@ -50,7 +50,7 @@ class Recorder:
         if policy.required.unmet(achieved):
             summary.refusal = summary.refusal or display.refusal(policy.required, achieved)
             session.exitstatus = EXIT_NOT_ISOLATED
-        writer = internals.junit_writer(self._config)
+        writer = pytest_private.junit_writer(self._config)
         if writer and os.path.isfile(writer.logfile):
             # Under a mode, a test without a record is one that a worker failed to collect or report.
             unclaimed = Level.NONE if policy.mode is None else achieved.level

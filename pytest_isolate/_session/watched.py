@@ -7,11 +7,11 @@ from pathlib import Path
 
 import pytest
 
-from pytest_isolate._compat import internals
+from pytest_isolate._compat import pytest_private
 from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._protocol.activity import Activity
-from pytest_isolate._protocol.link import Link
+from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._session import uncompiled
 from pytest_isolate._session.own_tests import OwnTests
 from pytest_isolate._session.plans import Plan
@@ -58,7 +58,7 @@ class Unwatched:
 
 
 class Watched(Unwatched):
-    def __init__(self, config: pytest.Config, policy: Policy, link: Link, module_count: int) -> None:
+    def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient, module_count: int) -> None:
         self._config, self._link, self._module_count = config, link, module_count
         self._seconds = policy.limits.timeout_seconds
         # Plugins may take long over their own reports, and a short timeout is not meant for them.
@@ -75,7 +75,7 @@ class Watched(Unwatched):
         if self._results:
             config.pluginmanager.register(self._results)
         self._sends_record = self._is_distributed = False
-        internals.around_conftest_imports(config, self._importing_conftest)
+        pytest_private.around_conftest_imports(config, self._importing_conftest)
         link.announce(self._between)
 
     def _relative(self, path: Path) -> str:
@@ -116,9 +116,9 @@ class Watched(Unwatched):
         name = self._relative(Path(plugin_name))
         for hook in _CONFTEST_HOOKS.split():
             for impl in getattr(self._config.pluginmanager.hook, hook).get_hookimpls():
-                if impl.plugin is plugin and not internals.is_wrapper(impl):
+                if impl.plugin is plugin and not pytest_private.is_wrapper(impl):
                     activity = Activity(name, f"in {hook} of {name}", self._seconds)
-                    internals.decorate(impl, functools.partial(self._announcing, activity))
+                    pytest_private.decorate(impl, functools.partial(self._announcing, activity))
 
     def _announcing(self, activity: Activity, function: Callable[..., object]) -> Callable[..., object]:
         @functools.wraps(function)

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import internals
-from pytest_isolate._compat.internals import Impl, Node
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat.pytest_private import Impl, Node
 from pytest_isolate._session import footprints, phases
 from pytest_isolate._session.plans import Plan, Planner, scope_node
 
@@ -58,16 +58,16 @@ class WideFixtures:
 
     def session_owns(self, plan: Plan, item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> Node | None:
         """The collector that the fixture lives for, if it is the session's to build."""
-        scope, _ = internals.scope_and_parameter(item, fixture)
+        scope, _ = pytest_private.scope_and_parameter(item, fixture)
         if scope == "function":
             return None
-        node = internals.package_node(item, fixture) if scope == "package" else scope_node(item, scope)
+        node = pytest_private.package_node(item, fixture) if scope == "package" else scope_node(item, scope)
         return None if self._planner.child_owns(plan, item, node) else node
 
     def _owned(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
         """In the order in which pytest would ask for them."""
-        for name in internals.fixture_names(item):
-            definitions = internals.definitions(item, name) if name != "request" else ()
+        for name in pytest_private.fixture_names(item):
+            definitions = pytest_private.definitions(item, name) if name != "request" else ()
             for position in reversed(range(len(definitions))):
                 fixture = definitions[position]
                 if node := self.session_owns(plan, item, fixture):
@@ -84,7 +84,7 @@ class WideFixtures:
         return [node for node in item.listchain()[:-1] if not self._planner.child_owns(plan, item, node)]
 
     def needs_set_up(self, plan: Plan, item: pytest.Item) -> bool:
-        active = internals.active_nodes(item.session)
+        active = pytest_private.active_nodes(item.session)
         # Most collectors do nothing when set up, and those can be left to the child.
         if any(node not in active and _does_set_up(node) for node in self._collectors(plan, item)):
             return True
@@ -106,23 +106,23 @@ class WideFixtures:
             before.clear()
             teardowns = item.ihook.pytest_runtest_teardown.get_hookimpls()
             self._owed_teardown_hooks += (
-                impl for impl in teardowns if impl.plugin in changed and not internals.is_wrapper(impl)
+                impl for impl in teardowns if impl.plugin in changed and not pytest_private.is_wrapper(impl)
             )
 
         def build() -> None:
             __tracebackhide__ = True
             note_what_hooks_changed()
             with current_test(item, "setup"):
-                internals.set_up_collectors(self._collectors(plan, item)[-1])
+                pytest_private.set_up_collectors(self._collectors(plan, item)[-1])
                 # Built ones count too: one may hold an error, or depend on a parameter that changes.
                 for wanted, _, _ in self._owned(plan, item):
-                    internals.build_fixture(item, *wanted)
+                    pytest_private.build_fixture(item, *wanted)
                 for wanted in requested:
                     # It is cached with its error, which the child meets where it asks for the fixture.
                     with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
-                        internals.build_fixture(item, *wanted)
+                        pytest_private.build_fixture(item, *wanted)
 
-        call = phases.set_up(item, [*hooks, internals.implementation(note_state)], build)
+        call = phases.set_up(item, [*hooks, pytest_private.implementation(note_state)], build)
         note_what_hooks_changed()  # a hook may have raised
         for fixture in self.built:
             # Otherwise every child would write out the same buffer again.
@@ -133,7 +133,7 @@ class WideFixtures:
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
         for later in self._planner.sharing_after(plan, item):
-            if internals.is_skipped(later):
+            if pytest_private.is_skipped(later):
                 continue
             for wanted, fixture, node in self._unbuilt(plan, later):
                 # Another parameter would end the value that this child is about to use.
@@ -151,10 +151,10 @@ class WideFixtures:
         """A shared child sees only what was built before its fork, so build what its later tests need."""
 
         def build() -> None:
-            internals.set_up_collectors(self._collectors(plan, item)[-1])
+            pytest_private.set_up_collectors(self._collectors(plan, item)[-1])
             for later, wanted in self._needed_later(plan, item):
                 with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
-                    internals.build_fixture(later, *wanted)
+                    pytest_private.build_fixture(later, *wanted)
 
         phases.set_up(item, [], build)
 
@@ -162,17 +162,17 @@ class WideFixtures:
         """As pytest-rerunfailures has done in the child, so that a fixture that failed is tried again."""
         for fixture in [*self.built]:
             if (
-                fixture.argname in internals.fixture_names(item)
+                fixture.argname in pytest_private.fixture_names(item)
                 and fixture.cached_result
                 and fixture.cached_result[2]
             ):
                 self.built.discard(fixture)
-                internals.forget_fixture(fixture)
+                pytest_private.forget_fixture(fixture)
 
     def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         if self._owed_teardown_hooks:
             return True
-        active = internals.active_nodes(item.session)
+        active = pytest_private.active_nodes(item.session)
         return bool(active) and (nextitem is None or next(reversed(active)) not in nextitem.listchain())
 
     def tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
@@ -182,19 +182,21 @@ class WideFixtures:
             while self._owed_teardown_hooks:
                 with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                     hook, arguments = self._owed_teardown_hooks.pop(), {"item": item, "nextitem": nextitem}
-                    internals.hook_executor(item.config)("pytest_runtest_teardown", [hook], arguments, False)
+                    pytest_private.hook_executor(item.config)(
+                        "pytest_runtest_teardown", [hook], arguments, False
+                    )
             with current_test(item, "teardown"):
-                internals.tear_down_to(item.session, nextitem)
+                pytest_private.tear_down_to(item.session, nextitem)
 
         return phases.tear_down(item, finalise)
 
 
 def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
-    return internals.is_built(fixture, internals.scope_and_parameter(item, fixture)[1])
+    return pytest_private.is_built(fixture, pytest_private.scope_and_parameter(item, fixture)[1])
 
 
 def _switches(item: pytest.Item, built: set[pytest.FixtureDef[Any]]) -> bool:
-    names = internals.fixture_names(item)
+    names = pytest_private.fixture_names(item)
     return not all(_is_ready_for(item, fixture) for fixture in built if fixture.argname in names)
 
 
@@ -208,7 +210,7 @@ def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
     """The set-up hooks that pytest calls before fixtures. A skipped test must not build any."""
     impls = item.ihook.pytest_runtest_setup.get_hookimpls()
     first = next(position for position, impl in enumerate(impls) if impl.plugin_name == "runner") + 1
-    return [impl for impl in impls[first:] if not internals.is_wrapper(impl) and not _is_paired(impl)]
+    return [impl for impl in impls[first:] if not pytest_private.is_wrapper(impl) and not _is_paired(impl)]
 
 
 def _is_paired(impl: Impl) -> bool:

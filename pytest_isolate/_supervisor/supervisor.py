@@ -13,17 +13,17 @@ from pytest_isolate._model.display import say
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.results import Ending, Limits, Usage
-from pytest_isolate._protocol import endings, link, wire
+from pytest_isolate._protocol import control_client, endings, packets
 from pytest_isolate._protocol.endings import Verdict
-from pytest_isolate._protocol.wire import Wire
-from pytest_isolate._sandbox.launch import SOCKET_NAME, Blueprint, Sandbox
+from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._sandbox.launch import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.outputs import Kind, Output
 from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._supervisor import bytecode, junit, record
-from pytest_isolate._supervisor.members import OWN_TICKET, Desk, Member
+from pytest_isolate._supervisor.control_server import OWN_TICKET, ControlServer, Member
+from pytest_isolate._supervisor.event_loop import EventLoop, Intervention
 from pytest_isolate._supervisor.signals import Signals
-from pytest_isolate._supervisor.watch import Intervention, Watch
 
 
 class Job(NamedTuple):
@@ -58,11 +58,11 @@ class Supervisor:
         self._listener: socket.socket | None = None
         self._reports = {one.path: record.fingerprint(one.path) for one in job.kept if one.kind is Kind.JUNIT}
 
-    def start(self) -> Wire | None:
+    def start(self) -> PacketSocket | None:
         """Returns twice, like fork. Inside the walls it gives the connection to the supervisor."""
         descriptors.open_standard_streams()
         self._signals = Signals()
-        self._connection, inner = Wire.pair()
+        self._connection, inner = PacketSocket.pair()
         kept_open = {inner.fileno(), *self._job.open_descriptors}
 
         def keeps(descriptor: int) -> bool:
@@ -71,13 +71,11 @@ class Supervisor:
         job, resources, sandbox = self._job, None, None
         try:
             resources = Resources(self._policy)
-            blueprint = Blueprint(
-                self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable
-            )
-            self._sandbox = sandbox = Sandbox(blueprint, resources)
+            spec = SandboxSpec(self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable)
+            self._sandbox = sandbox = Sandbox(spec, resources)
             is_inside = sandbox.start()
-            if not is_inside and sandbox.door:
-                self._listener = _listen(f"{sandbox.door}/{SOCKET_NAME}")
+            if not is_inside and sandbox.control_folder:
+                self._listener = _listen(f"{sandbox.control_folder}/{SOCKET_NAME}")
         except BaseException:
             if sandbox:
                 sandbox.close(resources_too=True)
@@ -93,13 +91,13 @@ class Supervisor:
             self._signals.restore()
             return inner
         inner.close()
-        self._desk = Desk(sandbox)
+        self._server = ControlServer(sandbox)
         return None
 
     @property
     def achieved(self) -> Achieved:
         return Achieved(
-            self._sandbox.mechanisms, self._desk.cpu_limited or bool(self._desk.without_cpu_cgroup)
+            self._sandbox.mechanisms, self._server.cpu_limited or bool(self._server.without_cpu_cgroup)
         )
 
     def wait(self) -> int:
@@ -107,7 +105,7 @@ class Supervisor:
         try:
             if required := unmet(self._policy, self.achieved):
                 return self._refuse(required)
-            watch = Watch(self._sandbox, self._desk, self._signals, self._listener)
+            watch = EventLoop(self._sandbox, self._server, self._signals, self._listener)
             watch.add(self._connection)
             watch.run(self._job.ends_with_input)
             verdict = self._verdict_by_counters()
@@ -121,7 +119,7 @@ class Supervisor:
                 say(display.printable("\npytest-isolate: ".join(self._lines), keep="\n"))
 
     def close(self) -> None:
-        for member in self._desk.members:
+        for member in self._server.members:
             member.close()
         self._connection.close()
         if self._listener:
@@ -143,14 +141,14 @@ class Supervisor:
         # A pytest that is its own child reports its own tests' overruns, as long as it lives.
         places += [
             (member.children.get(OWN_TICKET), self._policy.limits)
-            for member in self._desk.members
+            for member in self._server.members
             if not member.has_finished and not member.is_worker
         ]
         for cgroup, limits in places:
             verdict = endings.by_counters(limits, ceilings, cgroup.usage()) if cgroup else endings.COMPLETED
             # A test's fork bomb can cost the session a fork, which it then tries again.
             if verdict.ending is Ending.MEMORY or (
-                verdict.ending is Ending.PIDS and not self._desk.a_child_ran_out_of_pids
+                verdict.ending is Ending.PIDS and not self._server.a_child_ran_out_of_pids
             ):
                 return verdict
         return endings.COMPLETED
@@ -168,7 +166,7 @@ class Supervisor:
                 sandbox.status if any(member.pid == sandbox.pid for member in unfinished) else None
             )
         is_missing_a_report = any(
-            record.fingerprint(path) == self._reports[path] for path in self._desk.awaited_reports
+            record.fingerprint(path) == self._reports[path] for path in self._server.awaited_reports
         )
         was_signalled = sandbox.status is not None and os.WIFSIGNALED(sandbox.status)
         if was_signalled or (not members and (is_missing_a_report or not self._job.is_command)):
@@ -176,7 +174,7 @@ class Supervisor:
         return endings.COMPLETED
 
     def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
-        files, members = self._sandbox.files, [member for member in self._desk.members if member.pid]
+        files, members = self._sandbox.files, [member for member in self._server.members if member.pid]
         self._lines += files.keep_outputs()
         verdict = intervention.verdict if intervention else by_counters
         if verdict is endings.COMPLETED:
@@ -185,9 +183,11 @@ class Supervisor:
         if error:
             self._lines.append(error.text)
         is_whole = self._write_reports(members, error, verdict.ending)
-        if left_unnamed := [path for path in files.discarded() if path not in self._desk.named_as_discarded]:
+        if left_unnamed := [
+            path for path in files.discarded() if path not in self._server.named_as_discarded
+        ]:
             self._lines.append(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
-        if not self._desk.has_had_members and (
+        if not self._server.has_had_members and (
             unused := [name for name in PER_CHILD if self._policy.gives(name)]
         ):
             self._lines.append(
@@ -197,7 +197,7 @@ class Supervisor:
             if member.pid == self._sandbox.pid and self._job.take_coverage and member.files:
                 self._job.take_coverage(member.files["coverage"])
         if error is None and files.layout:
-            bytecode.compile_installed(self._desk.sources, files.layout.write, self._job.rewrite)
+            bytecode.compile_installed(self._server.sources, files.layout.write, self._job.rewrite)
         return self._exit_status(intervention, error is not None, is_whole)
 
     def _error_case(
@@ -235,7 +235,7 @@ class Supervisor:
                     reports[member.report_path] = record.rebuilt_from(member.files["journal"])
         for path, before in self._reports.items():
             changed = record.fingerprint(path) != before
-            if path not in reports and (changed or (error and path in self._desk.awaited_reports)):
+            if path not in reports and (changed or (error and path in self._server.awaited_reports)):
                 found = record.found_at(path) if changed else None
                 reports[path] = junit.new_report() if found is None else found
         for root in reports.values():
@@ -244,9 +244,9 @@ class Supervisor:
         return all(written_well)
 
     def _write(self, path: str, root: Element, ending: Ending) -> bool:
-        member = next((member for member in self._desk.members if member.report_path == path), None)
+        member = next((member for member in self._server.members if member.report_path == path), None)
         policy = member.policy if member and member.policy else self._policy
-        ceiling = Achieved(self._sandbox.mechanisms, self._desk.cpu_limited).level
+        ceiling = Achieved(self._sandbox.mechanisms, self._server.cpu_limited).level
         stamp = junit.Stamp(
             self.achieved,
             policy.required.together_with(self._policy.required),
@@ -256,7 +256,7 @@ class Supervisor:
             ceiling=ceiling,
             unclaimed=ceiling,
             ending=ending,
-            lowered=frozenset(self._desk.without_cpu_cgroup),
+            lowered=frozenset(self._server.without_cpu_cgroup),
         )
         junit.apply(stamp, root)
         try:
@@ -269,7 +269,7 @@ class Supervisor:
     def _exit_status(self, intervention: Intervention | None, ran_away: bool, is_whole: bool) -> int:
         status = self._sandbox.status
         code = 0 if status is None else os.waitstatus_to_exitcode(status)
-        if self._desk.was_refused or self._policy.required.unmet(self.achieved):
+        if self._server.was_refused or self._policy.required.unmet(self.achieved):
             return errors.EXIT_NOT_ISOLATED
         if self._job.is_command and intervention:
             return 128 + intervention.signal_number if intervention.signal_number else errors.EXIT_DEADLINE
@@ -281,9 +281,9 @@ class Supervisor:
 
 
 def _listen(path: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX, wire.kind())
-    wire.ask_for_credentials(listener)
-    with link.short_path(path) as address:
+    listener = socket.socket(socket.AF_UNIX, packets.kind())
+    packets.ask_for_credentials(listener)
+    with control_client.short_path(path) as address:
         listener.bind(address)
     listener.listen(128)
     listener.setblocking(False)

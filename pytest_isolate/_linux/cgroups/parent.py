@@ -7,7 +7,7 @@ import json
 import os
 from collections.abc import Iterator
 
-from pytest_isolate._linux import claims, host, processes
+from pytest_isolate._linux import host, locked_folders, processes
 from pytest_isolate._linux.cgroups import v2
 from pytest_isolate._linux.cgroups.base import RUN_PREFIX, Tree
 from pytest_isolate._model.errors import Unavailable
@@ -25,7 +25,7 @@ _DELEGATE_REMEDY = (
 def open_tree(parent: str, may_move_processes: bool) -> Tree:
     """Raises OSError or Unavailable, with nothing changed, if `parent` will not do."""
     with _turn(parent):
-        claims.clear_abandoned(parent, RUN_PREFIX, lambda path: v2.CgroupV2.at(path).destroy())
+        locked_folders.clear_abandoned(parent, RUN_PREFIX, lambda path: v2.CgroupV2.at(path).destroy())
         try:
             return _open_tree(parent, may_move_processes)
         except BaseException:
@@ -57,7 +57,7 @@ def _open_tree(parent: str, may_move_processes: bool) -> Tree:
             changes = json.dumps([to_enable, _children(parent)]).encode()
             os.setxattr(parent, _CHANGES, changes, os.XATTR_CREATE)
         v2.switch(parent, "+", to_enable)
-    folder, lock = claims.claim(parent, RUN_PREFIX, 0o755)
+    folder, lock = locked_folders.claim(parent, RUN_PREFIX, 0o755)
     usable = [name for name in offered if name != "cpu" or os.path.exists(f"{folder}/cpu.max")]
     root = v2.CgroupV2.at(folder, usable)
     try:

@@ -6,7 +6,7 @@ import contextlib
 import errno
 import os
 
-from pytest_isolate._linux import claims, host
+from pytest_isolate._linux import host, locked_folders
 from pytest_isolate._linux.cgroups.base import CPU_PERIOD_MICROSECONDS, RUN_PREFIX, Cgroup, Tree
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.levels import RESOURCES
@@ -82,9 +82,11 @@ def open_tree(parents: dict[str, str]) -> Tree:
             missing[controller] = Unavailable(f"no cgroup hierarchy has the {controller} controller")
             continue
         if parent not in made:
-            claims.clear_abandoned(parent, RUN_PREFIX, lambda path: CgroupV1({"pids": path}).destroy())
+            locked_folders.clear_abandoned(
+                parent, RUN_PREFIX, lambda path: CgroupV1({"pids": path}).destroy()
+            )
             try:
-                made[parent], lock = claims.claim(parent, RUN_PREFIX, 0o755)
+                made[parent], lock = locked_folders.claim(parent, RUN_PREFIX, 0o755)
             except OSError as error:
                 missing[controller] = Unavailable(
                     f"cannot create a cgroup v1 group: {error.strerror}", _REMEDY

@@ -21,7 +21,7 @@ _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().decode
 
 
-class Garbage(ValueError):
+class ProtocolError(ValueError):
     """Something arrived from the sandbox that none of our code sends."""
 
 
@@ -52,18 +52,18 @@ def encode(name: str, **fields: object) -> bytes:
 def field(message: dict[str, Any], name: str, expected: type[_T]) -> _T:
     value = message.get(name)
     if not isinstance(value, expected):
-        raise Garbage(f"{name} is not {expected.__name__}")
+        raise ProtocolError(f"{name} is not {expected.__name__}")
     return value
 
 
 def texts(message: dict[str, Any], name: str) -> list[str]:
     values = field(message, name, list)
     if not all(isinstance(value, str) for value in values):
-        raise Garbage(f"{name} is not a list of text")
+        raise ProtocolError(f"{name} is not a list of text")
     return values
 
 
-class Wire:
+class PacketSocket:
     def __init__(self, connection: socket.socket) -> None:
         self.socket = connection
         self._packets = connection.type == socket.SOCK_SEQPACKET
@@ -72,7 +72,7 @@ class Wire:
         connection.settimeout(None)
 
     @classmethod
-    def pair(cls) -> tuple[Wire, Wire]:
+    def pair(cls) -> tuple[PacketSocket, PacketSocket]:
         """The first end learns who sends each message."""
         outer, inner = socket.socketpair(socket.AF_UNIX, kind())
         ask_for_credentials(outer)
@@ -116,13 +116,13 @@ class Wire:
             *lines, self._partial = (self._partial + data).split(b"\n")
             if len(self._partial) > MAX_MESSAGE_BYTES:
                 lines, self._partial = [*lines, b""], b""
-        packets = [Packet(decode(line), pid, []) for line in lines]
-        if packets:
-            packets[-1].descriptors.extend(descriptors)
+        received = [Packet(decode(line), pid, []) for line in lines]
+        if received:
+            received[-1].descriptors.extend(descriptors)
         else:
             for descriptor in descriptors:
                 os.close(descriptor)
-        return packets
+        return received
 
     def has_more(self) -> bool:
         return bool(self._waiting)

@@ -11,11 +11,11 @@ from pytest_isolate._linux import processes
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import endings
-from pytest_isolate._protocol.activity import GLANCE_SECONDS
+from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.endings import Verdict
-from pytest_isolate._protocol.wire import Wire
+from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.launch import Sandbox
-from pytest_isolate._supervisor.members import Desk, Member
+from pytest_isolate._supervisor.control_server import ControlServer, Member
 from pytest_isolate._supervisor.signals import Signals
 
 MAX_CONNECTIONS = 512
@@ -33,11 +33,11 @@ class Intervention(NamedTuple):
     signal_number: int = 0
 
 
-class Watch:
+class EventLoop:
     def __init__(
-        self, sandbox: Sandbox, desk: Desk, signals: Signals, listener: socket.socket | None
+        self, sandbox: Sandbox, server: ControlServer, signals: Signals, listener: socket.socket | None
     ) -> None:
-        self._sandbox, self._desk, self._signals, self._listener = sandbox, desk, signals, listener
+        self._sandbox, self._server, self._signals, self._listener = sandbox, server, signals, listener
         self._timeout_seconds = sandbox.resources.ceilings.timeout_seconds
         self._deadline = time.monotonic() + (self._timeout_seconds or math.inf)
         self._interrupts = 0
@@ -45,10 +45,10 @@ class Watch:
         self._connected: dict[int, Member] = {}
         self.intervention: Intervention | None = None
 
-    def add(self, connection: Wire) -> None:
+    def add(self, connection: PacketSocket) -> None:
         connection.socket.setblocking(False)
         member = self._connected[connection.fileno()] = Member(connection)
-        self._desk.members.append(member)
+        self._server.members.append(member)
         self._poller.register(connection, select.POLLIN)
 
     def run(self, ends_with_input: bool) -> None:
@@ -60,17 +60,17 @@ class Watch:
         if ends_with_input:
             self._poller.register(0, getattr(select, "POLLRDHUP", select.POLLHUP))
         self._sandbox.release()
-        next_glance = 0.0
+        next_poll = 0.0
         while True:
             now = time.monotonic()
             if now >= self._deadline:
                 if self.intervention:
                     return
                 self._time_out(None)
-            elif now >= next_glance:
-                next_glance = now + GLANCE_SECONDS
-                self._glance(now)
-            for source, _ in self._poller.poll(max(0, min(next_glance, self._deadline) - now) * 1000):
+            elif now >= next_poll:
+                next_poll = now + POLL_SECONDS
+                self._poll_activities(now)
+            for source, _ in self._poller.poll(max(0, min(next_poll, self._deadline) - now) * 1000):
                 if source in self._connected:
                     self._serve(source)
                 elif source == wakeup:
@@ -91,28 +91,28 @@ class Watch:
         """Read what members said just before they ended."""
         for member in self._connected.values():
             for _ in range(_LAST_READS):
-                if not self._desk.serve(member):
+                if not self._server.serve(member):
                     break
-            member.glance()
+            member.read_activity()
 
-    def _glance(self, now: float) -> None:
+    def _poll_activities(self, now: float) -> None:
         for member in self._connected.values():
-            member.glance()
+            member.read_activity()
         overdue = min(self._connected.values(), key=lambda member: member.deadline, default=None)
         if overdue and overdue.deadline <= now and not self.intervention:
             self._time_out(overdue)
 
     def _serve(self, source: int) -> None:
         member = self._connected[source]
-        self._desk.serve(member)
+        self._server.serve(member)
         if not member.is_connected:
             self._poller.unregister(source)
             del self._connected[source]
-            member.wire.close()
+            member.connection.close()
             if not member.pid or (
                 member.has_finished and not member.report_path and member.pid != self._sandbox.pid
             ):
-                self._desk.members.remove(member)
+                self._server.members.remove(member)
                 member.close()
 
     def _accept(self) -> None:
@@ -122,7 +122,7 @@ class Watch:
         except OSError:
             return
         if len(self._connected) < MAX_CONNECTIONS:
-            self.add(Wire(connection))
+            self.add(PacketSocket(connection))
         else:
             connection.close()
 

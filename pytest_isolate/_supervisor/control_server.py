@@ -14,9 +14,9 @@ from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol.activity import STARTING, Activity, Board
-from pytest_isolate._protocol.link import Surroundings
-from pytest_isolate._protocol.wire import Garbage, Packet, Wire, field, texts
+from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.control_client import Surroundings
+from pytest_isolate._protocol.packets import Packet, PacketSocket, ProtocolError, field, texts
 from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.outputs import Kind
@@ -31,8 +31,8 @@ _MAX_NAMES_SHOWN = 200
 class Member:
     """One connection. Until it has said hello, it is only a stranger."""
 
-    def __init__(self, connection: Wire) -> None:
-        self.wire = connection
+    def __init__(self, connection: PacketSocket) -> None:
+        self.connection = connection
         self.pid = 0
         self.is_worker = False
         self.is_connected = True
@@ -43,15 +43,15 @@ class Member:
         self.activity = STARTING
         self.deadline = math.inf
         self.files: dict[str, int] = {}
-        self.board: Board | None = None
+        self.activity_file: ActivityFile | None = None
         self.children: dict[int, Cgroup] = {}
 
-    def glance(self) -> None:
-        if self.board and (activity := self.board.news()):
+    def read_activity(self) -> None:
+        if self.activity_file and (activity := self.activity_file.news()):
             self.activity, self.deadline = activity, time.monotonic() + (activity.timeout_seconds or math.inf)
 
     def close(self) -> None:
-        self.wire.close()
+        self.connection.close()
         while self.files:
             os.close(self.files.popitem()[1])
 
@@ -70,12 +70,12 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
     )
 
 
-class Desk:
+class ControlServer:
     """Answers members, and keeps the record of what they were granted."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
-        policy = sandbox.blueprint.policy
+        policy = sandbox.spec.policy
         self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
         self.members: list[Member] = []
         self.without_cpu_cgroup: set[tuple[str, str]] = set()
@@ -99,10 +99,10 @@ class Desk:
 
     def serve(self, member: Member) -> bool:
         """Handle one read. Returns False if there was nothing to read."""
-        packets = member.wire.receive()
-        if packets is None:
+        received = member.connection.receive()
+        if received is None:
             self.part(member)
-        for packet in packets or ():
+        for packet in received or ():
             try:
                 self._handle(member, packet)
             except (ValueError, TypeError, OverflowError):
@@ -112,18 +112,18 @@ class Desk:
             finally:
                 for descriptor in packet.descriptors:
                     os.close(descriptor)
-        return bool(packets)
+        return bool(received)
 
     def _handle(self, member: Member, packet: Packet) -> None:
         message = packet.message
         if message is None:
-            raise Garbage
+            raise ProtocolError
         if not member.pid and message["is"] == "hello":
             self._hello(member, message, packet)
         elif member.pid and message["is"] in self._handlers:
             self._handlers[message["is"]](member, message, packet)
         else:
-            raise Garbage
+            raise ProtocolError
 
     def _child_holding(self, pid: int | None) -> Cgroup | None:
         for member in self.members:
@@ -133,30 +133,30 @@ class Desk:
         return None
 
     def _end_sender(self, pid: int | None) -> None:
-        """Garbage from a test costs that test. From anyone else it is ignored."""
+        """ProtocolError from a test costs that test. From anyone else it is ignored."""
         if child := self._child_holding(pid):
             child.kill()
 
     def _hello(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         if self._child_holding(packet.pid):
-            raise Garbage("a test may not ask for cgroups, or it could leave its own")
+            raise ProtocolError("a test may not ask for cgroups, or it could leave its own")
         member.is_worker = field(message, "is_worker", bool)
         if message.get("report") and not member.is_worker:
             member.report_path = self._place_for_report(*texts(message, "report"))
         self.has_had_members = True
         member.pid = packet.pid or field(message, "pid", int)
-        for name in ("trace", "journal", "report", "coverage", "board"):
+        for name in ("trace", "journal", "report", "coverage", "activity_file"):
             member.files[name] = self._sandbox.scratch.nameless_file()
-        member.board = Board(member.files["board"])
+        member.activity_file = ActivityFile(member.files["activity_file"])
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
         settings = [
             setting._replace(text="".join(setting.text.partition("=")[:2]))
             if setting.name == "env"
             else setting
-            for setting in self._sandbox.blueprint.policy.settings
+            for setting in self._sandbox.spec.policy.settings
             if setting.name in (*PER_CHILD, "mode", "require", "network", "env")
         ]
-        member.wire.send(
+        member.connection.send(
             "welcome",
             list(member.files.values()),
             surroundings=surroundings(self._sandbox, self.cpu_limited).to_plain(),
@@ -198,11 +198,11 @@ class Desk:
         ticket, limits = field(message, "ticket", int), Limits(*field(message, "limits", list))
         nodeid = field(message, "nodeid", str)
         if len(packet.descriptors) != 1 or not packet.pid or ticket in member.children:
-            raise Garbage
+            raise ProtocolError
         connection = socket.socket(fileno=packet.descriptors[0])
         packet.descriptors.clear()
         with connection:
-            answer = Wire(connection)
+            answer = PacketSocket(connection)
             connection.setblocking(False)
             if len(member.children) >= MAX_CHILDREN_PER_MEMBER:
                 answer.send("refused", why="too many children at once")
@@ -210,7 +210,7 @@ class Desk:
             try:
                 cgroup = self._sandbox.resources.new_cgroup("child", limits)
                 if cgroup is None:
-                    raise Garbage
+                    raise ProtocolError
                 member.children[ticket] = cgroup
                 entrances = cgroup.admit(packet.pid)
             except OSError as error:
@@ -237,12 +237,12 @@ class Desk:
         if child := member.children.pop(field(message, "ticket", int), None):
             self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
             child.destroy()
-        member.wire.send("dismissed")
+        member.connection.send("dismissed")
 
     def _discarded(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         found = self._sandbox.files.discarded()
         self.named_as_discarded.update(found)
-        member.wire.send("discarded", paths=[path[-200:] for path in found[:50]], count=len(found))
+        member.connection.send("discarded", paths=[path[-200:] for path in found[:50]], count=len(found))
 
     def _sources(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
         if len(self.sources) < MAX_SOURCES:
@@ -260,7 +260,7 @@ class Desk:
         member.has_finished = True
 
     def part(self, member: Member) -> None:
-        member.glance()
+        member.read_activity()
         member.is_connected, member.deadline = False, math.inf
         for ticket in member.children.keys() - {OWN_TICKET}:
             with contextlib.suppress(OSError):

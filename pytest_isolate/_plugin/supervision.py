@@ -11,11 +11,11 @@ from typing import IO, Any
 
 import pytest
 
-from pytest_isolate._compat import internals, measuring
+from pytest_isolate._compat import coverage, pytest_private
 from pytest_isolate._linux import descriptors, processes
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
-from pytest_isolate._protocol.link import Link
+from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._session import configuration, plans, session
 from pytest_isolate._session.runner import Runner
@@ -38,8 +38,8 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
         joinable=configuration.has_workers(config),
         collection="host" if configuration.has_imported_project(config) else "sandbox",
         open_descriptors=tuple(number for number in map(_descriptor, streams) if number is not None),
-        rewrite=functools.partial(internals.cache_rewritten, config),
-        take_coverage=measuring.load if measuring.current() else None,
+        rewrite=functools.partial(pytest_private.cache_rewritten, config),
+        take_coverage=coverage.load if coverage.current() else None,
     )
     report = configuration.report_names(config)
     supervisor = Supervisor(policy, job)
@@ -52,12 +52,12 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
     finally:
         if supervisor.is_outside:
             _empty_into_streams(stand_ins)
-            if not internals.is_whole_program():
+            if not pytest_private.is_whole_program():
                 gc.unfreeze()
     try:
         for name, file in stand_ins.items():
             setattr(sys, name, file)
-        session.ForkedSession(config, policy, Link(connection, is_worker=False, report=report))
+        session.ForkedSession(config, policy, ControlClient(connection, is_worker=False, report=report))
     except BaseException:
         sys.excepthook(*sys.exc_info())
         processes.exit_now(EXIT_FAULT)
@@ -87,12 +87,12 @@ def _empty_into_streams(stand_ins: dict[str, IO[str]]) -> None:
             getattr(sys, name).write(file.read())
 
 
-def join(config: pytest.Config, door: str) -> None:
+def join(config: pytest.Config, control_folder: str) -> None:
     descriptors.open_standard_streams()
-    is_worker = internals.is_xdist_worker()
+    is_worker = pytest_private.is_xdist_worker()
     # The pipes and sockets that a worker has this early are its connection to the controller.
     foreign = {number for number in descriptors.listing() if number > 2 and descriptors.is_stream(number)}
-    session.join(config, door, is_worker, foreign if is_worker else set())
+    session.join(config, control_folder, is_worker, foreign if is_worker else set())
 
 
 def sandbox_each_child(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:

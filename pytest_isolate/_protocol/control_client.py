@@ -15,9 +15,9 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import wire
-from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, Board
-from pytest_isolate._protocol.wire import Wire
+from pytest_isolate._protocol import packets
+from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.packets import PacketSocket
 
 _GRANT_BYTES = 16384
 
@@ -42,9 +42,9 @@ class Surroundings(NamedTuple):
         return cls(Achieved.from_plain(plain[0]), Limits(*plain[1]), *plain[2:])
 
 
-class Link:
-    def __init__(self, connection: Wire, is_worker: bool, report: tuple[str, str] | None) -> None:
-        self._wire = connection
+class ControlClient:
+    def __init__(self, connection: PacketSocket, is_worker: bool, report: tuple[str, str] | None) -> None:
+        self._connection = connection
         self._finished_tickets: list[int] = []
         self._activity = STARTING
         self.pid = os.getpid()
@@ -53,34 +53,34 @@ class Link:
         self.settings = [Setting(*setting) for setting in welcome["settings"]]
         self.has_cgroups: bool = welcome["has_cgroups"]
         self.keeps_report: bool = welcome["keeps_report"]
-        self.trace, self.journal, self.report, self.coverage, board = files
-        self._board = Board(board)
+        self.trace, self.journal, self.report, self.coverage, activity_file = files
+        self._activity_file = ActivityFile(activity_file)
 
     @classmethod
-    def join(cls, path: str, is_worker: bool, report: tuple[str, str] | None) -> Link:
-        connection = socket.socket(socket.AF_UNIX, wire.kind())
+    def join(cls, path: str, is_worker: bool, report: tuple[str, str] | None) -> ControlClient:
+        connection = socket.socket(socket.AF_UNIX, packets.kind())
         try:
             with short_path(path) as address:
                 connection.connect(address)
         except OSError as error:
             connection.close()
             raise Fault(f"cannot reach the supervisor at {path}: {error.strerror}") from None
-        return cls(Wire(connection), is_worker, report)
+        return cls(PacketSocket(connection), is_worker, report)
 
     def _ask(self, name: str, **fields: object) -> tuple[dict[str, Any], list[int]]:
-        self._wire.send(name, **fields)
-        packet = self._wire.next() or wire.Packet(None, None, [])
+        self._connection.send(name, **fields)
+        packet = self._connection.next() or packets.Packet(None, None, [])
         return _checked(packet.message, name), packet.descriptors
 
     def tell(self, name: str, **fields: object) -> None:
         # A test that runs in the session may have forked, and its copy must stay silent.
         if os.getpid() == self.pid:
-            self._wire.send(name, **fields)
+            self._connection.send(name, **fields)
 
     def announce(self, activity: Activity) -> None:
         self._activity = activity
         if os.getpid() == self.pid:
-            self._board.post(activity)
+            self._activity_file.post(activity)
         if self._finished_tickets:
             self.tell("retire", tickets=self._finished_tickets)
             self._finished_tickets.clear()
@@ -105,7 +105,7 @@ class Link:
         self.announce(self._activity._replace(timeout_seconds=None))
 
     def request_admission(self, ticket: int, limits: Limits, nodeid: str) -> bytes:
-        return wire.encode(
+        return packets.encode(
             "admit", ticket=ticket, limits=[*vars(limits).values()], nodeid=nodeid[:MAX_NAME_CHARACTERS]
         )
 
@@ -115,7 +115,7 @@ class Link:
         A child calls this on the link that it inherited, and pays for each page of code that it touches.
         """
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
-        self._wire.socket.sendmsg(
+        self._connection.socket.sendmsg(
             [request], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))]
         )
         theirs.close()
@@ -138,8 +138,8 @@ class Link:
 
     def leave_to_session(self) -> None:
         """In a child, give up everything but the file for tracebacks."""
-        self._wire.close()
-        for file in (self.journal, self.report, self.coverage, self._board.descriptor):
+        self._connection.close()
+        for file in (self.journal, self.report, self.coverage, self._activity_file.descriptor):
             os.close(file)
 
     def close(self) -> None:
@@ -156,7 +156,7 @@ def _checked(message: dict[str, Any] | None, question: str) -> dict[str, Any]:
 
 
 def cgroup_granted(answer: str) -> cgroups.Cgroup:
-    grant = _checked(wire.decode(answer.encode("ascii")), "admit")
+    grant = _checked(packets.decode(answer.encode("ascii")), "admit")
     return cgroups.from_plain(grant["mechanism"], grant["folders"])
 
 
