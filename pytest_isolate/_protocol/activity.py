@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import packets
+from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_NAME_CHARACTERS = 2000
 POLL_SECONDS = 0.05
@@ -28,7 +29,7 @@ class Activity(NamedTuple):
     def from_message(cls, message: dict[str, Any]) -> "Activity":
         name, words, seconds = packets.field(message, "activity", list)
         if not (isinstance(name, str) and isinstance(words, str)):
-            raise packets.ProtocolError
+            raise ProtocolError
         return cls(name, words, Limits(timeout_seconds=seconds).timeout_seconds)
 
 

@@ -5,7 +5,7 @@ import struct
 from typing import Any
 
 from pytest_isolate._linux.unpatched import socket
-from pytest_isolate._protocol.packets import ProtocolError
+from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_MESSAGE_BYTES = 512 * 2**20
 MAX_BYTES_PER_TEST = 2 * MAX_MESSAGE_BYTES

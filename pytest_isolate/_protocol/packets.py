@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os, socket
+from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_MESSAGE_BYTES = 128 * 1024
 _MAX_DESCRIPTORS = 8
@@ -19,10 +20,6 @@ _T = TypeVar("_T")
 # Taken now, as tests that run in the session may replace them.
 _encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
 _decode = json.JSONDecoder().decode
-
-
-class ProtocolError(ValueError):
-    """Something arrived from the sandbox that none of our code sends."""
 
 
 class Packet(NamedTuple):

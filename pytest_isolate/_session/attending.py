@@ -15,9 +15,9 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.results import Ending, Limits, Result, Usage
 from pytest_isolate._protocol import channel, endings
 from pytest_isolate._protocol.channel import Message
+from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._protocol.endings import COMPLETED, Verdict
-from pytest_isolate._protocol.packets import ProtocolError
 from pytest_isolate._session import hints, relay, spawning
 from pytest_isolate._session.spawning import Process
 from pytest_isolate._session.transcript import Transcript, turn_into_failure

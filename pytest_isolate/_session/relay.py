@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._protocol.packets import ProtocolError
+from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_TEXT_CHARACTERS = 64 * 2**20
 _MAX_DEPTH = 32

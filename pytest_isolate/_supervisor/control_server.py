@@ -15,8 +15,9 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_client import Surroundings
-from pytest_isolate._protocol.packets import Packet, PacketSocket, ProtocolError, field, texts
+from pytest_isolate._protocol.packets import Packet, PacketSocket, field, texts
 from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.outputs import Kind
