@@ -5,6 +5,7 @@ import json
 import os
 import socket
 import tempfile
+import typing
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +14,7 @@ from hypothesis import strategies as st
 
 from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import activity, channel, packets
+from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
 from pytest_isolate._session import relay
 from pytest_isolate._supervisor import control_server
 
@@ -54,16 +55,16 @@ def test_plain_values_cross_unchanged_however_the_bytes_are_cut(values, size):
 @given(json_values, st.integers(0, 60), st.binary(max_size=8), st.integers(0, 4))
 def test_a_damaged_frame_is_a_message_or_garbage(value, position, noise, lost):
     frame = channel.frame(["value", value])
-    with contextlib.suppress(packets.ProtocolError):
+    with contextlib.suppress(codec.ProtocolError):
         for message in decode_all([frame[:position] + noise + frame[position + lost :]]):
             assert isinstance(message[0], str)
 
 
 def test_deep_nesting_is_garbage():
     body = b"[" * 10**6
-    with pytest.raises(packets.ProtocolError):
+    with pytest.raises(codec.ProtocolError):
         decode_all([channel.frame([])[:4] + len(body).to_bytes(4, "little") + body])
-    assert packets.decode(body[:100_000]) is None
+    assert codec.Decoder(control_messages.Request).decode_or_none(body[:100_000]) is None
 
 
 @given(data=st.data())
@@ -77,7 +78,7 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
     plain[data.draw(st.sampled_from([*plain, "wasxfail", "toterminal", "node", "extra"]))] = data.draw(
         json_values
     )
-    with contextlib.suppress(packets.ProtocolError):
+    with contextlib.suppress(codec.ProtocolError):
         report = relay.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
         assert all(
             isinstance(text, str) for text in (report.longreprtext, report.capstdout, report.head_line)
@@ -85,25 +86,15 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
         assert pytestconfig.hook.pytest_report_teststatus(report=report, config=pytestconfig)
 
 
-FIELDS = "pid is_worker report ticket limits nodeid activity tickets paths rewritten cpu_limited scope junit require"
-requests = st.builds(
-    lambda name, fields: json.dumps({**fields, "is": name}).encode(),
-    st.sampled_from(
-        [
-            "hello",
-            "chose",
-            "admit",
-            "retire",
-            "dismiss",
-            "discarded",
-            "sources",
-            "refusing",
-            "starved",
-            "finished",
-        ]
-    ),
-    st.fixed_dictionaries(dict.fromkeys(FIELDS.split(), json_values | st.just(["name", "words", 1]))),
-)
+def damaged(kind):
+    """A message of this kind, in which each field may be of its own type or of any other."""
+    fields = [json_values | st.sampled_from([1, True, "test", [1], ["name", "words", 1], [None] * 4])] * len(
+        kind._fields
+    )
+    return st.tuples(*fields).map(lambda values: json.dumps([kind.__name__, *values]).encode())
+
+
+requests = st.sampled_from(typing.get_args(control_messages.Request)).flatmap(damaged)
 
 
 @given(st.lists(requests | st.binary(max_size=30), max_size=4))
@@ -114,19 +105,20 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
         files=SimpleNamespace(discarded=list, kept=()),
         mechanisms=levels.nothing("none needed"),
     )
-    ours, theirs = packets.PacketSocket.pair()
+    ours, theirs = packets.PacketSocket.pair(control_messages.Request, control_messages.Answer)
     server, member = control_server.ControlServer(sandbox), control_server.Member(ours)
     member.pid = 1
     with contextlib.closing(member), contextlib.closing(theirs):
-        for packet in (*sent, packets.encode("starved", activity=["still", "serving", 5])):
+        for packet in (
+            *sent,
+            codec.encode(control_messages.Starved(activity.Activity("still", "serving", 5))),
+        ):
             theirs.socket.send(packet if theirs.socket.type == socket.SOCK_SEQPACKET else packet + b"\n")
             server.serve(member)
         assert member.starved_in.words == "serving"
 
 
-@given(
-    st.binary(max_size=30) | requests | json_values.map(lambda value: packets.encode("doing", activity=value))
-)
+@given(st.binary(max_size=30) | requests | damaged(activity.Doing))
 def test_scribbles_in_the_activity_file_do_not_hide_the_next_post(scribble):
     with tempfile.TemporaryFile() as file:
         poster, reader = activity.ActivityFile(file.fileno()), activity.ActivityFile(file.fileno())

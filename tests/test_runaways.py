@@ -196,7 +196,7 @@ class TestFloods:
     def test_garbage_on_the_supervisors_socket_fails_only_that_test(self, strict):
         strict.tests("""
         import socket
-        @pytest.mark.parametrize("garbage", [b"garbage", b"", b'{"is": "hello", "is_worker": true}'])
+        @pytest.mark.parametrize("garbage", [b"garbage", b"", b'["Hello", 1, true, null]'])
         def test_scribbles(garbage):
             with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as connection:
                 connection.connect("/dev/pytest-isolate/supervisor")

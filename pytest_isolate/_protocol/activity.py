@@ -4,12 +4,10 @@ A message would wake the supervisor for every test, which costs the sender a fif
 """
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import packets
-from pytest_isolate._protocol.codec import ProtocolError
+from pytest_isolate._protocol import codec, packets
 
 MAX_NAME_CHARACTERS = 2000
 POLL_SECONDS = 0.05
@@ -22,17 +20,20 @@ class Activity(NamedTuple):
     words: str
     timeout_seconds: float | None
 
-    def to_plain(self) -> list[object]:
-        return [self.name[:MAX_NAME_CHARACTERS], self.words[:MAX_NAME_CHARACTERS], self.timeout_seconds]
-
-    @classmethod
-    def from_message(cls, message: dict[str, Any]) -> "Activity":
-        name, words, seconds = packets.field(message, "activity", list)
-        if not (isinstance(name, str) and isinstance(words, str)):
-            raise ProtocolError
-        return cls(name, words, Limits(timeout_seconds=seconds).timeout_seconds)
+    def shortened(self) -> "Activity":
+        return Activity(
+            self.name[:MAX_NAME_CHARACTERS], self.words[:MAX_NAME_CHARACTERS], self.timeout_seconds
+        )
 
 
+class Doing(NamedTuple):
+    """The serial makes doing the same thing again news too, as that starts the clock afresh."""
+
+    serial: int
+    activity: Activity
+
+
+_DECODER: codec.Decoder[Doing] = codec.Decoder(Doing)
 STARTING = Activity("session", "starting", None)
 
 
@@ -41,12 +42,11 @@ class ActivityFile:
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        # Doing the same thing again is news too, as it starts the clock afresh.
         self._serials = itertools.count()
         self._seen = b""
 
     def post(self, activity: Activity) -> None:
-        line = packets.encode("doing", serial=next(self._serials), activity=activity.to_plain())
+        line = packets.line_of(Doing(next(self._serials), activity.shortened()))
         os.pwrite(self.descriptor, line, 0)
 
     def news(self) -> Activity | None:
@@ -55,7 +55,5 @@ class ActivityFile:
         if line == self._seen:
             return None
         self._seen = line
-        try:
-            return Activity.from_message(packets.decode(line) or {})
-        except (ValueError, TypeError, OverflowError):
-            return None
+        post = _DECODER.decode_or_none(line)
+        return post.activity if post else None

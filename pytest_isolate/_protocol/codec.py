@@ -45,6 +45,13 @@ class Decoder(Generic[_Message]):
         message: _Message = convert(fields, kind)
         return message
 
+    def decode_or_none(self, data: bytes) -> _Message | None:
+        """Compare the result with `is`: a message without fields is an empty tuple, and so is false."""
+        try:
+            return self.decode(data)
+        except ProtocolError:
+            return None
+
 
 def convert(plain: object, annotation: Any) -> Any:
     """Make a value of the annotated type from what JSON, or xdist, has made of one."""

@@ -3,43 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import sys
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Fault
-from pytest_isolate._model.levels import Achieved
-from pytest_isolate._model.options import Setting
 from pytest_isolate._model.results import Limits
-from pytest_isolate._protocol import packets
+from pytest_isolate._protocol import codec, packets
+from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.control_messages import Surroundings as Surroundings
 from pytest_isolate._protocol.packets import PacketSocket
 
 _GRANT_BYTES = 16384
-
-
-class Surroundings(NamedTuple):
-    """What a process inside the walls may know of them. It holds names and paths, never a hidden value."""
-
-    achieved: Achieved
-    ceilings: Limits
-    hidden_variables: list[str]
-    hidden_paths: list[str]
-    protected_paths: list[str]
-    homes: list[str]
-    redirects: dict[str, str]
-    notices: list[str]
-
-    def to_plain(self) -> list[object]:
-        return [self.achieved.to_plain(), dataclasses.astuple(self.ceilings), *self[2:]]
-
-    @classmethod
-    def from_plain(cls, plain: list[Any]) -> Surroundings:
-        return cls(Achieved.from_plain(plain[0]), Limits(*plain[1]), *plain[2:])
+_ANSWERS: codec.Decoder[messages.Answer] = codec.Decoder(messages.Answer)
+_Answer = TypeVar("_Answer")
 
 
 class ControlClient:
@@ -48,13 +29,17 @@ class ControlClient:
         self._finished_tickets: list[int] = []
         self._activity = STARTING
         self.pid = os.getpid()
-        welcome, files = self._ask("hello", pid=self.pid, is_worker=is_worker, report=report)
-        self.surroundings = Surroundings.from_plain(welcome["surroundings"])
-        self.settings = [Setting(*setting) for setting in welcome["settings"]]
-        self.has_cgroups: bool = welcome["has_cgroups"]
-        self.keeps_report: bool = welcome["keeps_report"]
-        self.trace, self.journal, self.report, self.coverage, activity_file = files
-        self._activity_file = ActivityFile(activity_file)
+        welcome, descriptors = self._ask(messages.Hello(self.pid, is_worker, report), messages.Welcome)
+        self.surroundings, self.settings = welcome.surroundings, welcome.settings
+        self.has_cgroups, self.keeps_report = welcome.has_cgroups, welcome.keeps_report
+        files = messages.SharedFiles(*descriptors)
+        self.trace, self.journal, self.report, self.coverage = (
+            files.trace,
+            files.journal,
+            files.report,
+            files.coverage,
+        )
+        self._activity_file = ActivityFile(files.activity)
 
     @classmethod
     def join(cls, path: str, is_worker: bool, report: tuple[str, str] | None) -> ControlClient:
@@ -65,28 +50,31 @@ class ControlClient:
         except OSError as error:
             connection.close()
             raise Fault(f"cannot reach the supervisor at {path}: {error.strerror}") from None
-        return cls(PacketSocket(connection), is_worker, report)
+        return cls(PacketSocket(connection, messages.Answer), is_worker, report)
 
-    def _ask(self, name: str, **fields: object) -> tuple[dict[str, Any], list[int]]:
-        self._connection.send(name, **fields)
+    def _ask(self, request: messages.Request, expected: type[_Answer]) -> tuple[_Answer, list[int]]:
+        self._connection.send(request)
         packet = self._connection.next() or packets.Packet(None, None, [])
-        return _checked(packet.message, name), packet.descriptors
+        return _checked(packet.message, expected), packet.descriptors
 
-    def tell(self, name: str, **fields: object) -> None:
+    def send(self, request: messages.Request) -> None:
         # A test that runs in the session may have forked, and its copy must stay silent.
         if os.getpid() == self.pid:
-            self._connection.send(name, **fields)
+            self._connection.send(request)
+
+    def tell(self, name: str, **fields: Any) -> None:
+        self.send(getattr(messages, name.capitalize())(**fields))
 
     def announce(self, activity: Activity) -> None:
         self._activity = activity
         if os.getpid() == self.pid:
             self._activity_file.post(activity)
         if self._finished_tickets:
-            self.tell("retire", tickets=self._finished_tickets)
+            self.send(messages.Retire(self._finished_tickets))
             self._finished_tickets.clear()
 
     def tell_of_starvation(self) -> None:
-        self.tell("starved", activity=self._activity.to_plain())
+        self.send(messages.Starved(self._activity.shortened()))
 
     @contextlib.contextmanager
     def doing(self, activity: Activity) -> Iterator[None]:
@@ -105,9 +93,7 @@ class ControlClient:
         self.announce(self._activity._replace(timeout_seconds=None))
 
     def request_admission(self, ticket: int, limits: Limits, nodeid: str) -> bytes:
-        return packets.encode(
-            "admit", ticket=ticket, limits=[*vars(limits).values()], nodeid=nodeid[:MAX_NAME_CHARACTERS]
-        )
+        return packets.line_of(messages.Admit(ticket, limits, nodeid[:MAX_NAME_CHARACTERS]))
 
     def admit(self, request: bytes) -> str:
         """Move the calling process into a new cgroup, and return the answer for `cgroup_granted` to read.
@@ -123,18 +109,17 @@ class ControlClient:
         ours.close()
         for _, _, entrances in extras:
             cgroups.enter(memoryview(entrances).cast("i").tolist())
-        return answer.decode("ascii")
+        return answer.decode("utf-8", "surrogatepass")
 
     def dismiss(self, ticket: int, wait: bool) -> None:
         """Have a child's cgroup emptied and removed. Without `wait`, that goes with the next announcement."""
         if wait:
-            self._ask("dismiss", ticket=ticket)
+            self._ask(messages.Dismiss(ticket), messages.Dismissed)
         else:
             self._finished_tickets.append(ticket)
 
     def discarded(self) -> tuple[list[str], int]:
-        answer, _ = self._ask("discarded")
-        return answer["paths"], answer["count"]
+        return self._ask(messages.ListDiscarded(), messages.Discarded)[0]
 
     def leave_to_session(self) -> None:
         """In a child, give up everything but the file for tracebacks."""
@@ -147,17 +132,17 @@ class ControlClient:
         os.close(self.trace)
 
 
-def _checked(message: dict[str, Any] | None, question: str) -> dict[str, Any]:
-    if message is None:
-        raise Fault(f"the supervisor did not answer {question!r}")
-    if message["is"] == "refused":
-        raise Fault(f"the supervisor refused {question!r}: {message['why']}")
-    return message
+def _checked(answer: object, expected: type[_Answer]) -> _Answer:
+    if isinstance(answer, messages.Denied):
+        raise Fault(f"the supervisor refused a request: {answer.why}")
+    if not isinstance(answer, expected):
+        raise Fault(f"the supervisor did not answer with {expected.__name__}")
+    return answer
 
 
 def cgroup_granted(answer: str) -> cgroups.Cgroup:
-    grant = _checked(packets.decode(answer.encode("ascii")), "admit")
-    return cgroups.from_plain(grant["mechanism"], grant["folders"])
+    grant = _checked(_ANSWERS.decode_or_none(answer.encode("utf-8", "surrogatepass")), messages.Granted)
+    return cgroups.from_plain(grant.mechanism, grant.folders)
 
 
 @contextlib.contextmanager

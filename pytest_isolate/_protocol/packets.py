@@ -1,31 +1,25 @@
-"""Messages between the supervisor and the processes that it starts: one JSON object per line."""
+"""Messages between the supervisor and the processes that it starts: one to a line, with descriptors."""
 
 from __future__ import annotations
 
 import array
-import json
 import struct
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os, socket
-from pytest_isolate._protocol.codec import ProtocolError
+from pytest_isolate._protocol import codec
 
 MAX_MESSAGE_BYTES = 128 * 1024
 _MAX_DESCRIPTORS = 8
 _CREDENTIALS = struct.Struct("3i")
-_T = TypeVar("_T")
-
-# Taken now, as tests that run in the session may replace them.
-_encode = json.JSONEncoder(check_circular=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder().decode
 
 
 class Packet(NamedTuple):
     """`message` is None for garbage. `pid` is the kernel's word for who sent it, where it gives one."""
 
-    message: dict[str, Any] | None
+    message: object
     pid: int | None
     descriptors: list[int]
 
@@ -34,46 +28,27 @@ def kind() -> int:
     return socket.SOCK_SEQPACKET if host.is_linux() else socket.SOCK_STREAM
 
 
-def decode(line: bytes) -> dict[str, Any] | None:
-    try:
-        message = _decode(line.decode("ascii"))
-    except (ValueError, RecursionError):
-        return None
-    return message if isinstance(message, dict) and isinstance(message.get("is"), str) else None
-
-
-def encode(name: str, **fields: object) -> bytes:
-    return _encode({"is": name, **fields}).encode("ascii") + b"\n"
-
-
-def field(message: dict[str, Any], name: str, expected: type[_T]) -> _T:
-    value = message.get(name)
-    if not isinstance(value, expected):
-        raise ProtocolError(f"{name} is not {expected.__name__}")
-    return value
-
-
-def texts(message: dict[str, Any], name: str) -> list[str]:
-    values = field(message, name, list)
-    if not all(isinstance(value, str) for value in values):
-        raise ProtocolError(f"{name} is not a list of text")
-    return values
+def line_of(message: tuple[object, ...]) -> bytes:
+    return codec.encode(message) + b"\n"
 
 
 class PacketSocket:
-    def __init__(self, connection: socket.socket) -> None:
+    """`kinds` is the union of the message classes that this end accepts."""
+
+    def __init__(self, connection: socket.socket, kinds: Any) -> None:
         self.socket = connection
+        self._decoder: codec.Decoder[object] = codec.Decoder(kinds)
         self._packets = connection.type == socket.SOCK_SEQPACKET
         self._partial = b""
         self._waiting: list[Packet] = []
         connection.settimeout(None)
 
     @classmethod
-    def pair(cls) -> tuple[PacketSocket, PacketSocket]:
+    def pair(cls, to_first: Any, to_second: Any) -> tuple[PacketSocket, PacketSocket]:
         """The first end learns who sends each message."""
         outer, inner = socket.socketpair(socket.AF_UNIX, kind())
         ask_for_credentials(outer)
-        return cls(outer), cls(inner)
+        return cls(outer, to_first), cls(inner, to_second)
 
     def fileno(self) -> int:
         return self.socket.fileno()
@@ -81,11 +56,11 @@ class PacketSocket:
     def close(self) -> None:
         self.socket.close()
 
-    def send(self, name: str, descriptors: Sequence[int] = (), /, **fields: object) -> None:
+    def send(self, message: tuple[object, ...], descriptors: Sequence[int] = ()) -> None:
         rights = (
             [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", descriptors))] if descriptors else []
         )
-        self.socket.sendmsg([encode(name, **fields)], rights)
+        self.socket.sendmsg([line_of(message)], rights)
 
     def receive(self) -> list[Packet] | None:
         """What one read brings, or None once the other end has gone."""
@@ -113,7 +88,7 @@ class PacketSocket:
             *lines, self._partial = (self._partial + data).split(b"\n")
             if len(self._partial) > MAX_MESSAGE_BYTES:
                 lines, self._partial = [*lines, b""], b""
-        received = [Packet(decode(line), pid, []) for line in lines]
+        received = [Packet(self._decoder.decode_or_none(line), pid, []) for line in lines]
         if received:
             received[-1].descriptors.extend(descriptors)
         else:

@@ -14,6 +14,7 @@ from typing import NoReturn
 from pytest_isolate._linux import descriptors, host, libc, processes, rlimits
 from pytest_isolate._linux.unpatched import os, select
 from pytest_isolate._model.errors import EXIT_FAULT, Unavailable
+from pytest_isolate._protocol.launch_messages import Broke, Ended, NotOffered, Stopped
 from pytest_isolate._protocol.packets import PacketSocket
 
 _PARENT_CHECK_MILLISECONDS = 500
@@ -27,11 +28,9 @@ def reporting_failure(control: PacketSocket) -> Iterator[None]:
     except BaseException as error:
         with contextlib.suppress(OSError):
             if isinstance(error, OSError | Unavailable):
-                control.send(
-                    "unavailable", why=host.explain(error) if isinstance(error, OSError) else str(error)
-                )
+                control.send(NotOffered(host.explain(error) if isinstance(error, OSError) else str(error)))
             else:
-                control.send("fault", why=traceback.format_exc()[-8000:])
+                control.send(Broke(traceback.format_exc()[-8000:]))
         processes.exit_now(EXIT_FAULT)
 
 
@@ -72,7 +71,7 @@ def keep(
                 pass
         if asked:
             with contextlib.suppress(OSError):
-                lifeline.send("stopped")
+                lifeline.send(Stopped())
             wait_for_request()
         clean_up()
     finally:
@@ -93,7 +92,7 @@ def serve_as_init(session: int, control: PacketSocket) -> NoReturn:
             while True:
                 pid, status, usage = os.wait3(0)
                 if pid == session:
-                    control.send("ended", status=status, usage=rlimits.usage_of(usage))
+                    control.send(Ended(status, rlimits.usage_of(usage)))
         control.next()
     finally:
         processes.exit_now(0)

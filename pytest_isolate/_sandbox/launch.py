@@ -4,7 +4,7 @@ import contextlib
 import signal
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from pytest_isolate._linux import descriptors, host, libc, namespaces, processes, rlimits
 from pytest_isolate._linux.cgroups import base as cgroups
@@ -14,6 +14,7 @@ from pytest_isolate._model.errors import Fault, Unavailable
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox import environment, keeper, walls
 from pytest_isolate._sandbox.files import Files
@@ -24,6 +25,7 @@ from pytest_isolate._sandbox.scratch import Scratch
 
 _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
+_Step = TypeVar("_Step")
 
 
 class SandboxSpec(NamedTuple):
@@ -77,8 +79,8 @@ class Sandbox:
             raise Fault(f"{why.reason}, and the fallback failed: {error}") from None
 
     def _launch(self, chosen: walls.Walls) -> bool:
-        self.control, inner_control = PacketSocket.pair()
-        self._lifeline, inner_lifeline = PacketSocket.pair()
+        self.control, inner_control = PacketSocket.pair(messages.Handshake, messages.Go)
+        self._lifeline, inner_lifeline = PacketSocket.pair(messages.Stopped, messages.Stop)
         supervisor = os.getpid()
         # The keeper and init never unblock these. The session puts the mask back.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -112,7 +114,7 @@ class Sandbox:
         os.setsid()
         if chosen.uses_namespaces:
             namespaces.enter_outer()
-            _exchange(control, "unshared")
+            _exchange(control, messages.Unshared())
         elif host.is_linux():
             libc.adopt_orphans()
         if init := processes.fork():
@@ -121,12 +123,12 @@ class Sandbox:
         keeper.tie_to_keeper()
         lifeline.close()
         descriptors.disconnect(locks)
-        cgroups.enter(_exchange(control, "init").descriptors)
+        cgroups.enter(_exchange(control, messages.InitStarted(os.getpid())).descriptors)
         self._scrub_environment(chosen)
         unwanted = {number for number in descriptors.listing() if not self.spec.keeps_descriptor(number)}
         descriptors.disconnect(unwanted - {control.fileno()})
         storages = chosen.build()
-        control.send("built", list(storages.values()), storages=list(storages))
+        control.send(messages.Built(list(storages)), list(storages.values()))
         for storage in storages.values():
             os.close(storage)
         if session := processes.fork():
@@ -134,7 +136,7 @@ class Sandbox:
 
         # Otherwise killpg(0) would reach the caller, and the caller's terminal could be typed into.
         os.setsid()
-        _exchange(control, "ready", mechanisms=chosen.enter())
+        _exchange(control, messages.Ready(os.getpid(), chosen.enter()))
         control.close()
         by_rlimit = [name for name, held in self.resources.mechanisms.items() if held.name == "rlimit"]
         ceilings = self.resources.ceilings
@@ -150,44 +152,46 @@ class Sandbox:
     def _guide(self, chosen: walls.Walls) -> None:
         """The supervisor's half of `_descend`. No project code has run yet, so what it hears is true."""
         if chosen.uses_namespaces:
-            self._expect("unshared")
+            self._expect(messages.Unshared)
             namespaces.map_ids(self.keeper)
-            self.control.send("go")
-        init = self._expect("init")[1]
-        entrances = self.cgroup.admit(init) if self.cgroup else []
-        self.control.send("go", entrances)
+            self.control.send(messages.Go())
+        started, packet = self._expect(messages.InitStarted)
+        entrances = self.cgroup.admit(packet.pid or started.pid) if self.cgroup else []
+        self.control.send(messages.Go(), entrances)
         for entrance in entrances:
             os.close(entrance)
-        built, _, storages = self._expect("built")
-        self.files.storages |= dict(zip(built["storages"], storages, strict=True))
-        ready, self.pid, _ = self._expect("ready")
+        built, packet = self._expect(messages.Built)
+        self.files.storages |= dict(zip(built.storages, packet.descriptors, strict=True))
+        ready, packet = self._expect(messages.Ready)
+        self.pid = packet.pid or ready.pid
         self.mechanisms = {
             "environment": environment.mechanism(self.spec.policy.env),
-            **{guarantee: Mechanism(*held) for guarantee, held in ready["mechanisms"].items()},
+            **ready.mechanisms,
             **self.resources.mechanisms,
         }
 
-    def _expect(self, name: str) -> tuple[dict[str, Any], int, list[int]]:
+    def _expect(self, step: type[_Step]) -> tuple[_Step, Packet]:
         packet = self.control.next() if _readable(self.control, _STEP_PATIENCE_SECONDS) else None
-        if packet is None or packet.message is None or packet.message["is"] == "ended":
+        if packet is None or packet.message is None or isinstance(packet.message, messages.Ended):
             usage = self.cgroup.usage() if self.cgroup else Usage()
             cause = ": its memory limit is too low" if usage.memory_kills else ""
             raise Fault(f"the sandbox ended while it was being set up{cause}")
-        if packet.message["is"] == "unavailable":
-            raise Unavailable(packet.message["why"])
-        if packet.message["is"] != name:
-            raise Fault(f"could not set up the sandbox:\n{packet.message.get('why', packet.message)}")
-        return packet.message, packet.pid or packet.message.get("pid", 0), packet.descriptors
+        if isinstance(packet.message, messages.NotOffered):
+            raise Unavailable(packet.message.why)
+        if not isinstance(packet.message, step):
+            why = packet.message.traceback if isinstance(packet.message, messages.Broke) else packet.message
+            raise Fault(f"could not set up the sandbox:\n{why}")
+        return packet.message, packet
 
     def release(self) -> None:
-        self.control.send("go")
+        self.control.send(messages.Go())
 
     def poll(self, wait_seconds: float = 0) -> int | None:
         """The wait status of the process inside, once it has ended."""
         if self.status is None and _readable(self.control, wait_seconds):
             packet = self.control.next()
-            if packet and packet.message:
-                self.status, self.usage = packet.message["status"], Usage(*packet.message["usage"])
+            if packet and isinstance(packet.message, messages.Ended):
+                self.status, self.usage = packet.message
             else:
                 self.status = signal.SIGKILL  # init went with it
         return self.status
@@ -197,7 +201,7 @@ class Sandbox:
         if self._running:
             self._running = False
             with contextlib.suppress(OSError):
-                self._lifeline.send("stop")
+                self._lifeline.send(messages.Stop())
                 if _readable(self._lifeline, 2 * processes.PATIENCE_SECONDS):
                     self._lifeline.next()
             if self.cgroup:
@@ -230,8 +234,8 @@ class Sandbox:
         self._dismiss_keeper()
 
 
-def _exchange(control: PacketSocket, name: str, **fields: object) -> Packet:
-    control.send(name, pid=os.getpid(), **fields)
+def _exchange(control: PacketSocket, step: messages.Handshake) -> Packet:
+    control.send(step)
     answer = control.next()
     if answer is None:
         raise Unavailable("the supervisor has gone")

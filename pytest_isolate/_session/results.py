@@ -3,13 +3,15 @@
 import contextlib
 import stat
 from collections.abc import Generator, Iterable
+from typing import Any
 
 import pytest
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._protocol import journal
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._supervisor import junit, record
+from pytest_isolate._supervisor import junit
 
 _JOURNAL_TEXT_CHARACTERS = 4000
 
@@ -17,7 +19,7 @@ _JOURNAL_TEXT_CHARACTERS = 4000
 class Results:
     def __init__(self, config: pytest.Config, link: ControlClient) -> None:
         self._config, self._link = config, link
-        self._worst: dict[str, tuple[str, str]] = {}
+        self._worst: dict[str, tuple[Any, str]] = {}
         self._noted_early: str | None = None
         self._seconds: dict[str, float] = {}
 
@@ -26,7 +28,7 @@ class Results:
             self.note_error(report.nodeid, str(report.longrepr))
 
     def note_error(self, name: str, text: str) -> None:
-        self._note(junit.Case(name, "error", text[-_JOURNAL_TEXT_CHARACTERS:]))
+        self._note(journal.Case(name, "error", text[-_JOURNAL_TEXT_CHARACTERS:]))
 
     def note_early(self, reports: Iterable[pytest.TestReport]) -> None:
         """The next test starts before these are logged, and might end the session."""
@@ -54,11 +56,13 @@ class Results:
                 (name, str(value)) for name, value in report.user_properties if name in junit.TEST_PROPERTIES
             )
             self._note(
-                junit.Case(nodeid[:_JOURNAL_TEXT_CHARACTERS], outcome, text, self._seconds.pop(nodeid), ours)
+                journal.Case(
+                    nodeid[:_JOURNAL_TEXT_CHARACTERS], outcome, text, self._seconds.pop(nodeid), ours
+                )
             )
 
-    def _note(self, case: junit.Case) -> None:
-        os.write(self._link.journal, record.journal_line(case))
+    def _note(self, case: journal.Case) -> None:
+        os.write(self._link.journal, journal.line_of(case))
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_sessionfinish(self) -> Generator[None, object, object]:

@@ -6,18 +6,16 @@ import os
 import signal
 import socket
 import time
-from collections.abc import Callable
-from typing import Any
 
 from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
-from pytest_isolate._model.results import Limits
+from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
-from pytest_isolate._protocol.control_client import Surroundings
-from pytest_isolate._protocol.packets import Packet, PacketSocket, field, texts
+from pytest_isolate._protocol.control_messages import SharedFiles, Surroundings
+from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.outputs import Kind
@@ -43,7 +41,7 @@ class Member:
         self.policy: Policy | None = None
         self.activity = STARTING
         self.deadline = math.inf
-        self.files: dict[str, int] = {}
+        self.files: SharedFiles | None = None
         self.activity_file: ActivityFile | None = None
         self.children: dict[int, Cgroup] = {}
 
@@ -53,8 +51,9 @@ class Member:
 
     def close(self) -> None:
         self.connection.close()
-        while self.files:
-            os.close(self.files.popitem()[1])
+        for descriptor in self.files or ():
+            os.close(descriptor)
+        self.files = None
 
 
 def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
@@ -86,17 +85,6 @@ class ControlServer:
         self.was_refused = self.has_had_members = False
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[Cgroup] = []
-        self._handlers: dict[str, Callable[[Member, dict[str, Any], Packet], None]] = {
-            "chose": self._chose,
-            "admit": self._admit,
-            "retire": self._retire,
-            "dismiss": self._dismiss,
-            "discarded": self._discarded,
-            "sources": self._sources,
-            "refusing": self._refusing,
-            "starved": self._starved,
-            "finished": self._finished,
-        }
 
     def serve(self, member: Member) -> bool:
         """Handle one read. Returns False if there was nothing to read."""
@@ -116,15 +104,35 @@ class ControlServer:
         return bool(received)
 
     def _handle(self, member: Member, packet: Packet) -> None:
-        message = packet.message
-        if message is None:
-            raise ProtocolError
-        if not member.pid and message["is"] == "hello":
-            self._hello(member, message, packet)
-        elif member.pid and message["is"] in self._handlers:
-            self._handlers[message["is"]](member, message, packet)
-        else:
-            raise ProtocolError
+        if isinstance(packet.message, messages.Hello) == bool(member.pid):
+            raise ProtocolError("Hello comes first, and only once")
+        match packet.message:
+            case messages.Hello() as hello:
+                self._hello(member, hello, packet)
+            case messages.Chose() as chose:
+                member.policy = resolve(
+                    Setting(name, text, name, "/") for name, text in chose._asdict().items()
+                )
+            case messages.Admit() as admit:
+                self._admit(member, admit, packet)
+            case messages.Retire(tickets):
+                self._retire(member, tickets)
+            case messages.Dismiss(ticket):
+                self._dismiss(member, ticket)
+            case messages.ListDiscarded():
+                self._list_discarded(member)
+            case messages.Sources(sources, rewritten):
+                if len(self.sources) < MAX_SOURCES:
+                    self.sources |= dict.fromkeys(sources, rewritten)
+            case messages.Refusing(cpu_limited):
+                self.was_refused = True
+                self.cpu_limited |= cpu_limited
+            case messages.Starved(activity):
+                member.starved_in = activity
+            case messages.Finished():
+                member.has_finished = True
+            case _:
+                raise ProtocolError
 
     def _child_holding(self, pid: int | None) -> Cgroup | None:
         for member in self.members:
@@ -134,21 +142,20 @@ class ControlServer:
         return None
 
     def _end_sender(self, pid: int | None) -> None:
-        """ProtocolError from a test costs that test. From anyone else it is ignored."""
+        """Nonsense from a test costs that test. From anyone else it is ignored."""
         if child := self._child_holding(pid):
             child.kill()
 
-    def _hello(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+    def _hello(self, member: Member, hello: messages.Hello, packet: Packet) -> None:
         if self._child_holding(packet.pid):
             raise ProtocolError("a test may not ask for cgroups, or it could leave its own")
-        member.is_worker = field(message, "is_worker", bool)
-        if message.get("report") and not member.is_worker:
-            member.report_path = self._place_for_report(*texts(message, "report"))
+        member.is_worker = hello.is_worker
+        if hello.report and not member.is_worker:
+            member.report_path = self._place_for_report(*hello.report)
         self.has_had_members = True
-        member.pid = packet.pid or field(message, "pid", int)
-        for name in ("trace", "journal", "report", "coverage", "activity_file"):
-            member.files[name] = self._sandbox.scratch.nameless_file()
-        member.activity_file = ActivityFile(member.files["activity_file"])
+        member.pid = packet.pid or hello.pid
+        member.files = SharedFiles(*(self._sandbox.scratch.nameless_file() for _ in SharedFiles._fields))
+        member.activity_file = ActivityFile(member.files.activity)
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
         settings = [
             setting._replace(text="".join(setting.text.partition("=")[:2]))
@@ -157,14 +164,13 @@ class ControlServer:
             for setting in self._sandbox.spec.policy.settings
             if setting.name in (*PER_CHILD, "mode", "require", "network", "env")
         ]
-        member.connection.send(
-            "welcome",
-            list(member.files.values()),
-            surroundings=surroundings(self._sandbox, self.cpu_limited).to_plain(),
-            settings=settings,
+        welcome = messages.Welcome(
+            surroundings(self._sandbox, self.cpu_limited),
+            settings,
             has_cgroups=self._sandbox.cgroup is not None,
             keeps_report=member.report_path is not None,
         )
+        member.connection.send(welcome, member.files)
 
     def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""
@@ -188,25 +194,17 @@ class ControlServer:
                 return path if has_moved and paths.is_within(path, os.getcwd()) else one.path
         return path if is_free and (layout is None or layout.access(path) is Access.WRITE) else None
 
-    def _chose(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        """What a pytest may choose for itself, and the report has to record."""
-        chosen = (
-            Setting(name, field(message, name, str), name, "/") for name in ("scope", "junit", "require")
-        )
-        member.policy = resolve(chosen)
-
-    def _admit(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        ticket, limits = field(message, "ticket", int), Limits(*field(message, "limits", list))
-        nodeid = field(message, "nodeid", str)
+    def _admit(self, member: Member, request: messages.Admit, packet: Packet) -> None:
+        ticket, limits, nodeid = request
         if len(packet.descriptors) != 1 or not packet.pid or ticket in member.children:
             raise ProtocolError
         connection = socket.socket(fileno=packet.descriptors[0])
         packet.descriptors.clear()
         with connection:
-            answer = PacketSocket(connection)
+            answer = PacketSocket(connection, messages.Request)
             connection.setblocking(False)
             if len(member.children) >= MAX_CHILDREN_PER_MEMBER:
-                answer.send("refused", why="too many children at once")
+                answer.send(messages.Denied("too many children at once"))
                 return
             try:
                 cgroup = self._sandbox.resources.new_cgroup("child", limits)
@@ -215,50 +213,35 @@ class ControlServer:
                 member.children[ticket] = cgroup
                 entrances = cgroup.admit(packet.pid)
             except OSError as error:
-                answer.send("refused", why=f"cannot make its cgroup: {error}")
+                answer.send(messages.Denied(f"cannot make its cgroup: {error}"))
                 return
             packet.descriptors.extend(entrances)
             if limits.cpu_cores and "cpu" not in cgroup.folders:
                 self.without_cpu_cgroup.add(junit.address(nodeid))
-            answer.send("granted", entrances, mechanism=cgroup.mechanism, folders=cgroup.folders)
+            answer.send(messages.Granted(cgroup.mechanism, cgroup.folders), entrances)
 
-    def _retire(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+    def _retire(self, member: Member, tickets: list[int]) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
         while len(self._lingering) > MAX_CHILDREN_PER_MEMBER:
             self._lingering.pop(0).destroy()
-        for ticket in field(message, "tickets", list):
+        for ticket in tickets:
             cgroup = member.children.pop(ticket, None)
             if cgroup and not cgroup.remove_if_empty():
                 for pid in cgroup.pids():
                     processes.send(pid, signal.SIGKILL)
                 self._lingering.append(cgroup)
 
-    def _dismiss(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        if child := member.children.pop(field(message, "ticket", int), None):
+    def _dismiss(self, member: Member, ticket: int) -> None:
+        if child := member.children.pop(ticket, None):
             self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
             child.destroy()
-        member.connection.send("dismissed")
+        member.connection.send(messages.Dismissed())
 
-    def _discarded(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
+    def _list_discarded(self, member: Member) -> None:
         found = self._sandbox.files.discarded()
         self.named_as_discarded.update(found)
-        member.connection.send("discarded", paths=[path[-200:] for path in found[:50]], count=len(found))
-
-    def _sources(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        if len(self.sources) < MAX_SOURCES:
-            self.sources |= dict.fromkeys(texts(message, "paths"), field(message, "rewritten", bool))
-
-    def _refusing(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        self.was_refused = True
-        self.cpu_limited |= field(message, "cpu_limited", bool)
-
-    def _starved(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        """An rlimit has no counter for us to read."""
-        member.starved_in = Activity.from_message(message)
-
-    def _finished(self, member: Member, message: dict[str, Any], packet: Packet) -> None:
-        member.has_finished = True
+        member.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
 
     def part(self, member: Member) -> None:
         member.read_activity()

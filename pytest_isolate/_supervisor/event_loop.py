@@ -12,6 +12,7 @@ from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import POLL_SECONDS
+from pytest_isolate._protocol.control_messages import Request
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.launch import Sandbox
@@ -122,7 +123,7 @@ class EventLoop:
         except OSError:
             return
         if len(self._connected) < MAX_CONNECTIONS:
-            self.add(PacketSocket(connection))
+            self.add(PacketSocket(connection, Request))
         else:
             connection.close()
 

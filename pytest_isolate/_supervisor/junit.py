@@ -12,6 +12,7 @@ from pytest_isolate._model.display import printable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Requirement, lowest
 from pytest_isolate._model.results import Ending
+from pytest_isolate._protocol.journal import Case
 
 PREFIX = "isolation."
 LEVEL = "isolation.level"
@@ -32,16 +33,6 @@ class Stamp(NamedTuple):
     unclaimed: Level
     ending: Ending = Ending.COMPLETED
     lowered: frozenset[tuple[str, str]] = frozenset()
-
-
-class Case(NamedTuple):
-    """One test of a report that we write ourselves. `outcome` is a JUnit tag, or empty for a pass."""
-
-    nodeid: str
-    outcome: str = ""
-    text: str = ""
-    seconds: float = 0.0
-    properties: tuple[tuple[str, str], ...] = ()
 
 
 def parse(file: IO[bytes], max_bytes: int) -> Element:

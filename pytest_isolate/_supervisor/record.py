@@ -2,34 +2,11 @@
 
 import contextlib
 import os
-from collections.abc import Iterator
 from xml.etree.ElementTree import Element
 
 from pytest_isolate._model.errors import BadValue
-from pytest_isolate._protocol import packets
+from pytest_isolate._protocol import journal
 from pytest_isolate._supervisor import junit
-
-_OUTCOMES = ("", "failure", "error", "skipped")
-
-
-def journal_line(case: junit.Case) -> bytes:
-    """A session notes each result as it comes, because pytest writes its report only at the end."""
-    return b"\n" + packets.encode("case", case=case)
-
-
-def _journal_cases(descriptor: int) -> Iterator[junit.Case]:
-    with open(descriptor, "rb", closefd=False) as journal:
-        journal.seek(0)
-        while journal.tell() < junit.MAX_OWN_REPORT_BYTES and (
-            line := journal.readline(packets.MAX_MESSAGE_BYTES)
-        ):
-            with contextlib.suppress(ValueError, TypeError, OverflowError):
-                nodeid, outcome, text, seconds, properties = packets.field(
-                    packets.decode(line) or {}, "case", list
-                )
-                if outcome in _OUTCOMES:
-                    pairs = tuple((str(name), str(value)) for name, value in properties)
-                    yield junit.Case(str(nodeid), outcome, str(text), float(seconds), pairs)
 
 
 def written_by_session(report: int) -> Element | None:
@@ -38,9 +15,9 @@ def written_by_session(report: int) -> Element | None:
     return None
 
 
-def rebuilt_from(journal: int | None) -> Element:
+def rebuilt_from(descriptor: int) -> Element:
     root = junit.new_report()
-    junit.add_cases(root, _journal_cases(journal) if journal is not None else ())
+    junit.add_cases(root, journal.read(descriptor))
     return root
 
 

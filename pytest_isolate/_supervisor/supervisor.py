@@ -14,7 +14,9 @@ from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.results import Ending, Limits, Usage
 from pytest_isolate._protocol import control_client, endings, packets
+from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._protocol.journal import Case
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.launch import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
@@ -62,7 +64,7 @@ class Supervisor:
         """Returns twice, like fork. Inside the walls it gives the connection to the supervisor."""
         descriptors.open_standard_streams()
         self._signals = Signals()
-        self._connection, inner = PacketSocket.pair()
+        self._connection, inner = PacketSocket.pair(Request, Answer)
         kept_open = {inner.fileno(), *self._job.open_descriptors}
 
         def keeps(descriptor: int) -> bool:
@@ -195,14 +197,12 @@ class Supervisor:
             )
         for member in members:
             if member.pid == self._sandbox.pid and self._job.take_coverage and member.files:
-                self._job.take_coverage(member.files["coverage"])
+                self._job.take_coverage(member.files.coverage)
         if error is None and files.layout:
             bytecode.compile_installed(self._server.sources, files.layout.write, self._job.rewrite)
         return self._exit_status(intervention, error is not None, is_whole)
 
-    def _error_case(
-        self, verdict: Verdict, intervention: Intervention | None, members: list[Member]
-    ) -> junit.Case:
+    def _error_case(self, verdict: Verdict, intervention: Intervention | None, members: list[Member]) -> Case:
         busy = [member for member in members if not member.has_finished]
         # Under xdist it is a worker that knows which test or file was running.
         culprit = intervention and intervention.member
@@ -212,27 +212,25 @@ class Supervisor:
         properties = (("isolation.ending", verdict.ending.value),)
         if culprit is None:
             subject = "command" if self._job.is_command else "session"
-            return junit.Case(subject, "error", f"the {subject} {verdict.explanation}", properties=properties)
+            return Case(subject, "error", f"the {subject} {verdict.explanation}", properties=properties)
         first, _, rest = verdict.explanation.partition("\n")
         lines = [
             f"the session {first.removesuffix('.')}, while {display.printable(culprit.activity.words)}.",
             rest,
-            endings.read_trace(culprit.files["trace"]) if culprit.files else "",
+            endings.read_trace(culprit.files.trace) if culprit.files else "",
         ]
-        return junit.Case(
-            culprit.activity.name, "error", "\n".join(filter(None, lines)), properties=properties
-        )
+        return Case(culprit.activity.name, "error", "\n".join(filter(None, lines)), properties=properties)
 
-    def _write_reports(self, members: list[Member], error: junit.Case | None, ending: Ending) -> bool:
+    def _write_reports(self, members: list[Member], error: Case | None, ending: Ending) -> bool:
         """Returns False if a report could not be written."""
         reports: dict[str, Element] = {}
         for member in members:
-            if member.report_path:
-                written = record.written_by_session(member.files["report"])
+            if member.report_path and member.files:
+                written = record.written_by_session(member.files.report)
                 if written is not None:
                     reports[member.report_path] = written
-                elif error or os.fstat(member.files["journal"]).st_size:
-                    reports[member.report_path] = record.rebuilt_from(member.files["journal"])
+                elif error or os.fstat(member.files.journal).st_size:
+                    reports[member.report_path] = record.rebuilt_from(member.files.journal)
         for path, before in self._reports.items():
             changed = record.fingerprint(path) != before
             if path not in reports and (changed or (error and path in self._server.awaited_reports)):

@@ -1,0 +1,61 @@
+"""What the supervisor, the keeper, init and the session say to each other while a sandbox starts and ends."""
+
+from typing import NamedTuple
+
+from pytest_isolate._model.levels import Mechanism
+from pytest_isolate._model.results import Usage
+
+
+class Unshared(NamedTuple):
+    """From the keeper: its user namespace exists, and needs its ids mapped."""
+
+
+class InitStarted(NamedTuple):
+    """From init, which waits to be put in the cgroup. `pid` serves where the kernel names no sender."""
+
+    pid: int
+
+
+class Built(NamedTuple):
+    """From init. A descriptor for each of `storages` comes with it."""
+
+    storages: list[str]
+
+
+class Ready(NamedTuple):
+    """From the session, which is inside the walls and waits to be released."""
+
+    pid: int
+    mechanisms: dict[str, Mechanism]
+
+
+class Ended(NamedTuple):
+    """From init: the session's wait status."""
+
+    status: int
+    usage: Usage
+
+
+class NotOffered(NamedTuple):
+    """The host refused these walls, and weaker ones may do."""
+
+    why: str
+
+
+class Broke(NamedTuple):
+    traceback: str
+
+
+class Go(NamedTuple):
+    """From the supervisor: take the next step."""
+
+
+class Stop(NamedTuple):
+    """To the keeper: end every process inside."""
+
+
+class Stopped(NamedTuple):
+    """The keeper's answer."""
+
+
+Handshake = Unshared | InitStarted | Built | Ready | Ended | NotOffered | Broke | Go
