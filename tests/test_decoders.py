@@ -106,16 +106,16 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
         mechanisms=levels.nothing("none needed"),
     )
     ours, theirs = packets.PacketSocket.pair(control_messages.Request, control_messages.Answer)
-    server, member = control_server.ControlServer(sandbox), control_server.Member(ours)
-    member.pid = 1
-    with contextlib.closing(member), contextlib.closing(theirs):
+    server, client = control_server.ControlServer(sandbox), control_server.Client(ours)
+    client.pid = 1
+    with contextlib.closing(client), contextlib.closing(theirs):
         for packet in (
             *sent,
             codec.encode(control_messages.Starved(activity.Activity("still", "serving", 5))),
         ):
             theirs.socket.send(packet if theirs.socket.type == socket.SOCK_SEQPACKET else packet + b"\n")
-            server.serve(member)
-        assert member.starved_in.words == "serving"
+            server.serve(client)
+        assert client.starved_in.words == "serving"
 
 
 @given(st.binary(max_size=30) | requests | damaged(activity.Doing))

@@ -21,14 +21,14 @@ from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.outputs import Kind
 from pytest_isolate._supervisor import junit
 
-MAX_CHILDREN_PER_MEMBER = 40
+MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
 OWN_TICKET = 0  # under session scope, a pytest is its own child
 _MAX_NAMES_SHOWN = 200
 
 
-class Member:
-    """One connection. Until it has said hello, it is only a stranger."""
+class Client:
+    """The supervisor's record of one connected pytest. Its pid is 0 until it has said hello."""
 
     def __init__(self, connection: PacketSocket) -> None:
         self.connection = connection
@@ -71,29 +71,29 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
 
 
 class ControlServer:
-    """Answers members, and keeps the record of what they were granted."""
+    """Answers clients, and keeps the record of what they were granted."""
 
     def __init__(self, sandbox: Sandbox) -> None:
         self._sandbox = sandbox
         policy = sandbox.spec.policy
         self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
-        self.members: list[Member] = []
+        self.clients: list[Client] = []
         self.without_cpu_cgroup: set[tuple[str, str]] = set()
         self.sources: dict[str, bool] = {}
         self.named_as_discarded: set[str] = set()
         self.a_child_ran_out_of_pids = False
-        self.was_refused = self.has_had_members = False
+        self.was_refused = self.has_had_clients = False
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[Cgroup] = []
 
-    def serve(self, member: Member) -> bool:
+    def serve(self, client: Client) -> bool:
         """Handle one read. Returns False if there was nothing to read."""
-        received = member.connection.receive()
+        received = client.connection.receive()
         if received is None:
-            self.part(member)
+            self.part(client)
         for packet in received or ():
             try:
-                self._handle(member, packet)
+                self._handle(client, packet)
             except (ValueError, TypeError, OverflowError):
                 self._end_sender(packet.pid)
             except OSError:
@@ -103,24 +103,24 @@ class ControlServer:
                     os.close(descriptor)
         return bool(received)
 
-    def _handle(self, member: Member, packet: Packet) -> None:
-        if isinstance(packet.message, messages.Hello) == bool(member.pid):
+    def _handle(self, client: Client, packet: Packet) -> None:
+        if isinstance(packet.message, messages.Hello) == bool(client.pid):
             raise ProtocolError("Hello comes first, and only once")
         match packet.message:
             case messages.Hello() as hello:
-                self._hello(member, hello, packet)
+                self._hello(client, hello, packet)
             case messages.Chose() as chose:
-                member.policy = resolve(
+                client.policy = resolve(
                     Setting(name, text, name, "/") for name, text in chose._asdict().items()
                 )
             case messages.Admit() as admit:
-                self._admit(member, admit, packet)
+                self._admit(client, admit, packet)
             case messages.Retire(tickets):
-                self._retire(member, tickets)
+                self._retire(client, tickets)
             case messages.Dismiss(ticket):
-                self._dismiss(member, ticket)
+                self._dismiss(client, ticket)
             case messages.ListDiscarded():
-                self._list_discarded(member)
+                self._list_discarded(client)
             case messages.Sources(sources, rewritten):
                 if len(self.sources) < MAX_SOURCES:
                     self.sources |= dict.fromkeys(sources, rewritten)
@@ -128,15 +128,15 @@ class ControlServer:
                 self.was_refused = True
                 self.cpu_limited |= cpu_limited
             case messages.Starved(activity):
-                member.starved_in = activity
+                client.starved_in = activity
             case messages.Finished():
-                member.has_finished = True
+                client.has_finished = True
             case _:
                 raise ProtocolError
 
     def _child_holding(self, pid: int | None) -> Cgroup | None:
-        for member in self.members:
-            for ticket, cgroup in member.children.items():
+        for client in self.clients:
+            for ticket, cgroup in client.children.items():
                 if ticket != OWN_TICKET and pid in cgroup.pids():
                     return cgroup
         return None
@@ -146,16 +146,16 @@ class ControlServer:
         if child := self._child_holding(pid):
             child.kill()
 
-    def _hello(self, member: Member, hello: messages.Hello, packet: Packet) -> None:
+    def _hello(self, client: Client, hello: messages.Hello, packet: Packet) -> None:
         if self._child_holding(packet.pid):
             raise ProtocolError("a test may not ask for cgroups, or it could leave its own")
-        member.is_worker = hello.is_worker
-        if hello.report and not member.is_worker:
-            member.report_path = self._place_for_report(*hello.report)
-        self.has_had_members = True
-        member.pid = packet.pid or hello.pid
-        member.files = SharedFiles(*(self._sandbox.scratch.nameless_file() for _ in SharedFiles._fields))
-        member.activity_file = ActivityFile(member.files.activity)
+        client.is_worker = hello.is_worker
+        if hello.report and not client.is_worker:
+            client.report_path = self._place_for_report(*hello.report)
+        self.has_had_clients = True
+        client.pid = packet.pid or hello.pid
+        client.files = SharedFiles(*(self._sandbox.scratch.nameless_file() for _ in SharedFiles._fields))
+        client.activity_file = ActivityFile(client.files.activity)
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
         settings = [
             setting._replace(text="".join(setting.text.partition("=")[:2]))
@@ -168,9 +168,9 @@ class ControlServer:
             surroundings(self._sandbox, self.cpu_limited),
             settings,
             has_cgroups=self._sandbox.cgroup is not None,
-            keeps_report=member.report_path is not None,
+            keeps_report=client.report_path is not None,
         )
-        member.connection.send(welcome, member.files)
+        client.connection.send(welcome, client.files)
 
     def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""
@@ -194,23 +194,23 @@ class ControlServer:
                 return path if has_moved and paths.is_within(path, os.getcwd()) else one.path
         return path if is_free and (layout is None or layout.access(path) is Access.WRITE) else None
 
-    def _admit(self, member: Member, request: messages.Admit, packet: Packet) -> None:
+    def _admit(self, client: Client, request: messages.Admit, packet: Packet) -> None:
         ticket, limits, nodeid = request
-        if len(packet.descriptors) != 1 or not packet.pid or ticket in member.children:
+        if len(packet.descriptors) != 1 or not packet.pid or ticket in client.children:
             raise ProtocolError
         connection = socket.socket(fileno=packet.descriptors[0])
         packet.descriptors.clear()
         with connection:
             answer = PacketSocket(connection, messages.Request)
             connection.setblocking(False)
-            if len(member.children) >= MAX_CHILDREN_PER_MEMBER:
+            if len(client.children) >= MAX_CHILDREN_PER_CLIENT:
                 answer.send(messages.Denied("too many children at once"))
                 return
             try:
                 cgroup = self._sandbox.resources.new_cgroup("child", limits)
                 if cgroup is None:
                     raise ProtocolError
-                member.children[ticket] = cgroup
+                client.children[ticket] = cgroup
                 entrances = cgroup.admit(packet.pid)
             except OSError as error:
                 answer.send(messages.Denied(f"cannot make its cgroup: {error}"))
@@ -220,32 +220,32 @@ class ControlServer:
                 self.without_cpu_cgroup.add(junit.address(nodeid))
             answer.send(messages.Granted(cgroup.mechanism, cgroup.folders), entrances)
 
-    def _retire(self, member: Member, tickets: list[int]) -> None:
+    def _retire(self, client: Client, tickets: list[int]) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
-        while len(self._lingering) > MAX_CHILDREN_PER_MEMBER:
+        while len(self._lingering) > MAX_CHILDREN_PER_CLIENT:
             self._lingering.pop(0).destroy()
         for ticket in tickets:
-            cgroup = member.children.pop(ticket, None)
+            cgroup = client.children.pop(ticket, None)
             if cgroup and not cgroup.remove_if_empty():
                 for pid in cgroup.pids():
                     processes.send(pid, signal.SIGKILL)
                 self._lingering.append(cgroup)
 
-    def _dismiss(self, member: Member, ticket: int) -> None:
-        if child := member.children.pop(ticket, None):
+    def _dismiss(self, client: Client, ticket: int) -> None:
+        if child := client.children.pop(ticket, None):
             self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
             child.destroy()
-        member.connection.send(messages.Dismissed())
+        client.connection.send(messages.Dismissed())
 
-    def _list_discarded(self, member: Member) -> None:
+    def _list_discarded(self, client: Client) -> None:
         found = self._sandbox.files.discarded()
         self.named_as_discarded.update(found)
-        member.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
+        client.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
 
-    def part(self, member: Member) -> None:
-        member.read_activity()
-        member.is_connected, member.deadline = False, math.inf
-        for ticket in member.children.keys() - {OWN_TICKET}:
+    def part(self, client: Client) -> None:
+        client.read_activity()
+        client.is_connected, client.deadline = False, math.inf
+        for ticket in client.children.keys() - {OWN_TICKET}:
             with contextlib.suppress(OSError):
-                member.children.pop(ticket).destroy()
+                client.children.pop(ticket).destroy()

@@ -1,4 +1,4 @@
-"""The supervisor's loop: it serves members and signals until the session ends or has to be ended."""
+"""The supervisor's loop: it serves clients and signals until the session ends or has to be ended."""
 
 import math
 import select
@@ -16,7 +16,7 @@ from pytest_isolate._protocol.control_messages import Request
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.launch import Sandbox
-from pytest_isolate._supervisor.control_server import ControlServer, Member
+from pytest_isolate._supervisor.control_server import Client, ControlServer
 from pytest_isolate._supervisor.signals import Signals
 
 MAX_CONNECTIONS = 512
@@ -27,10 +27,10 @@ _LAST_READS = 10_000
 
 
 class Intervention(NamedTuple):
-    """Why the supervisor ended the session, and the member that gave it cause."""
+    """Why the supervisor ended the session, and the client that gave it cause."""
 
     verdict: Verdict
-    member: Member | None = None
+    client: Client | None = None
     signal_number: int = 0
 
 
@@ -43,13 +43,13 @@ class EventLoop:
         self._deadline = time.monotonic() + (self._timeout_seconds or math.inf)
         self._interrupts = 0
         self._poller = select.poll()
-        self._connected: dict[int, Member] = {}
+        self._connected: dict[int, Client] = {}
         self.intervention: Intervention | None = None
 
     def add(self, connection: PacketSocket) -> None:
         connection.socket.setblocking(False)
-        member = self._connected[connection.fileno()] = Member(connection)
-        self._server.members.append(member)
+        client = self._connected[connection.fileno()] = Client(connection)
+        self._server.clients.append(client)
         self._poller.register(connection, select.POLLIN)
 
     def run(self, ends_with_input: bool) -> None:
@@ -89,32 +89,32 @@ class EventLoop:
                     return
 
     def drain(self) -> None:
-        """Read what members said just before they ended."""
-        for member in self._connected.values():
+        """Read what clients said just before they ended."""
+        for client in self._connected.values():
             for _ in range(_LAST_READS):
-                if not self._server.serve(member):
+                if not self._server.serve(client):
                     break
-            member.read_activity()
+            client.read_activity()
 
     def _poll_activities(self, now: float) -> None:
-        for member in self._connected.values():
-            member.read_activity()
-        overdue = min(self._connected.values(), key=lambda member: member.deadline, default=None)
+        for client in self._connected.values():
+            client.read_activity()
+        overdue = min(self._connected.values(), key=lambda client: client.deadline, default=None)
         if overdue and overdue.deadline <= now and not self.intervention:
             self._time_out(overdue)
 
     def _serve(self, source: int) -> None:
-        member = self._connected[source]
-        self._server.serve(member)
-        if not member.is_connected:
+        client = self._connected[source]
+        self._server.serve(client)
+        if not client.is_connected:
             self._poller.unregister(source)
             del self._connected[source]
-            member.connection.close()
-            if not member.pid or (
-                member.has_finished and not member.report_path and member.pid != self._sandbox.pid
+            client.connection.close()
+            if not client.pid or (
+                client.has_finished and not client.report_path and client.pid != self._sandbox.pid
             ):
-                self._server.members.remove(member)
-                member.close()
+                self._server.clients.remove(client)
+                client.close()
 
     def _accept(self) -> None:
         assert self._listener is not None
@@ -127,19 +127,19 @@ class EventLoop:
         else:
             connection.close()
 
-    def _time_out(self, member: Member | None) -> None:
-        if member and _output_is_blocked():
+    def _time_out(self, client: Client | None) -> None:
+        if client and _output_is_blocked():
             # Our reader, a pager perhaps, has stopped reading. The session is only waiting for it.
-            member.deadline = time.monotonic() + (member.activity.timeout_seconds or 0)
+            client.deadline = time.monotonic() + (client.activity.timeout_seconds or 0)
             return
-        if member:
-            verdict = endings.out_of_time(member.activity.timeout_seconds or 0, "--isolate-timeout")
+        if client:
+            verdict = endings.out_of_time(client.activity.timeout_seconds or 0, "--isolate-timeout")
         else:
             verdict = endings.out_of_time(self._timeout_seconds or 0, "--isolate-session-timeout")
-        for traced in [member] if member else self._connected.values():
+        for traced in [client] if client else self._connected.values():
             if traced.pid:
                 processes.send(traced.pid, endings.TRACE_SIGNAL)
-        self._intervene(Intervention(verdict, member), endings.TRACE_PATIENCE_SECONDS)
+        self._intervene(Intervention(verdict, client), endings.TRACE_PATIENCE_SECONDS)
 
     def _intervene(self, intervention: Intervention, grace_seconds: float) -> None:
         if self.intervention is None:
@@ -169,8 +169,8 @@ class EventLoop:
             processes.send(pid, signal.SIGCONT)
         paused = time.monotonic() - started
         self._deadline += paused
-        for member in self._connected.values():
-            member.deadline += paused
+        for client in self._connected.values():
+            client.deadline += paused
 
 
 def _output_is_blocked() -> bool:

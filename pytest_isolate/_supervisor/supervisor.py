@@ -23,7 +23,7 @@ from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.outputs import Kind, Output
 from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._supervisor import bytecode, junit, record
-from pytest_isolate._supervisor.control_server import OWN_TICKET, ControlServer, Member
+from pytest_isolate._supervisor.control_server import OWN_TICKET, Client, ControlServer
 from pytest_isolate._supervisor.event_loop import EventLoop, Intervention
 from pytest_isolate._supervisor.signals import Signals
 
@@ -121,8 +121,8 @@ class Supervisor:
                 say(display.printable("\npytest-isolate: ".join(self._lines), keep="\n"))
 
     def close(self) -> None:
-        for member in self._server.members:
-            member.close()
+        for client in self._server.clients:
+            client.close()
         self._connection.close()
         if self._listener:
             self._listener.close()
@@ -142,9 +142,9 @@ class Supervisor:
         places = [(self._sandbox.cgroup, Limits())]
         # A pytest that is its own child reports its own tests' overruns, as long as it lives.
         places += [
-            (member.children.get(OWN_TICKET), self._policy.limits)
-            for member in self._server.members
-            if not member.has_finished and not member.is_worker
+            (client.children.get(OWN_TICKET), self._policy.limits)
+            for client in self._server.clients
+            if not client.has_finished and not client.is_worker
         ]
         for cgroup, limits in places:
             verdict = endings.by_counters(limits, ceilings, cgroup.usage()) if cgroup else endings.COMPLETED
@@ -155,59 +155,59 @@ class Supervisor:
                 return verdict
         return endings.COMPLETED
 
-    def _verdict_by_members(self, members: list[Member]) -> Verdict:
+    def _verdict_by_clients(self, clients: list[Client]) -> Verdict:
         sandbox = self._sandbox
-        for member in members:
-            if member.starved_in:
-                member.activity = member.starved_in
+        for client in clients:
+            if client.starved_in:
+                client.activity = client.starved_in
                 return endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
-        unfinished = [member for member in members if not member.is_worker and not member.has_finished]
+        unfinished = [client for client in clients if not client.is_worker and not client.has_finished]
         if unfinished:
             # We learn the status only of the process that we started.
             return endings.by_status(
-                sandbox.status if any(member.pid == sandbox.pid for member in unfinished) else None
+                sandbox.status if any(client.pid == sandbox.pid for client in unfinished) else None
             )
         is_missing_a_report = any(
             record.fingerprint(path) == self._reports[path] for path in self._server.awaited_reports
         )
         was_signalled = sandbox.status is not None and os.WIFSIGNALED(sandbox.status)
-        if was_signalled or (not members and (is_missing_a_report or not self._job.is_command)):
+        if was_signalled or (not clients and (is_missing_a_report or not self._job.is_command)):
             return endings.by_status(sandbox.status)
         return endings.COMPLETED
 
     def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
-        files, members = self._sandbox.files, [member for member in self._server.members if member.pid]
+        files, clients = self._sandbox.files, [client for client in self._server.clients if client.pid]
         self._lines += files.keep_outputs()
         verdict = intervention.verdict if intervention else by_counters
         if verdict is endings.COMPLETED:
-            verdict = self._verdict_by_members(members)
-        error = None if verdict is endings.COMPLETED else self._error_case(verdict, intervention, members)
+            verdict = self._verdict_by_clients(clients)
+        error = None if verdict is endings.COMPLETED else self._error_case(verdict, intervention, clients)
         if error:
             self._lines.append(error.text)
-        is_whole = self._write_reports(members, error, verdict.ending)
+        is_whole = self._write_reports(clients, error, verdict.ending)
         if left_unnamed := [
             path for path in files.discarded() if path not in self._server.named_as_discarded
         ]:
             self._lines.append(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
-        if not self._server.has_had_members and (
+        if not self._server.has_had_clients and (
             unused := [name for name in PER_CHILD if self._policy.gives(name)]
         ):
             self._lines.append(
                 f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
             )
-        for member in members:
-            if member.pid == self._sandbox.pid and self._job.take_coverage and member.files:
-                self._job.take_coverage(member.files.coverage)
+        for client in clients:
+            if client.pid == self._sandbox.pid and self._job.take_coverage and client.files:
+                self._job.take_coverage(client.files.coverage)
         if error is None and files.layout:
             bytecode.compile_installed(self._server.sources, files.layout.write, self._job.rewrite)
         return self._exit_status(intervention, error is not None, is_whole)
 
-    def _error_case(self, verdict: Verdict, intervention: Intervention | None, members: list[Member]) -> Case:
-        busy = [member for member in members if not member.has_finished]
+    def _error_case(self, verdict: Verdict, intervention: Intervention | None, clients: list[Client]) -> Case:
+        busy = [client for client in clients if not client.has_finished]
         # Under xdist it is a worker that knows which test or file was running.
-        culprit = intervention and intervention.member
+        culprit = intervention and intervention.client
         culprit = culprit or max(
-            busy or members, key=lambda m: bool(m.activity.timeout_seconds), default=None
+            busy or clients, key=lambda m: bool(m.activity.timeout_seconds), default=None
         )
         properties = (("isolation.ending", verdict.ending.value),)
         if culprit is None:
@@ -221,16 +221,16 @@ class Supervisor:
         ]
         return Case(culprit.activity.name, "error", "\n".join(filter(None, lines)), properties=properties)
 
-    def _write_reports(self, members: list[Member], error: Case | None, ending: Ending) -> bool:
+    def _write_reports(self, clients: list[Client], error: Case | None, ending: Ending) -> bool:
         """Returns False if a report could not be written."""
         reports: dict[str, Element] = {}
-        for member in members:
-            if member.report_path and member.files:
-                written = record.written_by_session(member.files.report)
+        for client in clients:
+            if client.report_path and client.files:
+                written = record.written_by_session(client.files.report)
                 if written is not None:
-                    reports[member.report_path] = written
-                elif error or os.fstat(member.files.journal).st_size:
-                    reports[member.report_path] = record.rebuilt_from(member.files.journal)
+                    reports[client.report_path] = written
+                elif error or os.fstat(client.files.journal).st_size:
+                    reports[client.report_path] = record.rebuilt_from(client.files.journal)
         for path, before in self._reports.items():
             changed = record.fingerprint(path) != before
             if path not in reports and (changed or (error and path in self._server.awaited_reports)):
@@ -242,13 +242,13 @@ class Supervisor:
         return all(written_well)
 
     def _write(self, path: str, root: Element, ending: Ending) -> bool:
-        member = next((member for member in self._server.members if member.report_path == path), None)
-        policy = member.policy if member and member.policy else self._policy
+        client = next((client for client in self._server.clients if client.report_path == path), None)
+        policy = client.policy if client and client.policy else self._policy
         ceiling = Achieved(self._sandbox.mechanisms, self._server.cpu_limited).level
         stamp = junit.Stamp(
             self.achieved,
             policy.required.together_with(self._policy.required),
-            policy.scope if member or not self._job.is_command else "session",
+            policy.scope if client or not self._job.is_command else "session",
             self._job.collection,
             per_test=policy.junit == "full",
             ceiling=ceiling,
