@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from pytest_isolate._linux import paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
-from pytest_isolate._sandbox import export, outputs
+from pytest_isolate._model.outputs import Kind, Output, names_folder
+from pytest_isolate._sandbox import export
 from pytest_isolate._sandbox.layout import Access, Layout, Needs
 from pytest_isolate._sandbox.mounts import View
-from pytest_isolate._sandbox.outputs import Kind, Output
 from pytest_isolate._sandbox.scratch import Scratch
 
 MAX_DISCARDED_LISTED = 10_000
@@ -199,8 +199,8 @@ def _create_write_paths(policy: Policy) -> Iterator[Output]:
     for path in policy.write:
         if os.path.exists(path):
             continue
-        if not outputs.names_folder(path):
-            yield outputs.Output(os.path.realpath(path), Kind.REPORT)
+        if not names_folder(path):
+            yield Output(os.path.realpath(path), Kind.REPORT)
             continue
         try:
             os.makedirs(path, exist_ok=True)
