@@ -1,7 +1,8 @@
-"""One sandbox's files as the supervisor sees them: preparing, keeping outputs, and naming the rest."""
+"""Preparing one sandbox's files: its layout, and the place where each kept output is written."""
 
 import contextlib
 import os
+import shutil
 import stat
 from collections.abc import Iterator
 
@@ -9,12 +10,10 @@ from pytest_isolate._linux import paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
-from pytest_isolate._sandbox import export
-from pytest_isolate._sandbox.layout import Access, Layout, Needs
+from pytest_isolate._sandbox.layout import Layout, Needs
 from pytest_isolate._sandbox.mounts import View
 from pytest_isolate._sandbox.scratch import Scratch
 
-MAX_DISCARDED_LISTED = 10_000
 _SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
 
 
@@ -41,13 +40,13 @@ class Files:
         self.redirects: dict[str, str] = {}
         self.direct: list[str] = []
         self._placeholders: list[str] = []
-        self._streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
+        self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
         self.kept += tuple(_create_write_paths(policy))
         if policy.mode != "process":
             copied = [
                 one.given or one.path
                 for one in self.kept
-                if one.kind is not Kind.JUNIT and one.path not in self._streams
+                if one.kind is not Kind.JUNIT and one.path not in self.streams
             ]
             self.layout = Layout(policy, needs, scratch.parent, copied)
             self.layout.hide(scratch.path)
@@ -82,8 +81,8 @@ class Files:
                     f"{self.scratch.folder(f'shared/{number}')}/{os.path.basename(one.path)}"
                 )
                 if one.kind is Kind.COVERAGE:
-                    with contextlib.suppress(OSError), open(one.path, "rb") as data:
-                        export.Exporter((), ()).write(self.redirects[one.path], data.read())
+                    with contextlib.suppress(OSError):
+                        shutil.copy2(one.path, self.redirects[one.path])
                 continue
             with contextlib.suppress(OSError):
                 self._add_placeholder(one)
@@ -98,89 +97,28 @@ class Files:
             if not one.is_folder():
                 os.close(os.open(one.path, os.O_CREAT | os.O_RDONLY, 0o666))
 
-    def _exporter(self) -> export.Exporter:
-        if self.layout is None:
-            return export.Exporter((), ())
-        return export.Exporter((*self.layout.protected, self.scratch.path), self.layout.write)
-
-    def write_report(self, path: str, content: bytes) -> None:
-        if path in self._streams:
-            with open(path, "ab") as stream:
-                stream.write(content)
-        else:
-            self._exporter().write(path, content)
-
-    def keep_outputs(self) -> list[str]:
-        """Returns a line for each output that could not be kept."""
-        problems = []
-        for one in self.kept:
-            try:
-                self._keep(one)
-            except (FileNotFoundError, NotADirectoryError):
-                continue  # the run did not write it
-            except OSError as error:
-                problems.append(f"could not keep all of {one.path}: {error.strerror}")
-        self.settle_placeholders()
-        return problems
+    def store_of(self, one: Output) -> tuple[str, str] | None:
+        """The storage and the path within it where an output lands, unless it is written in place."""
+        if self.view:
+            return self.view.store(self.redirects.get(one.path, one.path))
+        if one.path in self.redirects:
+            return "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
+        return None
 
     def settle_placeholders(self) -> None:
         placeholders, self._placeholders = self._placeholders, []
         for path in sorted(placeholders, reverse=True):
             _settle_placeholder(path)
 
-    def _keep(self, one: Output) -> None:
-        store = self.view.store(self.redirects.get(one.path, one.path)) if self.view else None
-        if one.path in self.redirects and not self.view:
-            store = "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
-        if store is None or store[0] not in self.storages or one.path in self._streams:
-            return
-        parent, name = os.path.split(store[1])
-        with export.closing(export.open_stored_folder(self.storages[store[0]], parent)) as source:
-            names = [name]
-            if one.kind is Kind.COVERAGE:
-                names = [
-                    entry for entry in os.listdir(source) if entry == name or entry.startswith(f"{name}.")
-                ]
-            for entry in names:
-                deletions = one.kind in (Kind.CACHE, Kind.BASETEMP, Kind.COVERAGE)
-                afresh = one.kind is Kind.BASETEMP and store[0] != "layers"
-                self._exporter().copy(source, entry, one.path + entry.removeprefix(name), deletions, afresh)
+    def keep_outputs(self) -> list[str]:
+        from pytest_isolate._supervisor.kept_outputs import KeptOutputs
+
+        return KeptOutputs(self).collect()
 
     def discarded(self) -> list[str]:
-        """What was written to the project or the home folder and will not be kept."""
-        if self.view is None or self.layout is None or not self.storages:
-            return []
-        found: list[str] = []
-        for place, access in self.view.places.items():
-            store = self.view.store(place)
-            if store and (access in (Access.LAYER, Access.SPLIT) or place in self.layout.homes):
-                with (
-                    contextlib.suppress(OSError),
-                    export.closing(export.open_stored_folder(self.storages[store[0]], store[1])) as folder,
-                ):
-                    self._list_changes(folder, place, found, export.MAX_DEPTH)
-        return sorted(found)
+        from pytest_isolate._supervisor import changes
 
-    def _list_changes(self, folder: int, path: str, found: list[str], depth_left: int) -> None:
-        assert self.view is not None
-        with os.scandir(folder) as listing:
-            for entry in listing:
-                inner = f"{path}/{entry.name}"
-                if len(found) >= MAX_DISCARDED_LISTED:
-                    return
-                if export.is_bytecode(entry.name) or self.view.made(inner, entry):
-                    continue
-                if any(one.covers(inner) for one in self.kept):
-                    continue
-                if not entry.is_dir(follow_symlinks=False) or not depth_left:
-                    found.append(inner)
-                    continue
-                flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-                with (
-                    contextlib.suppress(OSError),
-                    export.closing(os.open(entry.name, flags, dir_fd=folder)) as sub,
-                ):
-                    self._list_changes(sub, inner, found, depth_left - 1)
+        return changes.changed_files(self)
 
     def close(self) -> None:
         self.settle_placeholders()

@@ -11,6 +11,7 @@ from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
+from pytest_isolate._model.outputs import Kind
 from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
@@ -18,8 +19,7 @@ from pytest_isolate._protocol.control_messages import SharedFiles, Surroundings
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._sandbox.outputs import Kind
-from pytest_isolate._supervisor import junit
+from pytest_isolate._supervisor import changes, junit
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
@@ -239,7 +239,7 @@ class ControlServer:
         client.connection.send(messages.Dismissed())
 
     def _list_discarded(self, client: Client) -> None:
-        found = self._sandbox.files.discarded()
+        found = changes.changed_files(self._sandbox.files)
         self.named_as_discarded.update(found)
         client.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
 

@@ -12,6 +12,7 @@ from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.display import say
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
+from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._model.results import Ending, Limits, Usage
 from pytest_isolate._protocol import control_client, endings, packets
 from pytest_isolate._protocol.control_messages import Answer, Request
@@ -20,11 +21,11 @@ from pytest_isolate._protocol.journal import Case
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.launch import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._sandbox.outputs import Kind, Output
 from pytest_isolate._sandbox.resources import Resources
-from pytest_isolate._supervisor import bytecode, junit, record
+from pytest_isolate._supervisor import bytecode, changes, junit, record
 from pytest_isolate._supervisor.control_server import OWN_TICKET, Client, ControlServer
 from pytest_isolate._supervisor.event_loop import EventLoop, Intervention
+from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.signals import Signals
 
 
@@ -94,6 +95,7 @@ class Supervisor:
             return inner
         inner.close()
         self._server = ControlServer(sandbox)
+        self._outputs = KeptOutputs(sandbox.files)
         return None
 
     @property
@@ -132,7 +134,7 @@ class Supervisor:
     def _refuse(self, required: Requirement) -> int:
         self._sandbox.stop()
         self._lines.append(display.refusal(required, self.achieved))
-        self._sandbox.files.keep_outputs()
+        self._outputs.collect()
         for path in self._reports:
             self._write(path, junit.new_report(), Ending.COMPLETED)
         return errors.EXIT_NOT_ISOLATED
@@ -177,7 +179,7 @@ class Supervisor:
 
     def _conclude(self, intervention: Intervention | None, by_counters: Verdict) -> int:
         files, clients = self._sandbox.files, [client for client in self._server.clients if client.pid]
-        self._lines += files.keep_outputs()
+        self._lines += self._outputs.collect()
         verdict = intervention.verdict if intervention else by_counters
         if verdict is endings.COMPLETED:
             verdict = self._verdict_by_clients(clients)
@@ -186,7 +188,7 @@ class Supervisor:
             self._lines.append(error.text)
         is_whole = self._write_reports(clients, error, verdict.ending)
         if left_unnamed := [
-            path for path in files.discarded() if path not in self._server.named_as_discarded
+            path for path in changes.changed_files(files) if path not in self._server.named_as_discarded
         ]:
             self._lines.append(display.discarded(left_unnamed, len(left_unnamed), os.getcwd()))
         if not self._server.has_had_clients and (
@@ -258,7 +260,7 @@ class Supervisor:
         )
         junit.apply(stamp, root)
         try:
-            self._sandbox.files.write_report(path, junit.serialise(root))
+            self._outputs.write_report(path, junit.serialise(root))
         except OSError as error:
             self._lines.append(f"cannot write the report {path}: {error.strerror}")
             return False
