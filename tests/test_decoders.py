@@ -12,10 +12,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pytest_isolate._compat import serialisation
 from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
-from pytest_isolate._session import relay
 from pytest_isolate._supervisor import control_server
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
@@ -47,9 +47,9 @@ def decode_all(pieces):
 
 @given(st.lists(plain_values, max_size=3), st.integers(1, 40))
 def test_plain_values_cross_unchanged_however_the_bytes_are_cut(values, size):
-    stream = b"".join(channel.frame(["value", relay.pack(value)]) for value in values)
+    stream = b"".join(channel.frame(["value", serialisation.pack(value)]) for value in values)
     pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
-    assert [relay.unpack(packed) for _, packed in decode_all(pieces)] == values
+    assert [serialisation.unpack(packed) for _, packed in decode_all(pieces)] == values
 
 
 @given(json_values, st.integers(0, 60), st.binary(max_size=8), st.integers(0, 4))
@@ -72,14 +72,14 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
     outcome, longrepr = data.draw(
         st.sampled_from([("passed", None), ("failed", "text"), ("skipped", ("f", 1, "why"))])
     )
-    plain = relay.pack_report(
+    plain = serialisation.pack_report(
         pytestconfig, pytest.TestReport("f::t", ("f", 1, "t"), {}, outcome, longrepr, "call")
     )
     plain[data.draw(st.sampled_from([*plain, "wasxfail", "toterminal", "node", "extra"]))] = data.draw(
         json_values
     )
     with contextlib.suppress(codec.ProtocolError):
-        report = relay.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
+        report = serialisation.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
         assert all(
             isinstance(text, str) for text in (report.longreprtext, report.capstdout, report.head_line)
         )

@@ -17,10 +17,10 @@ from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._session import configuration, plans, session
+from pytest_isolate._session import configuration, planning, session
 from pytest_isolate._session.runner import Runner
-from pytest_isolate._session.sandboxing import SandboxMaker
-from pytest_isolate._session.watched import Unwatched
+from pytest_isolate._session.sandbox_spawner import SandboxSpawner
+from pytest_isolate._session.supervision import NoSupervisor
 from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
 
@@ -96,7 +96,7 @@ def join(config: pytest.Config, control_folder: str) -> None:
 
 
 def sandbox_each_child(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
-    planner = plans.Planner(config, policy, vet=None)
+    planner = planning.Planner(config, policy, vet=None)
     config.pluginmanager.register(
-        Runner(config, policy, planner, SandboxMaker(config, policy, inherited), Unwatched())
+        Runner(config, policy, planner, SandboxSpawner(config, policy, inherited), NoSupervisor())
     )

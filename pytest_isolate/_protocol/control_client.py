@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.cgroups import base as cgroups
@@ -61,9 +61,6 @@ class ControlClient:
         # A test that runs in the session may have forked, and its copy must stay silent.
         if os.getpid() == self.pid:
             self._connection.send(request)
-
-    def tell(self, name: str, **fields: Any) -> None:
-        self.send(getattr(messages, name.capitalize())(**fields))
 
     def announce(self, activity: Activity) -> None:
         self._activity = activity

@@ -12,17 +12,16 @@ from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
-from pytest_isolate._compat import coverage, pytest_private
+from pytest_isolate._compat import coverage, phases, pytest_private, serialisation, uncompiled
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import pages, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._sandbox import environment
-from pytest_isolate._session import phases, relay, uncompiled
 from pytest_isolate._session.inheritance import Inheritance
-from pytest_isolate._session.plans import Plan, Planner
-from pytest_isolate._session.wide import Head, Wanted, WideFixtures
+from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.wide_fixtures import SessionSetUp, Wanted, WideFixtures
 
 _SHORT_TEXT_CHARACTERS = 2**20
 
@@ -34,7 +33,7 @@ class Assignment(NamedTuple):
     plan: Plan
     protocol: Sequence[Impl]
     live: bool
-    head: Head | None
+    head: SessionSetUp | None
     requested: Sequence[Wanted]
     inheritance: Inheritance
     is_spare: bool = False
@@ -159,7 +158,7 @@ class Child:
         self._leave_if_a_copy()
         if self._has_leftovers():
             report = phases.tear_down(self._item, self._finalise_leftovers)
-            self._queue("leftovers", relay.pack_report(self._config, report))
+            self._queue("leftovers", serialisation.pack_report(self._config, report))
         atexit._run_exitfuncs()
         self._flush_output()
         self._queue(*last_words, self._news())
@@ -252,7 +251,7 @@ class Child:
         return []
 
     def _on_warning(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
-        self._queue("warning", relay.pack_warning(arguments["warning_message"]))
+        self._queue("warning", serialisation.pack_warning(arguments["warning_message"]))
         return []
 
     def _on_debugger(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
@@ -309,10 +308,10 @@ class Child:
             if added := self._junit.global_properties[self._suite_properties_sent :]:
                 extras["suite_properties"] = [[str(key), str(value)] for key, value in added]
                 self._suite_properties_sent += len(added)
-        frame = channel.frame(["report", relay.pack_report(self._config, report), extras])
+        frame = channel.frame(["report", serialisation.pack_report(self._config, report), extras])
         if len(frame) > channel.MAX_MESSAGE_BYTES // 4:
             frame = channel.frame(
-                ["report", relay.pack_report(self._config, report, _SHORT_TEXT_CHARACTERS), extras]
+                ["report", serialisation.pack_report(self._config, report, _SHORT_TEXT_CHARACTERS), extras]
             )
         self._unsent += frame
         # Nothing that could crash runs between the teardown's report and our last words.

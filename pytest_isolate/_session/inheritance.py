@@ -9,7 +9,7 @@ from typing import Any
 class Inheritance:
     """Taken in the session just before a fork, and claimed in the child. No test needs the `bystanders`."""
 
-    def __init__(self, dice: "Dice", bystanders: set[threading.Thread]) -> None:
+    def __init__(self, dice: "RandomState", bystanders: set[threading.Thread]) -> None:
         self.threads = [thread.name for thread in threading.enumerate() if thread not in bystanders]
         self._random_state = dice.state()
         self._loop_policy: Any = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
@@ -30,7 +30,7 @@ class Inheritance:
         return random.getstate() != self._random_state
 
 
-class Dice:
+class RandomState:
     """Counts the children that have used the `random` module since the session last did."""
 
     def __init__(self) -> None:

@@ -6,21 +6,20 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import coverage, neighbours, pytest_private
+from pytest_isolate._compat import coverage, neighbours, pytest_private, serialisation
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Ending
-from pytest_isolate._session import relay
-from pytest_isolate._session.attending import Attendance
-from pytest_isolate._session.children import Children, Hired
-from pytest_isolate._session.plans import Plan, Planner
-from pytest_isolate._session.spares import Spares
-from pytest_isolate._session.spawning import Spawner
-from pytest_isolate._session.transcript import Transcript
-from pytest_isolate._session.watched import Unwatched
-from pytest_isolate._session.wide import Head, Wanted, WideFixtures
+from pytest_isolate._session.attempt import Attempt
+from pytest_isolate._session.child_handle import Spawner
+from pytest_isolate._session.child_monitor import ChildMonitor
+from pytest_isolate._session.child_pool import ChildPool, ForkedChild
+from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.prefork import Prefork
+from pytest_isolate._session.supervision import NoSupervisor
+from pytest_isolate._session.wide_fixtures import SessionSetUp, Wanted, WideFixtures
 
 _PROTOCOL = "pytest_runtest_protocol"
 _MAX_RESTARTS = 100
@@ -28,13 +27,13 @@ _MAX_RESTARTS = 100
 
 class Runner:
     def __init__(
-        self, config: pytest.Config, policy: Policy, planner: Planner, spawner: Spawner, watcher: Unwatched
+        self, config: pytest.Config, policy: Policy, planner: Planner, spawner: Spawner, watcher: NoSupervisor
     ) -> None:
         self._config, self._policy, self._planner, self._watcher = config, policy, planner, watcher
         self._execute = pytest_private.hook_executor(config)
         self._wide = WideFixtures(planner, watcher.on_fixture)
-        self._children = Children(spawner, planner, self._wide)
-        self._spares = Spares(self._children, spawner, planner, self._wide)
+        self._children = ChildPool(spawner, planner, self._wide)
+        self._spares = Prefork(self._children, spawner, planner, self._wide)
         self._coverage = coverage.Measurements()
         self._is_prepared = False
         self._live = self._forks_ahead = False
@@ -60,7 +59,9 @@ class Runner:
         self._children.bystanders |= neighbours.own_threads()
         if not config.option.basetemp:
             pytest_private.base_temp(config)  # children have to agree on it
-        pytest_private.limit_capture(config, relay.MAX_TEXT_CHARACTERS, relay.truncation_notice)
+        pytest_private.limit_capture(
+            config, serialisation.MAX_TEXT_CHARACTERS, serialisation.truncation_notice
+        )
         prints_as_it_goes = option("capture", "no") in ("no", "tee-sys") or pytest_private.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self._live = prints_as_it_goes or is_followed or neighbours.has_unknown_observers(config)
@@ -106,25 +107,25 @@ class Runner:
         forks_ahead: bool,
     ) -> bool:
         __tracebackhide__ = True
-        transcript = Transcript(item, self._live)
+        transcript = Attempt(item, self._live)
         transcript.add("start")
         transcript.log_so_far()
-        attendance = None
+        monitor = None
         notes: dict[str, object] = {}
         try:
             if plan.error:
                 raise BadValue(plan.error)
-            attendance = self._run_to_a_result(transcript, nextitem, plan, protocol, forks_ahead)
+            monitor = self._run_to_a_result(transcript, nextitem, plan, protocol, forks_ahead)
         except (BadValue, Unavailable) as error:
             transcript.replace_with("failed", str(error))
         except _Refusal as refusal:
             transcript.replace_with("skipped", "pytest-isolate cannot isolate this test as required")
             item.session.shouldstop = "cannot isolate as required"
             notes = refusal.notes
-        if attendance:
-            result = attendance.result()
+        if monitor:
+            result = monitor.result()
             transcript.stamp(result)
-            notes = self._watcher.notes(attendance.achieved, self._discarded)
+            notes = self._watcher.notes(monitor.achieved, self._discarded)
             if forks_ahead and nextitem and not transcript.has_failed:
                 self._start_next_early(transcript, nextitem, protocol)
         if transcript.has_failed:
@@ -133,7 +134,7 @@ class Runner:
             self._wide.forget_errors(item)
         transcript.log_up_to_teardown()
         self._tear_down(transcript, nextitem, protocol)
-        if attendance:
+        if monitor:
             item.ihook.pytest_isolate_result(item=item, result=result)
         transcript.log_the_rest(**notes)
         pytest_private.forget_request(item)
@@ -141,16 +142,16 @@ class Runner:
 
     def _run_to_a_result(
         self,
-        transcript: Transcript,
+        transcript: Attempt,
         nextitem: pytest.Item | None,
         plan: Plan,
         protocol: list[Impl],
         forks_ahead: bool,
-    ) -> Attendance:
+    ) -> ChildMonitor:
         __tracebackhide__ = True
         item, children = transcript.item, self._children
         requested: list[Wanted] = []
-        head: Head | None = None
+        head: SessionSetUp | None = None
         reruns = 0
         while True:
             if children.working is None or children.working.assignment.item is not item:
@@ -158,14 +159,14 @@ class Runner:
                 self._order(hired, item, nextitem, plan)
             if forks_ahead:
                 self._spares.top_up(item, nextitem, protocol)
-            attendance = self._attend(transcript, plan)
-            name, *fields = attendance.last_words or ["died"]
+            monitor = self._attend(transcript, plan)
+            name, *fields = monitor.last_words or ["died"]
             if name in ("exit", "interrupted"):
                 transcript.log_so_far()
                 if name == "exit":
                     pytest.exit(str(fields[0]), fields[1] if isinstance(fields[1], int) else None)
                 raise KeyboardInterrupt
-            if name == "need" and attendance.verdict.ending is Ending.COMPLETED:
+            if name == "need" and monitor.verdict.ending is Ending.COMPLETED:
                 if len(requested) == _MAX_RESTARTS:
                     raise Fault(f"{item.nodeid} keeps asking for wide fixtures")
                 requested.append((str(fields[0]), int(fields[1])))
@@ -174,16 +175,16 @@ class Runner:
                 reruns += 1
                 transcript.turn_into_rerun()
             else:
-                return attendance
+                return monitor
 
     def _find_child(
         self,
-        transcript: Transcript,
+        transcript: Attempt,
         plan: Plan,
         protocol: list[Impl],
         requested: list[Wanted],
-        head: Head | None,
-    ) -> tuple[Hired, Head | None]:
+        head: SessionSetUp | None,
+    ) -> tuple[ForkedChild, SessionSetUp | None]:
         __tracebackhide__ = True
         item, children, wide = transcript.item, self._children, self._wide
         if children.working:
@@ -221,7 +222,7 @@ class Runner:
         step = pytest_private.implementation(lambda: [action()])
         return self._execute(_PROTOCOL, [step, *wrappers], {"item": item, "nextitem": None}, True)[0]
 
-    def _order(self, hired: Hired, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
+    def _order(self, hired: ForkedChild, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
         achieved = hired.process.surroundings.achieved
         if required := self._watcher.unmet(self._policy, achieved):
             hired.process.close()
@@ -234,29 +235,29 @@ class Runner:
         self._watcher.on_test(item, plan)
         self._children.order(hired, item, nextitem, is_last)
 
-    def _attend(self, transcript: Transcript, plan: Plan, closing: bool = False) -> Attendance:
+    def _attend(self, transcript: Attempt, plan: Plan, closing: bool = False) -> ChildMonitor:
         __tracebackhide__ = True
         children = self._children
         assert children.working is not None
         hired = children.working
         threads = hired.assignment.inheritance.threads
-        attendance = Attendance(
+        monitor = ChildMonitor(
             hired.process, transcript, plan.limits, self._live, threads, self._watcher.on_debugger
         )
-        attendance.attend(closing)
+        monitor.attend(closing)
         children.working = None
-        if attendance.last_words:
-            self._take_news(transcript.item.session, attendance.last_words[-1])
-        is_well = attendance.verdict.ending is Ending.COMPLETED and attendance.last_words is not None
-        if hired is children.shared and (attendance.last_words or [""])[0] == "done":
+        if monitor.last_words:
+            self._take_news(transcript.item.session, monitor.last_words[-1])
+        is_well = monitor.verdict.ending is Ending.COMPLETED and monitor.last_words is not None
+        if hired is children.shared and (monitor.last_words or [""])[0] == "done":
             if not is_well:
                 # Its counters would condemn the next test too.
                 self._retire_shared(transcript)
-            return attendance
+            return monitor
         if hired is children.shared:
             children.shared = None
-        self._discarded = hired.process.close(is_alone=is_well and attendance.usage.tasks == 1)
-        return attendance
+        self._discarded = hired.process.close(is_alone=is_well and monitor.usage.tasks == 1)
+        return monitor
 
     def _take_news(self, session: pytest.Session, news: dict[str, Any]) -> None:
         self._children.dice.users += bool(news.get("drew"))
@@ -271,7 +272,7 @@ class Runner:
             if "sources" in news:
                 self._watcher.on_sources(dict(news["sources"]))
 
-    def _retire_shared(self, transcript: Transcript) -> None:
+    def _retire_shared(self, transcript: Attempt) -> None:
         """Have the shared child finalise its fixtures, as a part of this test's teardown."""
         children = self._children
         hired, children.shared = children.shared, None
@@ -279,11 +280,11 @@ class Runner:
             children.working = hired
             with contextlib.suppress(OSError):
                 hired.process.channel.send("close")
-            farewell = Transcript(transcript.item, live=False)
+            farewell = Attempt(transcript.item, live=False)
             self._attend(farewell, hired.assignment.plan, closing=True)
             transcript.absorb(farewell)
 
-    def _start_next_early(self, transcript: Transcript, nextitem: pytest.Item, protocol: list[Impl]) -> None:
+    def _start_next_early(self, transcript: Attempt, nextitem: pytest.Item, protocol: list[Impl]) -> None:
         """This test has passed and its child is gone, so the next can run while its reports are logged."""
         item, session = transcript.item, transcript.item.session
         # An xdist worker does not know yet which test follows the next.
@@ -293,7 +294,7 @@ class Runner:
             self._watcher.before_logging(transcript.phases.values())
             self._order(spare, nextitem, self._planner.after(nextitem), spare.assignment.plan)
 
-    def _tear_down(self, transcript: Transcript, nextitem: pytest.Item | None, protocol: list[Impl]) -> None:
+    def _tear_down(self, transcript: Attempt, nextitem: pytest.Item | None, protocol: list[Impl]) -> None:
         __tracebackhide__ = True
         item, shared = transcript.item, self._children.shared
         if self._children.working:

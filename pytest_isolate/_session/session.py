@@ -18,12 +18,13 @@ from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.options import Policy, Setting
+from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._session import configuration, plans, spawning
-from pytest_isolate._session.forking import Forker
+from pytest_isolate._session import child_handle, configuration, planning
+from pytest_isolate._session.fork_spawner import ForkSpawner
 from pytest_isolate._session.runner import Runner
 from pytest_isolate._session.summary import Summary
-from pytest_isolate._session.watched import Watched
+from pytest_isolate._session.supervision import Supervision
 
 
 class Session:
@@ -40,16 +41,20 @@ class Session:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
         surroundings = link.surroundings
-        link.tell("chose", scope=policy.scope, junit=policy.junit, require=str(policy.required))
-        spawning.trace_into(link.trace)
-        self._watched = Watched(config, policy, link, len(sys.modules))
+        link.send(
+            control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
+        )
+        child_handle.trace_into(link.trace)
+        self._watched = Supervision(config, policy, link, len(sys.modules))
         has_network = surroundings.achieved.mechanisms["network"].name == "none"
-        vet = functools.partial(plans.vet_against_session, policy, surroundings.hidden_variables, has_network)
-        self._planner = plans.Planner(config, policy, vet)
+        vet = functools.partial(
+            planning.vet_against_session, policy, surroundings.hidden_variables, has_network
+        )
+        self._planner = planning.Planner(config, policy, vet)
         notices = [*notices, *surroundings.notices, *filter(None, [neighbours.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
-        runner = Runner(config, policy, self._planner, Forker(link, foreign), self._watched)
+        runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._watched)
         for plugin in (self, self._watched, self._summary, runner):
             config.pluginmanager.register(plugin)
 
@@ -67,7 +72,7 @@ class Session:
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self) -> None:
         # pytest has just pointed faulthandler at the terminal.
-        spawning.trace_into(self._link.trace)
+        child_handle.trace_into(self._link.trace)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:
@@ -96,15 +101,15 @@ class Session:
     def pytest_sessionfinish(self) -> Generator[None, object, object]:
         result = yield
         # Some suites leave by os._exit from here on, to get past threads that never end.
-        self._link.tell("finished")
+        self._link.send(control_messages.Finished())
         return result
 
     def part(self) -> None:
         """For a pytest that joined, and whose process goes on."""
         if not isinstance(sys.exc_info()[1], SystemExit):
             self._watched.send_sources()
-            self._link.tell("finished")
-        spawning.stop_tracing()
+            self._link.send(control_messages.Finished())
+        child_handle.stop_tracing()
         self._link.close()
         if self._control_folder:
             os.environ[SUPERVISOR_VARIABLE] = self._control_folder
@@ -148,7 +153,7 @@ class ForkedSession(Session):
                 logging.shutdown()
                 self._coverage.save(self._link.coverage)
                 self._watched.send_sources()
-                self._link.tell("finished")
+                self._link.send(control_messages.Finished())
         finally:
             with contextlib.suppress(BaseException):
                 processes.flush_streams()
@@ -183,7 +188,7 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
         is_settled = is_worker or operator.waives_requirement()
         required = operator.required if is_settled else operator.required.together_with(own.required)
     except BaseException:
-        link.tell("finished")
+        link.send(control_messages.Finished())
         link.close()
         raise
     ignored = {

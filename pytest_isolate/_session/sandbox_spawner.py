@@ -8,21 +8,23 @@ import pytest
 from pytest_isolate._compat import neighbours, pytest_private
 from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model import display
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
+from pytest_isolate._model.outputs import Kind
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._sandbox.launch import Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._sandbox.outputs import Kind
 from pytest_isolate._sandbox.resources import Resources
-from pytest_isolate._session import configuration, spawning
-from pytest_isolate._session.plans import Plan
-from pytest_isolate._session.spawning import Main, Process, Spawner
-from pytest_isolate._supervisor import control_server
+from pytest_isolate._session import child_handle, configuration
+from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
+from pytest_isolate._session.planning import Plan
+from pytest_isolate._supervisor import changes, control_server
+from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 
 
-class _Sandboxed(Process):
+class _Sandboxed(ChildHandle):
     def __init__(self, sandbox: Sandbox, connection: Channel, trace: int, cpu_limited: bool) -> None:
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
         self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
@@ -40,21 +42,22 @@ class _Sandboxed(Process):
     def close(self, is_alone: bool = False) -> list[str]:
         try:
             self._sandbox.stop()
-            self._sandbox.files.keep_outputs()
-            return self._sandbox.files.discarded()
+            for problem in KeptOutputs(self._sandbox.files).collect():
+                display.say(display.printable(problem))
+            return changes.changed_files(self._sandbox.files)
         finally:
             self.channel.close()
             os.close(self.trace)
             self._sandbox.close(resources_too=False)
 
 
-class SandboxMaker(Spawner):
+class SandboxSpawner(Spawner):
     def __init__(self, config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
         super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: Resources | None = None
 
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
         config = self._config
         self._resources = self._resources or Resources(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
@@ -96,11 +99,12 @@ class SandboxMaker(Spawner):
         if is_inside:
             try:
                 ours.close()
-                spawning.trace_into(trace)
+                child_handle.trace_into(trace)
                 achieved = Achieved(self._resources.mechanisms)
-                reserve = spawning.reserve(achieved)
+                reserve = child_handle.reserve(achieved)
                 rlimits.apply(
-                    spawning.explicit(plan.limits, self._resources.ceilings), spawning.by_rlimit(achieved)
+                    child_handle.explicit(plan.limits, self._resources.ceilings),
+                    child_handle.by_rlimit(achieved),
                 )
                 theirs.send("ready", None)
                 main(theirs, reserve)

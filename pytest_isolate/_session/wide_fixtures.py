@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import phases, pytest_private
 from pytest_isolate._compat.pytest_private import Impl, Node
-from pytest_isolate._session import footprints, phases
-from pytest_isolate._session.plans import Plan, Planner, scope_node
+from pytest_isolate._session import footprints
+from pytest_isolate._session.planning import Plan, Planner, scope_node
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 
 
-class Head(NamedTuple):
+class SessionSetUp(NamedTuple):
     """The part of a test's set-up that the session has done, so that its child does not do it again."""
 
     hooks: list[Impl]
@@ -90,7 +90,9 @@ class WideFixtures:
             return True
         return any(self._unbuilt(plan, item))
 
-    def set_up(self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool) -> Head:
+    def set_up(
+        self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool
+    ) -> SessionSetUp:
         """`requested` are fixtures that a child found it needed only as it ran."""
         hooks = _hooks_that_may_skip(item) if with_hooks else []
         before: dict[Impl, object] = {}
@@ -129,7 +131,7 @@ class WideFixtures:
             if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
-        return Head(hooks, call.excinfo.value if call.excinfo else None, call.duration)
+        return SessionSetUp(hooks, call.excinfo.value if call.excinfo else None, call.duration)
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
         for later in self._planner.sharing_after(plan, item):

@@ -18,7 +18,7 @@ from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.control_client import Surroundings, cgroup_granted
-from pytest_isolate._session.plans import Plan
+from pytest_isolate._session.planning import Plan
 
 Main = Callable[[Channel, mmap.mmap | None], NoReturn]
 _RESERVE_BYTES = 48 * 2**20
@@ -49,7 +49,7 @@ def explicit(limits: Limits, ceilings: Limits) -> Limits:
     return Limits(granted.memory_bytes, limits.pids and granted.pids)
 
 
-class Process(ABC):
+class ChildHandle(ABC):
     """`status` is its wait status, where that is known."""
 
     channel: Channel
@@ -94,16 +94,16 @@ class Spawner(ABC):
         self.pattern = pages.Pattern()
 
     @abstractmethod
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
         """At least one child, and at most `count`."""
 
     def most_ahead(self, plan: Plan) -> int:
         """How many children with this plan may wait for their turn."""
         return 0
 
-    def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> Process:
+    def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         """Another worker's test may be holding all the tasks that the session is allowed."""
-        spawned: list[Process] = []
+        spawned: list[ChildHandle] = []
 
         def attempt() -> bool:
             with contextlib.suppress(BlockingIOError):

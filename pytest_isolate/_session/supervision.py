@@ -7,14 +7,14 @@ from pathlib import Path
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import pytest_private, uncompiled
 from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
+from pytest_isolate._protocol import codec, control_messages
 from pytest_isolate._protocol.activity import Activity
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._session import uncompiled
-from pytest_isolate._session.own_tests import OwnTests
-from pytest_isolate._session.plans import Plan
+from pytest_isolate._session.in_session import InSessionTests
+from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.results import Results
 from pytest_isolate._supervisor import supervisor
 
@@ -27,7 +27,7 @@ _CONFTEST_HOOKS = """
 """
 
 
-class Unwatched:
+class NoSupervisor:
     """What the runner needs of a supervisor, for a pytest that has none. Its reports carry the record."""
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
@@ -51,13 +51,13 @@ class Unwatched:
 
     def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
         """Attributes for a test's last report, which is all that reaches an xdist controller."""
-        return {"isolation": {"achieved": achieved.to_plain(), "discarded": discarded}}
+        return {"isolation": {"achieved": codec.to_plain(achieved), "discarded": discarded}}
 
     def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
-        return {"isolation": {"achieved": achieved.to_plain(), "discarded": [], "refusal": text}}
+        return {"isolation": {"achieved": codec.to_plain(achieved), "discarded": [], "refusal": text}}
 
 
-class Watched(Unwatched):
+class Supervision(NoSupervisor):
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient, module_count: int) -> None:
         self._config, self._link, self._module_count = config, link, module_count
         self._seconds = policy.limits.timeout_seconds
@@ -70,7 +70,7 @@ class Watched(Unwatched):
         self._current = self._between
         self._unmet: dict[bool, Requirement | None] = {}
         self._sources: dict[str, bool] = {}
-        self._own_tests = OwnTests(config, policy, link)
+        self._own_tests = InSessionTests(config, policy, link)
         self._results = Results(config, link) if link.keeps_report else None
         if self._results:
             config.pluginmanager.register(self._results)
@@ -187,8 +187,8 @@ class Watched(Unwatched):
                 str(path) for path, kind in sources.items() if kind == rewritten and len(str(path)) < 400
             ]
             for start in range(0, len(paths), _SOURCES_PER_MESSAGE):
-                self._link.tell(
-                    "sources", paths=paths[start : start + _SOURCES_PER_MESSAGE], rewritten=rewritten
+                self._link.send(
+                    control_messages.Sources(paths[start : start + _SOURCES_PER_MESSAGE], rewritten)
                 )
 
     def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
@@ -204,5 +204,5 @@ class Watched(Unwatched):
         return super().notes(achieved, discarded) if self._sends_record else {}
 
     def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
-        self._link.tell("refusing", cpu_limited=achieved.cpu_limited)
+        self._link.send(control_messages.Refusing(cpu_limited=achieved.cpu_limited))
         return super().refuse(text, achieved)

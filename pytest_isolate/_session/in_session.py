@@ -13,11 +13,11 @@ from pytest_isolate._model.results import Result, Usage
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_client import ControlClient, cgroup_granted
 from pytest_isolate._protocol.endings import COMPLETED
-from pytest_isolate._session import attending, hints, spawning, transcript
+from pytest_isolate._session import attempt, child_handle, child_monitor, hints
 from pytest_isolate._supervisor.control_server import OWN_TICKET
 
 
-class OwnTests:
+class InSessionTests:
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         self._config, self._limits, self._surroundings = config, policy.limits, link.surroundings
         self._pid, self._observers = link.pid, config.hook.pytest_isolate_result
@@ -36,7 +36,9 @@ class OwnTests:
                     link.admit(link.request_admission(OWN_TICKET, limits, "session"))
                 )
             # A marked test's child may still be given more.
-            rlimits.apply(spawning.explicit(limits, ceilings), spawning.by_rlimit(achieved), firm=False)
+            rlimits.apply(
+                child_handle.explicit(limits, ceilings), child_handle.by_rlimit(achieved), firm=False
+            )
 
     def begin(self, item: pytest.Item) -> None:
         if not self._is_registered:
@@ -62,7 +64,7 @@ class OwnTests:
             usage = self._usage()
             spent = (usage.cpu_seconds or 0.0) - (self._before.cpu_seconds or 0.0)
             result = Result(self._level, self._verdict.ending, usage.peak_memory_bytes or 0, max(0.0, spent))
-            transcript.stamp(report, transcript.properties_of(result))
+            attempt.stamp(report, attempt.properties_of(result))
             if report.when == "teardown":
                 report.__dict__.update(self.notes)
                 if self._observers.get_hookimpls():
@@ -78,11 +80,11 @@ class OwnTests:
             )
             self._verdict = endings.by_counters(self._limits, self._surroundings.ceilings, since)
             if self._verdict is COMPLETED and report.failed:
-                self._verdict = attending.by_symptom(
+                self._verdict = child_monitor.by_symptom(
                     pytest_private.failure_headline(report), self._limits, self._surroundings
                 )
             if self._verdict is not COMPLETED:
-                transcript.turn_into_failure(
+                attempt.turn_into_failure(
                     item, report, self._verdict, "", pytest_private.expected_failure(item)
                 )
         if report.failed:

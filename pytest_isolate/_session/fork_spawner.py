@@ -14,15 +14,15 @@ from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import CGROUPS, RESOURCES
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.control_client import ControlClient, Surroundings
-from pytest_isolate._session import spawning
-from pytest_isolate._session.plans import Plan
-from pytest_isolate._session.spawning import Main, Process, Spawner
+from pytest_isolate._session import child_handle
+from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
+from pytest_isolate._session.planning import Plan
 from pytest_isolate._supervisor import control_server
 
 _MOST_AHEAD = 8
 
 
-class _Seat(NamedTuple):
+class _Slot(NamedTuple):
     """Made before a fork. A child has a `request` for a cgroup, or else a `tag` that marks its tree."""
 
     ticket: int
@@ -32,10 +32,10 @@ class _Seat(NamedTuple):
     theirs: Channel
 
 
-class _Forked(Process):
-    def __init__(self, spawner: "Forker", pid: int, seat: _Seat, surroundings: Surroundings) -> None:
-        self.channel, self.trace, self.surroundings = seat.ours, spawner.link.trace, surroundings
-        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, seat.ticket, seat.tag
+class _Forked(ChildHandle):
+    def __init__(self, spawner: "ForkSpawner", pid: int, slot: _Slot, surroundings: Surroundings) -> None:
+        self.channel, self.trace, self.surroundings = slot.ours, spawner.link.trace, surroundings
+        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, slot.ticket, slot.tag
         self._is_reaped = False
 
     def _wait(self, flags: int) -> bool:
@@ -76,7 +76,7 @@ class _Forked(Process):
         return []
 
 
-class Forker(Spawner):
+class ForkSpawner(Spawner):
     """`foreign` descriptors are not the children's to use."""
 
     def __init__(self, link: ControlClient, foreign: set[int]) -> None:
@@ -102,64 +102,64 @@ class Forker(Spawner):
         )
         return 0 if is_personal else self._most_ahead
 
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[Process]:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
         link = self.link
         self.exiting = [process for process in self.exiting if not process.has_ended()]
         if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
-        seats = []
+        slots = []
         for ticket in itertools.islice(self._tickets, count):
             request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
-            seats.append(_Seat(ticket, request, 0 if request else processes.new_tag(), *Channel.pair()))
-        channels = [end for seat in seats for end in (seat.ours, seat.theirs)]
+            slots.append(_Slot(ticket, request, 0 if request else processes.new_tag(), *Channel.pair()))
+        channels = [end for slot in slots for end in (slot.ours, slot.theirs)]
         channels += [process.channel for process in self.open]
         pids: list[int] = []
         try:
             pids = processes.fork_several(count)
             if not pids[-1]:
-                self._become_child(plan, main, seats[len(pids) - 1], channels)
+                self._become_child(plan, main, slots[len(pids) - 1], channels)
         finally:
-            for position, seat in enumerate(seats):
-                seat.theirs.close()
+            for position, slot in enumerate(slots):
+                slot.theirs.close()
                 if position >= len(pids):
-                    seat.ours.close()
+                    slot.ours.close()
         surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
-        forked = [_Forked(self, pid, seat, surroundings) for pid, seat in zip(pids, seats, strict=False)]
+        forked = [_Forked(self, pid, slot, surroundings) for pid, slot in zip(pids, slots, strict=False)]
         self.open += forked
         return [*forked]
 
-    def _become_child(self, plan: Plan, main: Main, seat: _Seat, channels: list[Channel]) -> NoReturn:
-        own = seat.theirs
+    def _become_child(self, plan: Plan, main: Main, slot: _Slot, channels: list[Channel]) -> NoReturn:
+        own = slot.theirs
         try:
             if len(channels) > 2:  # another child is at work, so this one has time
                 self.pattern.copy_ahead()
             for other in channels:
                 if other is not own:
                     other.close()
-            main(own, self._confine(plan, seat))
+            main(own, self._confine(plan, slot))
         except Exception:
             own.send("fault", traceback.format_exc())
         finally:
             processes.exit_now(EXIT_FAULT)
 
-    def _confine(self, plan: Plan, seat: _Seat) -> mmap.mmap | None:
+    def _confine(self, plan: Plan, slot: _Slot) -> mmap.mmap | None:
         link, (achieved, ceilings, *_) = self.link, self.link.surroundings
         # Its own group, so that a test which signals its group does not end the session.
         os.setpgid(0, 0)
-        grant = link.admit(seat.request) if seat.request else None
-        if seat.tag:
-            processes.set_tag(seat.tag)
+        grant = link.admit(slot.request) if slot.request else None
+        if slot.tag:
+            processes.set_tag(slot.tag)
         link.leave_to_session()
         if self._foreign:
             descriptors.disconnect(self._foreign)
-        reserve = spawning.reserve(achieved)
-        if fallbacks := spawning.by_rlimit(achieved):
-            rlimits.apply(spawning.explicit(plan.limits, ceilings), fallbacks)
+        reserve = child_handle.reserve(achieved)
+        if fallbacks := child_handle.by_rlimit(achieved):
+            rlimits.apply(child_handle.explicit(plan.limits, ceilings), fallbacks)
         if plan.network is False and achieved.mechanisms["network"].name == "none":
             rules = seccomp.Filter()
             rules.deny_network()
             rules.enforce()
-        seat.theirs.send("ready", grant)
+        slot.theirs.send("ready", grant)
         return reserve
 
     def settle(self) -> None:

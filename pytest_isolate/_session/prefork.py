@@ -10,16 +10,16 @@ import pytest
 
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import Unavailable
-from pytest_isolate._session.children import Children, Hired
-from pytest_isolate._session.plans import Plan, Planner
-from pytest_isolate._session.spawning import Spawner
-from pytest_isolate._session.wide import WideFixtures
+from pytest_isolate._session.child_handle import Spawner
+from pytest_isolate._session.child_pool import ChildPool, ForkedChild
+from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.wide_fixtures import WideFixtures
 
 
-class Spares:
-    def __init__(self, children: Children, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
+class Prefork:
+    def __init__(self, children: ChildPool, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
         self._children, self._spawner, self._planner, self._wide = children, spawner, planner, wide
-        self._waiting: deque[Hired] = deque()
+        self._waiting: deque[ForkedChild] = deque()
         self._batch = 1
 
     def _plan_for_a_spare(self, item: pytest.Item) -> Plan | None:
@@ -29,7 +29,7 @@ class Spares:
             return None
         return None if self._wide.needs_set_up(plan, item) else plan
 
-    def take(self, item: pytest.Item, after: pytest.Item | None = None) -> Hired | None:
+    def take(self, item: pytest.Item, after: pytest.Item | None = None) -> ForkedChild | None:
         """`after` is the previous test, if the session has yet to finalise it."""
         if not self._waiting or (after and self._wide.needs_tear_down(after, item)):
             return None

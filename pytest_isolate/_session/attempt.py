@@ -46,7 +46,7 @@ def turn_into_failure(
         report.wasxfail = excuse
 
 
-class Transcript:
+class Attempt:
     """With `live`, each report is logged as it comes, all but the last teardown."""
 
     def __init__(self, item: pytest.Item, live: bool) -> None:
@@ -157,7 +157,7 @@ class Transcript:
         """The child is starting over, and has reported nothing but the teardown of what it had begun."""
         self._held, self._warnings, self._leftovers, self.phases = [], [], [], {}
 
-    def absorb(self, farewell: "Transcript") -> None:
+    def absorb(self, farewell: "Attempt") -> None:
         """Take what a shared child did as it ended, failures included, into this test's teardown."""
         for report in (
             *farewell._leftovers,

@@ -12,31 +12,31 @@ from pytest_isolate._compat import pytest_private
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import select
-from pytest_isolate._session import spawning
+from pytest_isolate._session import child_handle
 from pytest_isolate._session.child import Assignment, Child
-from pytest_isolate._session.inheritance import Dice, Inheritance
-from pytest_isolate._session.plans import Plan, Planner
-from pytest_isolate._session.spawning import Process, Spawner
-from pytest_isolate._session.wide import Head, Wanted, WideFixtures
+from pytest_isolate._session.child_handle import ChildHandle, Spawner
+from pytest_isolate._session.inheritance import Inheritance, RandomState
+from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.wide_fixtures import SessionSetUp, Wanted, WideFixtures
 
 _INTERRUPT_PATIENCE_SECONDS = 60
 
 
-class Hired(NamedTuple):
+class ForkedChild(NamedTuple):
     """A child, and the state of the session that it was forked from."""
 
-    process: Process
+    process: ChildHandle
     assignment: Assignment
     teardowns: int
 
 
-class Children:
+class ChildPool:
     def __init__(self, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
         self._spawner, self._planner, self._wide = spawner, planner, wide
-        self.dice, self.pattern = Dice(), spawner.pattern
+        self.dice, self.pattern = RandomState(), spawner.pattern
         self.bystanders = {threading.current_thread()}
-        self.working: Hired | None = None
-        self.shared: Hired | None = None
+        self.working: ForkedChild | None = None
+        self.shared: ForkedChild | None = None
 
     def hire(
         self,
@@ -44,9 +44,9 @@ class Children:
         plan: Plan,
         protocol: Sequence[Impl],
         live: bool,
-        head: Head | None,
+        head: SessionSetUp | None,
         requested: Sequence[Wanted],
-    ) -> Hired:
+    ) -> ForkedChild:
         # pytest empties a base temp folder that the user named, so that one is made only once it is used.
         if any(one.argname == "tmp_path_factory" for one in self._wide.built):
             pytest_private.base_temp(item.config)
@@ -56,27 +56,31 @@ class Children:
         assignment = Assignment(
             item, plan, protocol, live, head, requested, Inheritance(self.dice, self.bystanders)
         )
-        return Hired(
+        return ForkedChild(
             self._spawner.spawn_patiently(plan, item, self._main(assignment)),
             assignment,
             self._wide.teardowns,
         )
 
-    def hire_ahead(self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int) -> list[Hired]:
+    def hire_ahead(
+        self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int
+    ) -> list[ForkedChild]:
         assignment = Assignment(
             item, plan, protocol, False, None, (), Inheritance(self.dice, self.bystanders), is_spare=True
         )
         forked = self._spawner.spawn(plan, item, self._main(assignment), count)
-        return [Hired(process, assignment, self._wide.teardowns) for process in forked]
+        return [ForkedChild(process, assignment, self._wide.teardowns) for process in forked]
 
-    def _main(self, assignment: Assignment) -> spawning.Main:
+    def _main(self, assignment: Assignment) -> child_handle.Main:
         return lambda *given: Child(assignment, self._planner, self._wide, *given).serve()
 
-    def order(self, hired: Hired, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool) -> None:
+    def order(
+        self, hired: ForkedChild, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool
+    ) -> None:
         plan, surroundings = self._planner.plan(item), hired.process.surroundings
         assert plan is not None
         cores = plan.limits.cpu_cores or surroundings.ceilings.cpu_cores
-        is_rationed = cores and "cpu" in spawning.by_rlimit(surroundings.achieved)
+        is_rationed = cores and "cpu" in child_handle.by_rlimit(surroundings.achieved)
         cpu_seconds = cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0
         positions = self._planner.position(item), nextitem and self._planner.position(nextitem)
         surveys = hired.assignment.is_spare and self.pattern.wants_survey()
@@ -99,7 +103,7 @@ class Children:
             self._spawner.close()
 
 
-def _has_drained(process: Process) -> bool:
+def _has_drained(process: ChildHandle) -> bool:
     poller = select.poll()
     poller.register(process.channel.socket.fileno(), select.POLLIN)
     with contextlib.suppress(ConnectionError):

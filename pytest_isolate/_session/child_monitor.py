@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import pytest_private, serialisation
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os, select, time
 from pytest_isolate._model.errors import Fault
@@ -18,9 +18,9 @@ from pytest_isolate._protocol.channel import Message
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._protocol.endings import COMPLETED, Verdict
-from pytest_isolate._session import hints, relay, spawning
-from pytest_isolate._session.spawning import Process
-from pytest_isolate._session.transcript import Transcript, turn_into_failure
+from pytest_isolate._session import child_handle, hints
+from pytest_isolate._session.attempt import Attempt, turn_into_failure
+from pytest_isolate._session.child_handle import ChildHandle
 
 TIMEOUT_OPTIONS = "@pytest.mark.isolated(timeout=...) or --isolate-timeout"
 _POLL_MILLISECONDS = 50
@@ -33,7 +33,7 @@ _OUT_OF_TASKS = re.compile(r"\[Errno 11\] Resource temporarily unavailable|can't
 
 def by_symptom(text: str, limits: Limits, surroundings: Surroundings) -> Verdict:
     """An rlimit keeps no count of what it refused. All that shows is an error in the test."""
-    fallbacks = spawning.by_rlimit(surroundings.achieved)
+    fallbacks = child_handle.by_rlimit(surroundings.achieved)
     if "memory" in fallbacks and _OUT_OF_MEMORY.search(text):
         return endings.out_of_memory(limits, surroundings.ceilings, Usage())
     if "pids" in fallbacks and _OUT_OF_TASKS.search(text):
@@ -41,13 +41,13 @@ def by_symptom(text: str, limits: Limits, surroundings: Surroundings) -> Verdict
     return COMPLETED
 
 
-class Attendance:
+class ChildMonitor:
     """After `attend`, `last_words` is the child's final message for this test, if it sent one."""
 
     def __init__(
         self,
-        process: Process,
-        transcript: Transcript,
+        process: ChildHandle,
+        transcript: Attempt,
         limits: Limits,
         live: bool,
         lost_threads: list[str],
@@ -137,7 +137,7 @@ class Attendance:
     def _read(self, name: str, *fields: Any) -> Callable[[], None] | None:
         transcript, config = self._transcript, self._item.config
         if name == "report":
-            report = relay.unpack_report(config, fields[0])
+            report = serialisation.unpack_report(config, fields[0])
             self._take_extras(**fields[1])
             return lambda: self._add_report(report)
         if name == "start":
@@ -149,9 +149,9 @@ class Attendance:
         if name == "ready" and not self._process.is_ready:
             self._process.on_ready(*fields)
         elif name == "warning":
-            transcript.add_warning(relay.unpack_warning(*fields))
+            transcript.add_warning(serialisation.unpack_warning(*fields))
         elif name == "leftovers":
-            transcript.add_to_teardown(relay.unpack_report(config, *fields))
+            transcript.add_to_teardown(serialisation.unpack_report(config, *fields))
         elif name == "starved":
             self.verdict = endings.out_of_memory(self._limits, self._process.surroundings.ceilings, Usage())
         elif name == "fault":
@@ -240,7 +240,9 @@ class Attendance:
         status, limits = self._process.status, self._limits
         if is_overdue:
             return endings.out_of_time(limits.timeout_seconds or 0, TIMEOUT_OPTIONS)
-        has_cpu_rlimit = "cpu" in spawning.by_rlimit(self._process.surroundings.achieved) and limits.cpu_cores
+        has_cpu_rlimit = (
+            "cpu" in child_handle.by_rlimit(self._process.surroundings.achieved) and limits.cpu_cores
+        )
         if (
             has_cpu_rlimit
             and status is not None
