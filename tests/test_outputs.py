@@ -154,15 +154,19 @@ def test_a_project_with_odd_characters_behind_a_symlink(sandboxed):
 
 def test_a_project_with_a_mount_beneath_it(sandboxed, as_root):
     (sandboxed / "data/volume").mkdir(parents=True)
+    for name, size in (("data/large", 2 * 2**20), ("huge", 2**30)):
+        os.truncate(sandboxed.write(name, ""), size)
     sandboxed.tests("""
     def test_it():
         assert open("data/volume/file").read() == "mounted\\n"
-        for name in ("top", "data/inner", "data/volume/file"): open(name, "w").close()
+        for name in ("top", "data/inner", "data/volume/file", "data/large"): open(name, "w").close()
+        with pytest.raises(OSError, match="Read-only"): open("huge", "w")
     """)
     script = "mount -t tmpfs none data/volume && echo mounted > data/volume/file && pytest --isolate && cat data/volume/file"
     sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(
-        0, "overlay", "changes to 3 files", "\nmounted", passed=1
+        0, "overlay", "changes to 4 files", "\nmounted", f"512 MiB of them: {sandboxed / 'huge'}", passed=1
     )
+    assert (sandboxed / "data/large").stat().st_size == 2 * 2**20
 
 
 def test_a_temp_folder_that_cannot_carry_an_overlay(sandboxed, as_root):

@@ -11,7 +11,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
 from pytest_isolate._sandbox.layout import Layout, Needs
-from pytest_isolate._sandbox.mounts import View
+from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
 
 _SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
@@ -96,6 +96,17 @@ class Files:
             os.makedirs(one.path if one.is_folder() else os.path.dirname(one.path), exist_ok=True)
             if not one.is_folder():
                 os.close(os.open(one.path, os.O_CREAT | os.O_RDONLY, 0o666))
+
+    def notices(self) -> list[str]:
+        """What the header should say about these files."""
+        lines = list(self.layout.notices) if self.layout else []
+        if self.view and (too_large := self.view.too_large):
+            named = too_large[0] + (f" and {len(too_large) - 1} more" if too_large[1:] else "")
+            lines.append(
+                f"read-only, as the files beside a mount are copied and only {MAX_COPIED_BYTES >> 20} MiB of"
+                f" them: {named} (move large files into a subfolder)"
+            )
+        return lines
 
     def store_of(self, one: Output) -> tuple[str, str] | None:
         """The storage and the path within it where an output lands, unless it is written in place."""

@@ -46,12 +46,15 @@ class Layout:
         self.project = os.path.realpath(needs.project)
         self.homes = _home_folders()
         self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
+        self.notices: list[str] = []
         self.links: dict[str, str] = {}
         self.hidden: list[str] = []
         self.protected: list[str] = []
         self.write = [os.path.realpath(path) for path in policy.write]
         self.revealed = [os.path.realpath(path) for path in policy.read]
 
+        if self.project in self.homes:
+            self.notices.append("the project is the home folder, so tests can read most of it")
         for folder in map(
             os.path.realpath, ("/tmp", "/var/tmp", "/run", "/var/run", temp_folder, *self.homes)
         ):
@@ -85,9 +88,6 @@ class Layout:
     def hide(self, path: str) -> None:
         if os.path.lexists(path) and self.access(path) not in OURS:
             self.places[path] = Access.HIDE
-
-    def notice(self) -> str:
-        return "the project is the home folder, so tests can read most of it" * (self.project in self.homes)
 
     def hide_host_sockets(self) -> None:
         """A read-only mount does not stop connect()."""

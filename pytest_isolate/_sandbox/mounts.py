@@ -1,6 +1,7 @@
 """Carrying out a layout in a mount namespace of our own."""
 
 import contextlib
+import itertools
 import os
 import shutil
 from collections.abc import Iterable
@@ -9,7 +10,7 @@ from pytest_isolate._linux import host, libc, paths
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
 CONTROL_FOLDER = "/dev/pytest-isolate"  # where the supervisor's socket appears
-_COPY_LIMIT_BYTES = 2**20
+MAX_COPIED_BYTES = 512 * 2**20
 _SAFE = libc.MOUNT_ATTR_NOSUID | libc.MOUNT_ATTR_NODEV
 _DEVICE_LINKS = {
     "/dev/fd": "/proc/self/fd",
@@ -28,11 +29,13 @@ class View:
         self.scratch = scratch
         self.places = dict(layout.places)
         self._links = layout.links | _DEVICE_LINKS
-        self._copies: set[str] = set()
+        self._copies: dict[str, int] = {}
         points = {mount.point for mount in host.mounts()}
         for place, access in layout.places.items():
             if access is Access.LAYER:
                 self._split_around_mounts(place, points)
+        self.too_large = self._leave_out_largest_copies()
+        self.copied_bytes = sum(self._copies.values())
         self._numbers = {place: str(number) for number, place in enumerate(sorted(self.places))}
 
     def _split_around_mounts(self, folder: str, points: set[str]) -> None:
@@ -48,10 +51,19 @@ class View:
                 self.places[entry.path] = Access.LAYER if os.access(entry.path, os.X_OK) else Access.READ
                 if self.places[entry.path] is Access.LAYER:
                     self._split_around_mounts(entry.path, points)
-            elif entry.is_file() and entry.stat().st_size <= _COPY_LIMIT_BYTES and os.access(entry, os.R_OK):
-                self._copies.add(entry.path)
+            elif entry.is_file() and os.access(entry, os.R_OK):
+                self._copies[entry.path] = entry.stat().st_size
             else:
                 self.places[entry.path] = Access.READ
+
+    def _leave_out_largest_copies(self) -> list[str]:
+        by_size = sorted(self._copies, key=self._copies.__getitem__)
+        totals = itertools.accumulate(self._copies[path] for path in by_size)
+        left_out = [path for path, total in zip(by_size, totals, strict=True) if total > MAX_COPIED_BYTES]
+        for path in left_out:
+            del self._copies[path]
+            self.places[path] = Access.READ
+        return left_out
 
     def access(self, path: str) -> Access:
         return self.places[paths.nearest(path, self.places) or "/"]

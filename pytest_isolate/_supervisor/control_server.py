@@ -66,7 +66,7 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
         layout.protected[:_MAX_NAMES_SHOWN] if layout else [],
         layout.homes if layout else [],
         sandbox.files.redirects,
-        [*filter(None, (tree.notice if tree else "", layout.notice() if layout else ""))],
+        [*filter(None, [tree.notice if tree else ""]), *sandbox.files.notices()],
     )
 
 

@@ -4,7 +4,7 @@ import os
 
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._sandbox.files import Files
-from pytest_isolate._supervisor import export
+from pytest_isolate._supervisor import changes, export
 
 
 class KeptOutputs:
@@ -24,9 +24,12 @@ class KeptOutputs:
         else:
             self._exporter.write(path, content)
 
-    def collect(self) -> list[str]:
-        """Call this once the sandbox has stopped. Returns a line for each output that could not be kept."""
-        problems = []
+    def collect(self, changes_folder: str | None = None) -> list[str]:
+        """Call this once the sandbox has stopped. Returns the lines that the user should be shown.
+
+        `changes_folder`, a path without symlinks, receives the project files that were made or changed.
+        """
+        problems = changes.copy_out(self._files, changes_folder, self._exporter) if changes_folder else []
         for one in self._files.kept:
             try:
                 self._keep(one)
