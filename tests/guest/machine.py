@@ -5,13 +5,19 @@ import os
 import shutil
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 HERE = Path(__file__).parent
 CHECKOUT = HERE.parent.parent
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "pytest-isolate-guests"
 TOOLS = ("mmdebstrap", "mkfs.ext4", "qemu-system-x86_64")
-PACKAGES = "linux-image-amd64,systemd-sysv,udev,dbus,dbus-user-session,libpam-systemd,login,passwd,mount,sudo,python3"
+PACKAGES = [
+    *("linux-image-amd64", "systemd-sysv", "udev", "dbus", "dbus-user-session", "libpam-systemd"),
+    *("login", "passwd", "mount", "sudo", "procps", "python3", "docker.io", "apparmor", "libseccomp2"),
+]
+# Debian 13 ships Docker's client apart from its daemon.
+MORE_PACKAGES = {"bookworm": [], "trixie": ["docker-cli"]}
 UNIT = """\
 [Unit]
 After=multi-user.target
@@ -31,12 +37,14 @@ def run(*command):
 
 
 def base_system(release):
-    root = CACHE / release
+    packages = ",".join(PACKAGES + MORE_PACKAGES[release])
+    root = CACHE / f"{release}-{zlib.crc32(packages.encode()):08x}"
     if not root.exists():
         draft = CACHE / f"{release}.draft"
         shutil.rmtree(draft, ignore_errors=True)
         CACHE.mkdir(parents=True, exist_ok=True)
-        run("unshare", "--mount", "mmdebstrap", "--variant=apt", f"--include={PACKAGES}", release, draft)
+        options = ("--variant=apt", "--dpkgopt=force-unsafe-io", f"--include={packages}")
+        run("unshare", "--mount", "mmdebstrap", *options, release, draft)
         for user in ("lingering", "plain"):
             run("chroot", draft, "useradd", "--create-home", user)
         (draft / "var/lib/systemd/linger").mkdir(parents=True, exist_ok=True)
