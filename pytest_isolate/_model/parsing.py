@@ -1,5 +1,6 @@
 """Values as people type them."""
 
+import os
 import re
 from collections.abc import Iterable, Sequence
 
@@ -112,4 +113,8 @@ def environment_entry(text: str) -> str:
     name = name.strip()
     if not name or "\0" in text or re.search(r"[\s,]", name) or (equals and re.search(r"[*?\[]", name)):
         raise BadValue("expected one NAME, a glob such as AWS_*, or NAME=value; repeat the option for more")
+    try:
+        os.fsencode(text)
+    except UnicodeEncodeError as error:
+        raise BadValue(f"a variable cannot hold the character {text[error.start]!a}") from None
     return name + equals + value
