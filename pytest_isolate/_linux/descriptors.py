@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import resource
 import stat
 from collections.abc import Iterable
 
@@ -32,10 +33,18 @@ def open_standard_streams() -> None:
 def disconnect(descriptors: Iterable[int]) -> None:
     """Point them at /dev/null. If closed, a number could be reused while an object still holds it."""
     null = os.open(os.devnull, os.O_RDWR)
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
     for descriptor in descriptors:
-        if descriptor != null:
+        if 0 <= limit <= descriptor:
+            os.close(descriptor)  # dup2 refuses a number above the limit, and nothing else can take it
+        elif descriptor != null:
             os.dup2(null, descriptor, inheritable=descriptor <= 2)
     os.close(null)
+
+
+def close_all_but(kept: Iterable[int]) -> None:
+    for descriptor in listing() - set(kept):
+        os.close(descriptor)
 
 
 def is_folder(descriptor: int) -> bool:
