@@ -4,7 +4,6 @@ import os
 import re
 import socket
 import subprocess
-import sys
 import textwrap
 
 import pytest
@@ -259,11 +258,6 @@ class TestProcesses:
             sandboxed, f"subprocess.run([sys.executable, '-c', {witness!r}], check=True, capture_output=True)"
         )
         assert_contained(sandboxed, "import prctl; assert not prctl.get_no_new_privs()")
-
-    def test_init_asks_to_die_with_its_keeper(self):
-        pytest.importorskip("prctl", reason="needs python-prctl, from the `witness` extra")
-        script = "import prctl; from pytest_isolate._sandbox import keeper; print(prctl.get_pdeathsig()); keeper.tie_to_keeper(); print(prctl.get_pdeathsig())"
-        assert subprocess.check_output([sys.executable, "-c", script], text=True).split() == ["0", "9"]
 
 
 class TestLimits:

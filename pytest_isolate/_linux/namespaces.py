@@ -1,7 +1,9 @@
 """User, pid, mount, IPC, cgroup and network namespaces."""
 
 import contextlib
+import errno
 import fcntl
+import re
 import struct
 
 from pytest_isolate._linux import host, libc
@@ -9,6 +11,12 @@ from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
 _SIOCSIFFLAGS, _IFF_UP_AND_RUNNING = 0x8914, 0x41
+_CAP_SYS_ADMIN = 21
+_OLDEST_KERNEL = (5, 12)  # for mount_setattr
+_CONTAINER_REMEDY = (
+    "in a container, allow them: docker run --security-opt seccomp=unconfined"
+    " --security-opt apparmor=unconfined --security-opt systempaths=unconfined ..."
+)
 
 
 def enter_outer() -> None:
@@ -48,19 +56,36 @@ def identity(kind: str) -> int:
     return os.stat(f"/proc/self/ns/{kind}").st_ino
 
 
-def diagnose(failure: str) -> Unavailable:
-    """Name the setting behind a failed set-up, where there is one."""
+def remedy_for(error: OSError) -> str:
+    """What would let the step that raised `error` succeed."""
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _OLDEST_KERNEL:
+        return "use Linux {}.{} or newer".format(*_OLDEST_KERNEL)
+    if str(error.filename).endswith("id_map"):
+        return "run outside any other sandbox, and as a user other than root or with CAP_SETFCAP"
+    if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSPC):
+        return _CONTAINER_REMEDY
+    if str(error.strerror).startswith("mount:"):
+        return "keep the project and TMPDIR on a file system that overlayfs accepts, such as ext4 or XFS"
+    return "use a Linux kernel that has user, mount, pid and network namespaces"
+
+
+def diagnose(failure: Unavailable) -> Unavailable:
+    """Name the setting behind a refused set-up, where there is one."""
     for setting, blocking, allowing in (
         ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
         ("kernel.unprivileged_userns_clone", "0", "1"),
         ("user.max_user_namespaces", "0", "15000"),
     ):
-        applies = os.geteuid() != 0 or setting.startswith("user.")
+        # The kernel.* settings exempt a capability, which root in a container lacks.
+        applies = setting.startswith("user.") or not int(_own_status("CapEff"), 16) >> _CAP_SYS_ADMIN & 1
         if applies and host.read_or("/proc/sys/" + setting.replace(".", "/"), "") == blocking:
-            reason = f"namespaces are unavailable, as {setting} is {blocking}"
-            return Unavailable(reason, f"sudo sysctl -w {setting}={allowing}")
-    return Unavailable(
-        f"namespaces are unavailable: {failure}",
-        "in a container, allow them: docker run --security-opt seccomp=unconfined"
-        " --security-opt apparmor=unconfined --security-opt systempaths=unconfined ...",
-    )
+            remedy = f"sudo sysctl -w {setting}={allowing}"
+            if _own_status("Seccomp") != "0":
+                remedy += f"  # on the host; and {_CONTAINER_REMEDY}"
+            return Unavailable(f"namespaces are unavailable, as {setting} is {blocking}", remedy)
+    return Unavailable(f"namespaces are unavailable: {failure.reason}", failure.remedy or _CONTAINER_REMEDY)
+
+
+def _own_status(field: str) -> str:
+    found = re.search(rf"^{field}:\s*(\w+)", host.read_or("/proc/self/status", ""), re.MULTILINE)
+    return found[1] if found else "0"

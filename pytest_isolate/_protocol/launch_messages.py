@@ -39,15 +39,16 @@ class Ended(NamedTuple):
 class NotOffered(NamedTuple):
     """The host refused these walls, and weaker ones may do."""
 
-    why: str
+    reason: str
+    remedy: str
 
 
 class Broke(NamedTuple):
-    traceback: str
+    why: str
 
 
 class Go(NamedTuple):
-    """From the supervisor: take the next step."""
+    """From the supervisor: take the next step. Entrances to a cgroup may come with it."""
 
 
 class Stop(NamedTuple):

@@ -1,67 +1,51 @@
-"""The two small processes between the supervisor and the session.
-
-The keeper stays outside the walls, and cleans up if the supervisor is killed. Init is pid 1 inside:
-it builds the walls, reaps orphans and tells how the session ended. Python cannot be pid 1 itself,
-as that ignores signals such as the one from abort().
-"""
+"""The keeper: init's parent, outside the walls. It ends the sandbox, and cleans up for a dead supervisor."""
 
 import contextlib
+import selectors
 import signal
-import traceback
-from collections.abc import Callable, Iterator
-from typing import NoReturn
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
 
-from pytest_isolate._linux import descriptors, host, libc, processes, rlimits
-from pytest_isolate._linux.unpatched import os, select
-from pytest_isolate._model.errors import EXIT_FAULT, Unavailable
-from pytest_isolate._protocol.launch_messages import Broke, Ended, NotOffered, Stopped
+from pytest_isolate._linux import descriptors, host, libc, namespaces, processes
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._sandbox import handshake
 
-_PARENT_CHECK_MILLISECONDS = 500
+_PARENT_CHECK_SECONDS = 0.5
 
 
-@contextlib.contextmanager
-def reporting_failure(control: PacketSocket) -> Iterator[None]:
-    """No exception may unwind into the supervisor's own frames, which these processes have inherited."""
+class Duty(NamedTuple):
+    """`locks` show other runs that the sandbox's folders are in use, until `clean_up` has removed them."""
+
+    supervisor: int
+    lifeline: PacketSocket
+    locks: list[int]
+    clean_up: Callable[[], None]
+
+
+def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
+    """Returns only in init."""
+    if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    os.setsid()
+    if uses_namespaces:
+        with handshake.trying_walls():
+            namespaces.enter_outer()
+        handshake.exchange(control, messages.Unshared())
+    elif host.is_linux():
+        libc.adopt_orphans()
+    if init := processes.fork():
+        _keep(duty, init, has_pid_namespace=uses_namespaces)
+    duty.lifeline.close()
+    descriptors.disconnect(duty.locks)
+
+
+def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
     try:
-        yield
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            if isinstance(error, OSError | Unavailable):
-                control.send(NotOffered(host.explain(error) if isinstance(error, OSError) else str(error)))
-            else:
-                control.send(Broke(traceback.format_exc()[-8000:]))
-        processes.exit_now(EXIT_FAULT)
-
-
-def _let_go_of_all_but(kept: list[int]) -> None:
-    for descriptor in descriptors.listing() - set(kept):
-        os.close(descriptor)
-
-
-def keep(
-    init: int,
-    supervisor: int,
-    lifeline: PacketSocket,
-    locks: list[int],
-    own_pids: bool,
-    clean_up: Callable[[], None],
-) -> NoReturn:
-    """End the sandbox when asked. If the supervisor goes away instead, clean up in its place."""
-
-    def wait_for_request() -> bool:
-        poller = select.poll()
-        poller.register(lifeline, select.POLLIN)
-        # A process that pytest forked may hold the supervisor's end open.
-        while not poller.poll(_PARENT_CHECK_MILLISECONDS):
-            if os.getppid() != supervisor:
-                return False
-        return lifeline.next() is not None
-
-    try:
-        _let_go_of_all_but([lifeline.fileno(), *locks])
-        asked = wait_for_request()
-        if not own_pids:
+        descriptors.close_all_but([duty.lifeline.fileno(), *duty.locks])
+        was_asked = _wait_for_request(duty)
+        if not has_pid_namespace:
             processes.kill_until_gone(lambda: set(processes.descendants(os.getpid())) - {init})
         processes.send(init, signal.SIGKILL)
         # In a pid namespace this returns only when every other process in it has gone.
@@ -69,30 +53,21 @@ def keep(
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        if asked:
+        if was_asked:
             with contextlib.suppress(OSError):
-                lifeline.send(Stopped())
-            wait_for_request()
-        clean_up()
+                duty.lifeline.send(messages.Stopped())
+            _wait_for_request(duty)
+        duty.clean_up()
     finally:
         processes.exit_now(0)
 
 
-def tie_to_keeper() -> None:
-    if host.is_linux():
-        libc.set_parent_death_signal(signal.SIGKILL)
-
-
-def serve_as_init(session: int, control: PacketSocket) -> NoReturn:
-    try:
-        if host.is_linux():
-            libc.forbid_inspection()
-        _let_go_of_all_but([control.fileno()])
-        with contextlib.suppress(ChildProcessError):
-            while True:
-                pid, status, usage = os.wait3(0)
-                if pid == session:
-                    control.send(Ended(status, rlimits.usage_of(usage)))
-        control.next()
-    finally:
-        processes.exit_now(0)
+def _wait_for_request(duty: Duty) -> bool:
+    """Returns False if the supervisor has gone instead."""
+    with selectors.PollSelector() as selector:
+        selector.register(duty.lifeline, selectors.EVENT_READ)
+        # A process that pytest forked may hold the supervisor's end open.
+        while not selector.select(_PARENT_CHECK_SECONDS):
+            if os.getppid() != duty.supervisor:
+                return False
+    return duty.lifeline.next() is not None

@@ -55,6 +55,11 @@ class Resources:
         granted = within(limits, self.ceilings) if limits else Limits()
         return self.tree.root.make_child(f"{role}-{self._serial}", granted)
 
+    def apply_rlimits(self) -> None:
+        """In the session: set the ceilings that no cgroup holds."""
+        by_rlimit = [name for name, held in self.mechanisms.items() if held.name == "rlimit"]
+        rlimits.apply(Limits(self.ceilings.memory_bytes, self.ceilings.pids), by_rlimit)
+
     def close(self) -> None:
         tree, self.tree = self.tree, None
         if tree:
