@@ -14,14 +14,14 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._protocol.channel import Channel
-from pytest_isolate._sandbox.launch import Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._session import child_handle, configuration
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._supervisor import changes, control_server
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.resources import Resources
+from pytest_isolate._supervisor.sandbox import Sandbox, SandboxSpec
 
 
 class _Sandboxed(ChildHandle):

@@ -17,9 +17,9 @@ from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_messages import SharedFiles, Surroundings
 from pytest_isolate._protocol.packets import Packet, PacketSocket
-from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervisor import changes, junit
+from pytest_isolate._supervisor.sandbox import Sandbox
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000

@@ -15,8 +15,8 @@ from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.control_messages import Request
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._sandbox.launch import Sandbox
 from pytest_isolate._supervisor.control_server import Client, ControlServer
+from pytest_isolate._supervisor.sandbox import Sandbox
 from pytest_isolate._supervisor.signals import Signals
 
 MAX_CONNECTIONS = 512

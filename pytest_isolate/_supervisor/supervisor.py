@@ -19,13 +19,13 @@ from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._sandbox.launch import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._supervisor import bytecode, changes, junit, record
 from pytest_isolate._supervisor.control_server import OWN_TICKET, Client, ControlServer
 from pytest_isolate._supervisor.event_loop import EventLoop, Intervention
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.resources import Resources
+from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._supervisor.signals import Signals
 
 

@@ -1,4 +1,4 @@
-"""Starting a process inside the walls, with the best of them that this host offers."""
+"""The handle on a sandbox: it starts one behind the best walls that the host offers, and ends it."""
 
 import contextlib
 import selectors
@@ -20,8 +20,8 @@ from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.outputs import Output
-from pytest_isolate._sandbox.resources import Resources
 from pytest_isolate._sandbox.scratch import Scratch
+from pytest_isolate._supervisor.resources import Resources
 
 _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
