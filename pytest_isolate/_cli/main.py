@@ -53,6 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "run", "build the sandbox, then execute a command in it", "[--isolate... options] -- COMMAND"
     )
     _add_isolation_options(run, listed=True)
+    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
@@ -64,12 +65,6 @@ def _requirement(text: str) -> Requirement:
 
 
 def _dispatch(arguments: list[str]) -> int:
-    program: list[str] = []
-    if arguments[:1] == ["run"] and not {"-h", "--help"} & set(arguments[:2]):
-        end = arguments.index("--") if "--" in arguments else len(arguments)
-        arguments, program = arguments[:end], arguments[end + 1 :]
-        if not program:
-            raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
     parser = _parser()
     given = parser.parse_args(arguments)
     if given.version:
@@ -84,6 +79,8 @@ def _dispatch(arguments: list[str]) -> int:
 
         return gate.check(given.reports, _requirement(given.require), given.tests_only)
 
+    if given.command == "run" and (given.program[:1] != ["--"] or not given.program[1:]):
+        raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
     if given.worker_protocol not in (None, WORKER_PROTOCOL):
         raise BadValue(f"this release speaks worker protocol {WORKER_PROTOCOL}, not {given.worker_protocol}")
     if given.worker_folder:
@@ -102,7 +99,7 @@ def _dispatch(arguments: list[str]) -> int:
         return doctor.examine(settings, required, given.json)
     from pytest_isolate._cli import run
 
-    return run.execute(settings, program, is_worker=given.worker_protocol is not None)
+    return run.execute(settings, given.program[1:], is_worker=given.worker_protocol is not None)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

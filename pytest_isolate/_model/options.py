@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 import re
 import shlex
@@ -21,7 +22,6 @@ PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit")
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
-_NAMES_BY_FLAG = {flag(name): name for name in OPTIONS}
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
@@ -134,19 +134,27 @@ def names_mode(argument: str) -> bool:
 
 
 def from_arguments(arguments: Sequence[str], base: str, source: str = "") -> Iterator[Setting]:
-    """Pick our flags out of a pytest command line."""
-    for position, argument in enumerate(arguments):
-        if argument == "--":
-            return
-        given, equals, text = argument.partition("=")
-        name = _NAMES_BY_FLAG.get(given)
-        if name is None:
-            continue
-        if not equals:
-            text = arguments[position + 1] if position + 1 < len(arguments) else ""
-            if name == "mode" and not names_mode(text):
-                text = "auto"
-        yield Setting(name, text, f"{given} in {source}" if source else given, base)
+    """Pick our flags out of a command line that holds others too."""
+    names = {flag(name): name for name in OPTIONS}
+    for given, text in scan(arguments, names):
+        is_bare = names[given] == "mode" and not names_mode(text) and f"{given}={text}" not in arguments
+        yield Setting(
+            names[given], "auto" if is_bare else text, f"{given} in {source}" if source else given, base
+        )
+
+
+class _Occurrence(argparse.Action):
+    def __call__(self, parser: object, namespace: Any, value: Any, flag: str | None = None) -> None:
+        namespace.found.append((flag, value))
+
+
+def scan(arguments: Sequence[str], flags: Iterable[str]) -> list[tuple[str, str]]:
+    """Each use of one of `flags`, in order, with its value, which is empty if it has none."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(*flags, dest="value", nargs="?", const="", action=_Occurrence)
+    found: list[tuple[str, str]] = []
+    parser.parse_known_args(arguments, argparse.Namespace(found=found))
+    return found
 
 
 def from_variables(environment: Mapping[str, str], base: str) -> Iterator[Setting]:

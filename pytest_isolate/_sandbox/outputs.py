@@ -6,6 +6,7 @@ import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_isolate._linux import paths
+from pytest_isolate._model import options
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.outputs import Kind as Kind
 from pytest_isolate._model.outputs import Output as Output
@@ -17,6 +18,7 @@ _FILE_FLAGS = """
     --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport --durations-path
 """
 _FOLDER_FLAGS = ("--alluredir", "--tap-outdir")
+_OTHER_FLAGS = ("--debug", "--json-report", "--basetemp", "--cov-report", "-o", "--override-ini")
 _REPORT_WORDS = re.compile(
     r"--([a-z0-9]+[-_])*(report|output|results?)([-_](file|path|dir|json|xml|html|csv))?"
 )
@@ -58,15 +60,16 @@ def refuse_links_of_the_tree(named: Iterable[Output], others: Iterable[str], pro
 
 def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
     """The outputs that a pytest command line names."""
-    for position, argument in enumerate(arguments):
-        flag, equals, value = argument.partition("=")
-        if not equals:
-            value = arguments[position + 1] if position + 1 < len(arguments) else ""
+    given = {argument.partition("=")[0] for argument in arguments}
+    flags = {*_JUNIT_FLAGS, *_FILE_FLAGS.split(), *_FOLDER_FLAGS, *_OTHER_FLAGS}
+    # In `uv run -- pytest ...`, the flags come after the separator.
+    words = [argument for argument in arguments if argument != "--"]
+    for flag, value in options.scan(words, flags.union(filter(_REPORT_WORDS.fullmatch, given))):
         if flag == "--debug":
-            yield output(value if value and not value.startswith("-") else "pytestdebug.log", Kind.FILE)
+            yield output(value or "pytestdebug.log", Kind.FILE)
         elif flag == "--json-report":
             yield output(".report.json", Kind.REPORT)
-        elif not value or value.startswith("-"):
+        elif not value:
             continue
         elif flag in _JUNIT_FLAGS:
             yield junit(value, project)
@@ -82,15 +85,17 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
             yield output(value, Kind.FILE)
             if flag == "--html":
                 yield output("assets/style.css", Kind.FILE, os.path.dirname(value))
-        elif flag in _FOLDER_FLAGS or (_REPORT_WORDS.fullmatch(flag) and _is_report_path(value, equals)):
+        elif flag in _FOLDER_FLAGS or (
+            _REPORT_WORDS.fullmatch(flag) and _is_report_path(value, f"{flag}={value}" in arguments)
+        ):
             yield output(value, Kind.REPORT)
 
 
-def _is_report_path(value: str, equals: str) -> bool:
+def _is_report_path(value: str, is_attached: bool) -> bool:
     """After a flag that we know only by its name, a word may as well be a format or a path to test."""
     if value.endswith(".py") or "::" in value:
         return False
-    return bool(os.path.splitext(value)[1]) or (bool(equals) and "/" in value)
+    return bool(os.path.splitext(value)[1]) or (is_attached and "/" in value)
 
 
 def from_command(command: Sequence[str], project: str) -> Iterator[Output]:

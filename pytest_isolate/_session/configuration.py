@@ -1,6 +1,7 @@
 """What a pytest's command line and config file ask of us, before any project code has run."""
 
 import contextlib
+import itertools
 import os
 import shlex
 import sys
@@ -68,8 +69,8 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
             pytest_private.parse_known_again(config, arguments)
     if "--isolate" in (expanded := _expanded(arguments)):
         arguments[:] = expanded
-    for position, following in enumerate(arguments[1:]):
-        if arguments[position] != "--isolate" or following.startswith("-") or options.names_mode(following):
+    for _, following in options.scan(arguments, ["--isolate"]):
+        if not following or options.names_mode(following) or f"--isolate={following}" in arguments:
             continue
         hint = (
             ""
@@ -78,7 +79,7 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
         )
         if hint and not config.known_args_namespace.pyargs:
             raise BadValue(f"{following!r} after --isolate is neither a mode nor a path{hint}")
-        arguments[position] = "--isolate=auto"
+        arguments[[*itertools.pairwise(arguments)].index(("--isolate", following))] = "--isolate=auto"
         pytest_private.parse_known_again(config, arguments)
 
 
