@@ -216,3 +216,28 @@ def test_the_end_of_addopts_does_not_swallow_a_path(project):
 def test_a_limit_without_the_flag_says_that_it_did_nothing(project):
     project.tests("def test_it(): pass")
     project.pytest("--isolate-mem=64M").expect(0, "--isolate-mem applies only to marked tests")
+
+
+@pytest.mark.parametrize(
+    ("file", "code"),
+    [
+        ("inject.py", "def pytest_load_initial_conftests(args): args.insert(0, '--isolate=sandbox')"),
+        ("inject.py", "def pytest_cmdline_main(config): config.option.isolate_mem = '64M'"),
+        ("conftest.py", "def pytest_configure(config): config.option.isolate = 'auto'"),
+        ("conftest.py", "def pytest_collection_modifyitems(config): config.option.isolate = True"),
+    ],
+)
+def test_a_flag_that_comes_too_late_stops_the_run(project, file, code):
+    project.write("inject.py", "")
+    project.write(file, code)
+    project.tests("def test_it(): open('ran', 'w').close()")
+    project.pytest("-p", "inject").expect(4, "too late to take effect")
+    assert not (project / "ran").exists()
+    project.pytest("-p", "inject", env={"PYTEST_ISOLATE": "off"}).expect(0, passed=1)
+
+
+def test_ini_keys_in_another_case_or_with_dashes(project):
+    project.write("pytest.ini", "[pytest]\nIsolate = auto\nisolate-mem = 128M")
+    project.conftest(SHOW_LIMITS)
+    project.tests("def test_it(): pass")
+    project.pytest("-o", "ISOLATE_PIDS=9").expect(0, "isolation: ", "memory_bytes=134217728, pids=9")

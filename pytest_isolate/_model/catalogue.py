@@ -1,4 +1,7 @@
-"""The options' names and help. It imports nothing, as every pytest run loads it."""
+"""The options' names and help. It imports nothing new, as every pytest run loads it."""
+
+import re
+from pathlib import Path
 
 # The flag, ini key and variable of each are derived from its name. Values: (metavar, help).
 OPTIONS = {
@@ -22,7 +25,7 @@ OPTIONS = {
     "cgroup": ("PARENT", "auto (default), off, or the path of a delegated cgroup"),
     "junit": ("KIND", "full (default), or suite to leave out per-test properties"),
 }
-PATH_LISTS = ("write", "protect", "hide", "read")
+PATH_LISTS = ("write", "layer", "protect", "hide", "read")
 LISTS = ("env", *PATH_LISTS)
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
@@ -41,3 +44,13 @@ def ini_key(name: str) -> str:
 
 def variable(name: str) -> str:
     return f"PYTEST_{ini_key(name).upper()}"
+
+
+def respelt_ini_keys(file: Path | None, overrides: list[str]) -> dict[str, str]:
+    """Our keys that are written in another case or with dashes, each with the name of its option."""
+    content = file.read_text(encoding="utf-8", errors="replace") if file and file.is_file() else ""
+    text = "\n".join([content, *overrides])
+    names = {ini_key(name): name for name in OPTIONS}
+    written = re.findall(r"""(?i)(?<![\w-])isolate[\w-]*(?=["']?\s*[=:])""", text)
+    usual = {key: key.lower().replace("-", "_") for key in written if key not in names}
+    return {key: names[usual_key] for key, usual_key in usual.items() if usual_key in names}

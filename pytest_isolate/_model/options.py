@@ -60,6 +60,7 @@ class Policy(NamedTuple):
     env: tuple[str, ...]
     network: str
     write: tuple[str, ...]
+    layer: tuple[str, ...]
     protect: tuple[str, ...]
     hide: tuple[str, ...]
     read: tuple[str, ...]

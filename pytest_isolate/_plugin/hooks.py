@@ -10,7 +10,15 @@ from typing import TYPE_CHECKING
 import pytest
 
 from pytest_isolate import _unrewritten
-from pytest_isolate._model.catalogue import LISTS, OPTIONS, SUPERVISOR_VARIABLE, flag, ini_key, variable
+from pytest_isolate._model.catalogue import (
+    LISTS,
+    OPTIONS,
+    SUPERVISOR_VARIABLE,
+    flag,
+    ini_key,
+    respelt_ini_keys,
+    variable,
+)
 
 if TYPE_CHECKING:
     from pytest_isolate import Limits, Result
@@ -18,6 +26,7 @@ if TYPE_CHECKING:
 _VARIABLE_PREFIXES = variable("mode"), SUPERVISOR_VARIABLE
 _inherited = pytest.StashKey[dict[str, str]]()
 _supervised_status = pytest.StashKey[int]()
+_early_flags = pytest.StashKey[dict[str, object]]()
 _is_set_up = pytest.StashKey[bool]()
 
 
@@ -61,6 +70,8 @@ def pytest_addoption(parser: pytest.Parser, pluginmanager: pytest.PytestPluginMa
 def _is_mentioned(config: pytest.Config, parsed: object) -> bool:
     if any(name.startswith(_VARIABLE_PREFIXES) for name in config.stash.get(_inherited, os.environ)):
         return True
+    if respelt_ini_keys(config.inipath, config.known_args_namespace.override_ini or []):
+        return True
     try:
         return any(
             getattr(parsed, key) is not None or config.getini(key) != "" for key in map(ini_key, OPTIONS)
@@ -69,12 +80,26 @@ def _is_mentioned(config: pytest.Config, parsed: object) -> bool:
         return True  # a native TOML value, which we read ourselves
 
 
+def _flags_in(parsed: object) -> dict[str, object]:
+    values = {name: getattr(parsed, ini_key(name), None) for name in OPTIONS}
+    return {name: set(value) if isinstance(value, list) else value for name, value in values.items() if value}
+
+
+def _refuse_late_flags(config: pytest.Config) -> None:
+    """The sandbox is built before any conftest, and most plugins, can change pytest's options."""
+    early = config.stash.get(_early_flags, {})
+    late = {name: value for name, value in _flags_in(config.option).items() if value != early.get(name)}
+    if late and not hasattr(config, "workerinput"):
+        _startup().refuse_late_flags(config, late)
+
+
 # Both precede capture, pytest-cov and conftests. pluggy calls this one first, as its name sorts last.
 @pytest.hookimpl(wrapper=True, tryfirst=True, specname="pytest_load_initial_conftests")
 def pytest_load_initial_conftests_outer(
     early_config: pytest.Config, args: list[str]
 ) -> Generator[None, object, object]:
     early_config.stash[_inherited] = dict(os.environ)
+    early_config.stash[_early_flags] = _flags_in(early_config.known_args_namespace)
     if _is_mentioned(early_config, early_config.known_args_namespace):
         early_config.stash[_is_set_up] = True
         status = _startup().before_conftests(early_config, args, early_config.stash[_inherited])
@@ -129,15 +154,18 @@ def pytest_configure(config: pytest.Config) -> None:
     )
     # Loaded by a conftest's pytest_plugins, we were too late for the hooks above.
     if _inherited not in config.stash and _is_mentioned(config, config.option):
+        config.stash[_early_flags] = _flags_in(config.option)
         _set_up_late(config)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     config = session.config
+    _refuse_late_flags(config)
     if _is_set_up not in config.stash and config.pluginmanager.has_plugin("dsession"):
         config.pluginmanager.register(_WorkersMarkers(config))
 
 
 def pytest_collection_finish(session: pytest.Session) -> None:
+    _refuse_late_flags(session.config)
     if _is_set_up not in session.config.stash and any("isolated" in item.keywords for item in session.items):
         _set_up_late(session.config)

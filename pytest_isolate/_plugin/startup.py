@@ -1,4 +1,4 @@
-"""Deciding what this pytest is: a supervisor, a member of a sandbox, or a host to marked tests."""
+"""Deciding what this pytest is: a supervisor, a client of one, or a host to marked tests."""
 
 import contextlib
 import importlib
@@ -10,13 +10,14 @@ import pytest
 
 from pytest_isolate._compat import neighbours, pytest_private
 from pytest_isolate._model import display, levels, options
-from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._session import configuration
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._session.unsupervised import Recorder
 
+_mode = pytest.StashKey[str | None]()
 _summary = pytest.StashKey[Summary]()
 
 
@@ -34,7 +35,21 @@ def _as_usage_error() -> Iterator[None]:
 
 
 def _policy_of(config: pytest.Config) -> Policy:
-    return options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+    policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+    config.stash[_mode] = policy.mode
+    return policy
+
+
+def refuse_late_flags(config: pytest.Config, late: dict[str, object]) -> None:
+    """`late` holds the values that have appeared in pytest's options since we read them."""
+    mode = config.stash.get(_mode, None)
+    if late.get("mode") == "off" or (mode and late.get("mode") in ("auto", True, mode)):
+        del late["mode"]
+    if late and mode != "off":
+        raise pytest.UsageError(
+            f"pytest-isolate: a plugin or a conftest set {', '.join(map(flag, late))} "
+            "too late to take effect. Give it on the command line, in the config file or in PYTEST_ADDOPTS"
+        )
 
 
 def _refuse_misfits() -> None:
@@ -53,6 +68,7 @@ def before_conftests(config: pytest.Config, arguments: list[str], inherited: Map
             configuration.give_back_path(config, arguments)
             if launching and (control_folder := os.environ.get(SUPERVISOR_VARIABLE)):
                 _refuse_misfits()
+                config.stash[_mode] = "auto"
                 launching.join(config, control_folder)
                 return None
             policy = _policy_of(config)

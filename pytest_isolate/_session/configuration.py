@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from pytest_isolate._compat import coverage, pytest_private
-from pytest_isolate._model import options, parsing
+from pytest_isolate._model import catalogue, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
@@ -36,10 +36,11 @@ def _expanded(arguments: list[str]) -> list[str]:
 def from_project(config: pytest.Config) -> list[Setting]:
     root, source = str(config.rootpath), config.inipath.name if config.inipath else "-o"
     settings: list[Setting] = []
-    for name in OPTIONS:
-        value = pytest_private.raw_ini(config, ini_key(name))
+    respelt_keys = catalogue.respelt_ini_keys(config.inipath, _overrides(config))
+    for key, name in (respelt_keys | {ini_key(name): name for name in OPTIONS}).items():
+        value = pytest_private.raw_ini(config, key)
         if value is not None:
-            overridden = any(entry.startswith(f"{ini_key(name)}=") for entry in _overrides(config))
+            overridden = any(entry.startswith(f"{key}=") for entry in _overrides(config))
             settings += options.from_ini(name, value, "-o" if overridden else source, root)
     return [*settings, *options.from_arguments(_expanded(config.getini("addopts")), root, "addopts")]
 
