@@ -239,3 +239,20 @@ def test_root_reaches_a_project_beneath_another_users_closed_folder(sandboxed, a
     os.chown(sandboxed.base, 12345, 12345)
     sandboxed.base.chmod(0o750)
     sandboxed.isolated(f"--isolate-read={sandboxed.base.parent}").expect(0, passed=1)
+
+
+def test_the_temp_home_and_working_folders_may_be_symlinks(walled):
+    walled.tests("""
+    import tempfile
+    def test_it(tmp_path):
+        tempfile.TemporaryFile().close()
+        for name in ("TMPDIR", "HOME"): open(os.environ[name] + "/new", "x").close()
+        assert os.path.samefile(os.environ["PWD"], ".")
+    """)
+    links = {"TMPDIR": "temp", "HOME": "home", "PWD": "project"}
+    (walled.base / "links").mkdir()
+    (walled.base / "links/up").symlink_to("..")
+    for name, target in links.items():
+        (walled.base / name).symlink_to(f"links/up/{target}")
+    walled.isolated(env={name: str(walled.base / name) for name in links}).expect(0, passed=1)
+    assert [*walled.home.iterdir(), *walled.temp.iterdir()] == []

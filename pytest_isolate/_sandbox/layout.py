@@ -4,6 +4,7 @@ import contextlib
 import os
 import pwd
 import sys
+import tempfile
 from collections.abc import Iterator
 from enum import Enum, auto
 from typing import NamedTuple
@@ -26,6 +27,7 @@ class Access(Enum):
 
 OURS = (Access.PRIVATE, Access.MEMORY, Access.HIDE)
 _CHANGEABLE = (Access.WRITE, Access.LAYER)
+_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP", "PWD")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
@@ -60,6 +62,11 @@ class Layout:
         ):
             if os.path.isdir(folder) and folder not in self.revealed:
                 self.places.setdefault(folder, Access.PRIVATE)
+        for name in _FOLDER_VARIABLES:
+            if os.path.isabs(given := os.environ.get(name, "")):
+                self.links |= paths.symlinks_on_the_way(given)
+        for given in (needs.project, *_given_homes(), os.path.abspath(tempfile.gettempdir())):
+            self.links |= paths.symlinks_on_the_way(given)
         self._add_working_folders()
         self._open_the_way_for_root()
         for device in _DEVICES:
@@ -184,11 +191,15 @@ class Layout:
                         self.places[folder] = Access.WRITE
 
 
-def _home_folders() -> list[str]:
+def _given_homes() -> list[str]:
     homes = [os.environ.get("HOME", "")]
     with contextlib.suppress(KeyError):
         homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
-    real = (os.path.realpath(home) for home in homes if os.path.isabs(home))
+    return [home for home in homes if os.path.isabs(home)]
+
+
+def _home_folders() -> list[str]:
+    real = map(os.path.realpath, _given_homes())
     return [home for home in dict.fromkeys(real) if home != "/"]
 
 
