@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import Report
+from harness import Report, finish, wait_for
 
 
 def test_writes_look_real_are_discarded_and_are_named(sandboxed):
@@ -256,3 +256,26 @@ def test_the_temp_home_and_working_folders_may_be_symlinks(walled):
         (walled.base / name).symlink_to(f"links/up/{target}")
     walled.isolated(env={name: str(walled.base / name) for name in links}).expect(0, passed=1)
     assert [*walled.home.iterdir(), *walled.temp.iterdir()] == []
+
+
+@pytest.mark.parametrize(
+    ("temp", "cache"), [("project/zz", ".pytest_cache"), ("project", ".pytest_cache"), ("temp", "../temp")]
+)
+def test_our_own_layer_is_never_mirrored_or_copied(sandboxed, as_root, temp, cache):
+    for name in (*range(20), "zz"):
+        (sandboxed / str(name)).mkdir()
+    sandboxed.tests("""
+    def test_it():
+        open("7/new", "w").close()
+        open("out/ready", "w").close()
+        while not os.path.exists("out/go"): time.sleep(0.01)
+    """)
+    os.chown(sandboxed.path, 12345, 12345)
+    sandboxed.path.chmod(0o777)
+    flags = ["--isolate", "--isolate-write=out", "--isolate-timeout=30", "-o", f"cache_dir={cache}"]
+    process = sandboxed.start_pytest(*flags, env={"TMPDIR": str(sandboxed.base / temp)})
+    wait_for(lambda: (sandboxed / "out/ready").exists() or process.poll() is not None)
+    folders = [folder for folder, _, _ in os.walk(sandboxed.base)]
+    (sandboxed / "out/go").touch()
+    finish(process).expect(0, "overlay", passed=1)
+    assert max(folder.count("pytest-isolate-scratch") for folder in folders) == 1

@@ -4,9 +4,10 @@ import contextlib
 import itertools
 import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from pytest_isolate._linux import host, libc, paths
+from pytest_isolate._sandbox import scratch
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
 CONTROL_FOLDER = "/dev/pytest-isolate"  # where the supervisor's socket appears
@@ -45,7 +46,7 @@ class View:
         for entry in os.scandir(folder):
             if entry.is_symlink():
                 self._links[entry.path] = os.readlink(entry.path)
-            elif entry.path in self.places:
+            elif entry.path in self.places or _is_scratch(entry.name):
                 continue
             elif entry.is_dir():
                 self.places[entry.path] = Access.LAYER if os.access(entry.path, os.X_OK) else Access.READ
@@ -161,7 +162,7 @@ class View:
         os.chmod(upper, status.st_mode & 0o7777 | (0 if status.st_uid == os.geteuid() else 0o700))
         is_ours = status.st_uid == os.geteuid() and (os.geteuid() == 0 or status.st_gid == os.getegid())
         if place == self.layout.project and not is_ours:
-            _mirror_folders(place, upper)
+            _mirror_folders(place, upper, self.places)
         # By descriptor, as commas and colons in a path would be read as syntax.
         lower, top, work = (os.open(folder, os.O_PATH) for folder in (place, upper, f"{upper}.work"))
         try:
@@ -197,7 +198,13 @@ class View:
         with contextlib.suppress(FileNotFoundError):
             os.makedirs(os.path.dirname(destination), exist_ok=True)
             if os.path.isdir(path):
-                shutil.copytree(path, destination, symlinks=True, dirs_exist_ok=True)
+                shutil.copytree(
+                    path,
+                    destination,
+                    symlinks=True,
+                    ignore=shutil.ignore_patterns(f"{scratch.PREFIX}*"),
+                    dirs_exist_ok=True,
+                )
             else:
                 shutil.copy2(path, destination)
 
@@ -215,16 +222,27 @@ class View:
                 os.symlink(content, link)
 
 
+def _is_scratch(name: str) -> bool:
+    """Where the temp folder lies in what we copy or mirror, a layer would be fed its own content."""
+    return name.startswith(scratch.PREFIX)
+
+
 def _clone(source: str, attributes: int) -> int:
     tree = libc.clone_mounts(source)
     libc.restrict_mounts(tree, attributes)
     return tree
 
 
-def _mirror_folders(lower: str, upper: str) -> None:
+def _mirror_folders(lower: str, upper: str, places: Container[str]) -> None:
     """A folder of another owner or group cannot be copied up and added to. One of our own on top can."""
     for folder, names, _ in os.walk(lower):
-        names[:] = [name for name in names if name not in (".git", "node_modules", "site-packages")]
+        names[:] = [
+            name
+            for name in names
+            if name not in (".git", "node_modules", "site-packages")
+            and not _is_scratch(name)
+            and f"{folder}/{name}" not in places
+        ]
         for name in names:
             if not os.path.islink(f"{folder}/{name}"):
                 os.mkdir(os.path.join(upper, os.path.relpath(folder, lower), name))

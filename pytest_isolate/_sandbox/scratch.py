@@ -7,15 +7,15 @@ import tempfile
 from pytest_isolate._linux import host, locked_folders
 from pytest_isolate._model.errors import Fault
 
-_PREFIX = "pytest-isolate-scratch-"
+PREFIX = "pytest-isolate-scratch-"
 
 
 class Scratch:
     def __init__(self) -> None:
         try:
             self.parent = os.path.realpath(tempfile.gettempdir())
-            locked_folders.clear_abandoned(self.parent, _PREFIX, locked_folders.remove_tree)
-            self.path, self.lock = locked_folders.claim(self.parent, _PREFIX, 0o700)
+            locked_folders.clear_abandoned(self.parent, PREFIX, locked_folders.remove_tree)
+            self.path, self.lock = locked_folders.claim(self.parent, PREFIX, 0o700)
         except OSError as error:
             raise Fault(f"cannot make a scratch folder: {host.explain(error)}; set TMPDIR") from None
 
