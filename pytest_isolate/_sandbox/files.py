@@ -10,6 +10,7 @@ from pytest_isolate._linux import paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
+from pytest_isolate._sandbox import patterns
 from pytest_isolate._sandbox.layout import Layout, Needs
 from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
@@ -41,6 +42,7 @@ class Files:
         self.direct: list[str] = []
         self._placeholders: list[str] = []
         self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
+        policy, self._unmatched = patterns.expand(policy, needs.project if needs.is_unread else None)
         self.kept += tuple(_create_write_paths(policy))
         if policy.mode != "process":
             copied = [
@@ -99,7 +101,7 @@ class Files:
 
     def notices(self) -> list[str]:
         """What the header should say about these files."""
-        lines = list(self.layout.notices) if self.layout else []
+        lines = [*self.layout.notices, *self._unmatched] if self.layout else []
         if self.view and (too_large := self.view.too_large):
             named = too_large[0] + (f" and {len(too_large) - 1} more" if too_large[1:] else "")
             lines.append(

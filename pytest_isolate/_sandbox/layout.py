@@ -149,9 +149,8 @@ class Layout:
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):
                 raise BadValue(f"--isolate-hide={path} would hide the project itself")
-            for place in [
-                place for place in self.places if paths.is_within(place, path) and place not in named
-            ]:
+            beneath = list(self.places) if os.path.isdir(path) else self.places.keys() & {path}
+            for place in [place for place in beneath if paths.is_within(place, path) and place not in named]:
                 if self.places[place] is Access.READ:
                     del self.places[place]
                 elif self.places[place] is Access.LAYER and not paths.is_within(place, self.project):
@@ -179,7 +178,7 @@ class Layout:
                 if self.access(real) is Access.WRITE:
                     raise BadValue(f"--isolate-protect={given} does not exist; create it, even if empty")
                 continue
-            for place, access in self.places.items():
+            for place, access in self.places.items() if os.path.isdir(real) else ():
                 if access in _CHANGEABLE and paths.is_within(place, real):
                     self.places[place] = Access.READ
             for path in (real, *paths.symlinks_on_the_way(given)):

@@ -13,7 +13,7 @@ _CREDENTIALS = """
     .python_history .bashrc .zshrc .profile .bash_profile
 """
 _TEMPLATE_ENDINGS = (".example", ".sample", ".template", ".dist")
-_NOT_THE_PROJECTS_OWN = frozenset({".git", ".hg", "node_modules", "__pycache__", "site-packages"})
+NOT_THE_PROJECTS_OWN = frozenset({".git", ".hg", "node_modules", "__pycache__", "site-packages"})
 
 
 def credentials(homes: Iterable[str]) -> Iterator[str]:
@@ -37,7 +37,7 @@ def dotenv_files(trees: Iterable[str]) -> Iterator[str]:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:
             for entry in listing:
                 if entry.is_dir(follow_symlinks=False):
-                    if entry.name not in _NOT_THE_PROJECTS_OWN:
+                    if entry.name not in NOT_THE_PROJECTS_OWN:
                         waiting.append(entry.path)
                 elif is_dotenv(entry.name) and entry.is_file():
                     yield os.path.realpath(entry.path)
