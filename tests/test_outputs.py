@@ -1,5 +1,6 @@
 """What is kept, what is discarded, and what the project looks like from inside."""
 
+import json
 import os
 import subprocess
 import sys
@@ -272,10 +273,51 @@ def test_our_own_layer_is_never_mirrored_or_copied(sandboxed, as_root, temp, cac
     """)
     os.chown(sandboxed.path, 12345, 12345)
     sandboxed.path.chmod(0o777)
-    flags = ["--isolate", "--isolate-write=out", "--isolate-timeout=30", "-o", f"cache_dir={cache}"]
+    flags = [
+        "--isolate",
+        "--isolate-write=out",
+        "--isolate-timeout=30",
+        "-o",
+        f"cache_dir={(sandboxed / cache).resolve()}",
+    ]
     process = sandboxed.start_pytest(*flags, env={"TMPDIR": str(sandboxed.base / temp)})
     wait_for(lambda: (sandboxed / "out/ready").exists() or process.poll() is not None)
     folders = [folder for folder, _, _ in os.walk(sandboxed.base)]
     (sandboxed / "out/go").touch()
     finish(process).expect(0, "overlay", passed=1)
     assert max(folder.count("pytest-isolate-scratch") for folder in folders) == 1
+
+
+@pytest.mark.parametrize(("cache", "is_first_run"), [(".pytest_cache", True), ("../temp/cache", False)])
+def test_overlapping_runs_keep_each_others_coverage_and_cache_entries(walled, cache, is_first_run):
+    walled.write("lib.py", "def slow():\n    return 1\ndef quick():\n    return 2\n")
+    walled.tests("""
+    import lib
+    def test_before(cache): cache.set("quick", "old")
+    def test_slow(cache):
+        lib.slow(), cache.set("slow", "new"), cache.set("both", "earlier")
+        open("out/ready", "w").close()
+        while not os.path.exists("out/go"): time.sleep(0.01)
+    def test_quick(cache): lib.quick(), cache.set("quick", "new"), cache.set("both", "later")
+    """)
+    flags = [
+        "--isolate",
+        "--isolate-write=out",
+        "--isolate-timeout=60",
+        "-o",
+        f"cache_dir={(walled / cache).resolve()}",
+    ]
+    flags += ["-p", "pytest_cov.plugin", "--cov=lib", "--cov-append", "--cov-report="]
+    if not is_first_run:
+        walled.pytest(*flags, "-k", "before").expect(0)
+    slow = walled.start_pytest(*flags, "-k", "slow")
+    wait_for((walled / "out/ready").exists)
+    walled.pytest(*flags, "-k", "quick").expect(0)
+    (walled / "out/go").touch()
+    finish(slow).expect(0, "holds the data of both")
+    entries = {
+        path.name: json.loads(path.read_text()) for path in (walled / cache).glob("v/*") if path.is_file()
+    }
+    assert entries == {"slow": "new", "quick": "new", "both": "later"}
+    walled.run(sys.executable, "-m", "coverage", "report", "--fail-under=100").expect(0)
+    assert [path.name for path in walled.path.glob(".coverage*")] == [".coverage"]

@@ -11,7 +11,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
 from pytest_isolate._sandbox import patterns
-from pytest_isolate._sandbox.layout import Layout, Needs
+from pytest_isolate._sandbox.layout import OURS, Layout, Needs
 from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
 
@@ -40,6 +40,9 @@ class Files:
         self.storages: dict[str, int] = {}
         self.redirects: dict[str, str] = {}
         self.direct: list[str] = []
+        self.started_ns = os.stat(scratch.path).st_ctime_ns  # by the clock that stamps files
+        # The modification time and size of each file that the sandbox starts with a copy of.
+        self.originals: dict[str, tuple[int, int]] = {}
         self._placeholders: list[str] = []
         self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
         policy, self._unmatched = patterns.expand(policy, needs.project if needs.is_unread else None)
@@ -53,6 +56,10 @@ class Files:
             self.layout = Layout(policy, needs, scratch.parent, copied)
             self.layout.hide(scratch.path)
         for one in kept:
+            if one.kind is Kind.COVERAGE or (
+                one.kind is Kind.CACHE and self.layout and self.layout.access(one.path) in OURS
+            ):
+                self.originals |= _versions(one.path)
             if one.kind is Kind.JUNIT:
                 check_destination(one.path)
                 if self.layout and paths.is_within_any(one.path, self.layout.protected):
@@ -137,6 +144,18 @@ class Files:
         self.settle_placeholders()
         while self.storages:
             os.close(self.storages.popitem()[1])
+
+
+def version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_size
+
+
+def _versions(top: str) -> dict[str, tuple[int, int]]:
+    found = {}
+    for path in (top, *(f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)):
+        with contextlib.suppress(OSError):
+            found[path] = version(os.lstat(path))
+    return found
 
 
 def _is_stream(path: str) -> bool:

@@ -4,9 +4,11 @@ import contextlib
 import errno
 import os
 import stat
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from pytest_isolate._linux import locked_folders, paths
+from pytest_isolate._sandbox.files import version
 
 MAX_DEPTH = 64
 _CHUNK_BYTES = 2**20
@@ -38,12 +40,23 @@ def is_deletion(status: os.stat_result) -> bool:
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
 
 
-class Exporter:
-    """`writable` folders were open to the sandbox, so it may have left anything in them."""
+class Start(NamedTuple):
+    """When the run began, and the version of each file that it was given a copy of."""
 
-    def __init__(self, protected: Sequence[str], writable: Sequence[str]) -> None:
+    time_ns: int
+    originals: Mapping[str, tuple[int, int]]
+
+
+class Exporter:
+    """`writable` folders were open to the sandbox, so it may have left anything in them.
+
+    With `start`, the destination is shared with other runs, and what they have written since is left.
+    """
+
+    def __init__(self, protected: Sequence[str], writable: Sequence[str], start: Start | None = None) -> None:
         self._protected = protected
         self._writable = writable
+        self._start = start
 
     def write(self, path: str, content: bytes) -> None:
         """Put a file at `path`, whatever a test has left there."""
@@ -69,6 +82,8 @@ class Exporter:
                 with closing(self._open_host_folder(os.path.dirname(path))) as folder:
                     self._delete(folder, path)
         elif stat.S_ISREG(status.st_mode):
+            if self._is_outdated(status, path):
+                return
             if not status.st_mode & 0o400:
                 os.chmod(name, 0o600, dir_fd=source)
             with (
@@ -76,7 +91,7 @@ class Exporter:
                 closing(self._open_host_folder(os.path.dirname(path))) as folder,
             ):
                 mode = status.st_mode & 0o777
-                _replace(folder, os.path.basename(path), mode, lambda copy: _copy_data(original, copy))
+                _replace(folder, os.path.basename(path), mode, lambda copy: copy_data(original, copy))
         elif stat.S_ISDIR(status.st_mode):
             if depth >= MAX_DEPTH:
                 raise OSError(errno.ELOOP, f"it is nested more than {MAX_DEPTH} folders deep")
@@ -86,6 +101,16 @@ class Exporter:
                         self._delete(folder, path)
                 os.close(self._open_host_folder(path, mode=status.st_mode & 0o777 | 0o700))
                 self._copy_entries(inner, path, deletions, depth + 1)
+
+    def _is_outdated(self, stored: os.stat_result, path: str) -> bool:
+        if self._start is None:
+            return False
+        if self._start.originals.get(path) == version(stored):
+            return True
+        with contextlib.suppress(OSError):
+            on_host = os.lstat(path)
+            return on_host.st_ctime_ns > self._start.time_ns and on_host.st_mtime_ns > stored.st_mtime_ns
+        return False
 
     def _copy_entries(self, source: int, path: str, deletions: bool, depth: int) -> None:
         """One entry that cannot be copied does not cost the others."""
@@ -102,7 +127,9 @@ class Exporter:
         if any(paths.is_within(protected, path) for protected in self._protected):
             return
         name = os.path.basename(path)
-        if stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
+        if self._start:
+            _delete_older(folder, name, self._start.time_ns, MAX_DEPTH)
+        elif stat.S_ISDIR(os.stat(name, dir_fd=folder, follow_symlinks=False).st_mode):
             locked_folders.remove_tree(name, folder)
         else:
             os.unlink(name, dir_fd=folder)
@@ -129,6 +156,20 @@ class Exporter:
         return locked_folders.open_folder(name, parent) if exposed else os.open(name, _PASSAGE, dir_fd=parent)
 
 
+def _delete_older(parent: int, name: str, time_ns: int, depth_left: int) -> None:
+    status = os.stat(name, dir_fd=parent, follow_symlinks=False)
+    if not stat.S_ISDIR(status.st_mode):
+        if status.st_ctime_ns <= time_ns:
+            os.unlink(name, dir_fd=parent)
+    elif depth_left:
+        with closing(locked_folders.open_folder(name, parent)) as folder:
+            for inner in os.listdir(folder):
+                with contextlib.suppress(FileNotFoundError):
+                    _delete_older(folder, inner, time_ns, depth_left - 1)
+            if not os.listdir(folder):
+                os.rmdir(name, dir_fd=parent)
+
+
 def _replaces_lower(folder: int) -> bool:
     with contextlib.suppress(OSError, AttributeError):
         return os.getxattr(folder, "user.overlay.opaque") == b"y"
@@ -153,9 +194,10 @@ def _replace(folder: int, name: str, mode: int, fill: Callable[[int], None]) -> 
             fill(descriptor)
 
 
-def _copy_data(original: int, copy: int) -> None:
+def copy_data(original: int, copy: int) -> None:
     """Holes stay holes, so a sparse file costs the host no more than it cost the sandbox."""
-    size, position = os.fstat(original).st_size, 0
+    status = os.fstat(original)
+    size, position = status.st_size, 0
     while position < size:
         try:
             position = os.lseek(original, position, os.SEEK_DATA)
@@ -169,3 +211,5 @@ def _copy_data(original: int, copy: int) -> None:
                 copy, os.pread(original, min(_CHUNK_BYTES, end - position), position), position
             )
     os.ftruncate(copy, size)
+    with contextlib.suppress(PermissionError):  # only its owner may
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))

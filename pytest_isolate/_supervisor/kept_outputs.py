@@ -1,9 +1,14 @@
 """Bringing a run's outputs to the host."""
 
+import contextlib
+import fcntl
 import os
+import stat
+from collections.abc import Iterator
 
+from pytest_isolate._linux import processes
 from pytest_isolate._model.outputs import Kind, Output
-from pytest_isolate._sandbox.files import Files
+from pytest_isolate._sandbox.files import Files, version
 from pytest_isolate._supervisor import changes, export
 
 
@@ -11,11 +16,12 @@ class KeptOutputs:
     def __init__(self, files: Files) -> None:
         self._files = files
         layout = files.layout
-        self._exporter = (
-            export.Exporter((*layout.protected, files.scratch.path), layout.write)
-            if layout
-            else export.Exporter((), ())
+        protected, writable = ((*layout.protected, files.scratch.path), layout.write) if layout else ((), [])
+        self._exporter = export.Exporter(protected, writable)
+        self._sharing_exporter = export.Exporter(
+            protected, writable, export.Start(files.started_ns, files.originals)
         )
+        self._lines: list[str] = []
 
     def write_report(self, path: str, content: bytes) -> None:
         if path in self._files.streams:
@@ -29,16 +35,16 @@ class KeptOutputs:
 
         `changes_folder`, a path without symlinks, receives the project files that were made or changed.
         """
-        problems = changes.copy_out(self._files, changes_folder, self._exporter) if changes_folder else []
+        self._lines = changes.copy_out(self._files, changes_folder, self._exporter) if changes_folder else []
         for one in self._files.kept:
             try:
                 self._keep(one)
             except (FileNotFoundError, NotADirectoryError):
                 continue  # the run did not write it
             except OSError as error:
-                problems.append(f"could not keep all of {one.path}: {error.strerror}")
+                self._lines.append(f"could not keep all of {one.path}: {error.strerror}")
         self._files.settle_placeholders()
-        return problems
+        return self._lines
 
     def _keep(self, one: Output) -> None:
         files = self._files
@@ -47,12 +53,55 @@ class KeptOutputs:
             return
         parent, name = os.path.split(store[1])
         with export.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
-            names = [name]
             if one.kind is Kind.COVERAGE:
-                names = [
-                    entry for entry in os.listdir(source) if entry == name or entry.startswith(f"{name}.")
-                ]
-            for entry in names:
-                deletions = one.kind in (Kind.CACHE, Kind.BASETEMP, Kind.COVERAGE)
-                afresh = one.kind is Kind.BASETEMP and store[0] != "layers"
-                self._exporter.copy(source, entry, one.path + entry.removeprefix(name), deletions, afresh)
+                self._keep_coverage(source, name, one.path)
+            elif one.kind is Kind.CACHE:
+                self._sharing_exporter.copy(source, name, one.path, deletions=True)
+            else:
+                is_emptied = one.kind is Kind.BASETEMP
+                self._exporter.copy(source, name, one.path, is_emptied, is_emptied and store[0] != "layers")
+
+    def _keep_coverage(self, source: int, name: str, path: str) -> None:
+        with _one_run_at_a_time(os.path.dirname(path)):
+            for entry in os.listdir(source):
+                if entry == name and self._was_written_by_both(source, name, path):
+                    self._merge_coverage(source, name, path)
+                elif entry == name or entry.startswith(f"{name}."):
+                    self._sharing_exporter.copy(source, entry, path + entry.removeprefix(name), True)
+
+    def _was_written_by_both(self, source: int, name: str, path: str) -> bool:
+        if not os.path.lexists(path):
+            return False
+        original = self._files.originals.get(path)
+        both = os.lstat(path), os.stat(name, dir_fd=source, follow_symlinks=False)
+        return all(stat.S_ISREG(status.st_mode) and version(status) != original for status in both)
+
+    def _merge_coverage(self, source: int, name: str, path: str) -> None:
+        """Until it is merged, ours has a name that `coverage combine` picks up."""
+        from pytest_isolate._supervisor import coverage_data
+
+        layout, beside = self._files.layout, f"{path}.isolate-{os.urandom(4).hex()}"
+        self._exporter.copy(source, name, beside, deletions=False)
+        untrusted = [os.getcwd(), *([layout.project, *layout.write] if layout else [])]
+        if coverage_data.merge(beside, path, untrusted):
+            os.unlink(beside)
+            self._lines.append(f"another run wrote {path} meanwhile, so it now holds the data of both")
+        else:
+            self._lines.append(f"another run wrote {path} meanwhile, so this run's data is in {beside}")
+
+
+@contextlib.contextmanager
+def _one_run_at_a_time(folder: str) -> Iterator[None]:
+    """The lock is given up on where it cannot be had: a test of another run may be holding it."""
+
+    def lock() -> bool:
+        with contextlib.suppress(BlockingIOError):
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            return True
+        return False
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            descriptor = stack.enter_context(export.closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+            processes.wait_until(lock)
+        yield
