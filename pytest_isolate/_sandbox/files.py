@@ -130,16 +130,6 @@ class Files:
         for path in sorted(placeholders, reverse=True):
             _settle_placeholder(path)
 
-    def keep_outputs(self) -> list[str]:
-        from pytest_isolate._supervisor.kept_outputs import KeptOutputs
-
-        return KeptOutputs(self).collect()
-
-    def discarded(self) -> list[str]:
-        from pytest_isolate._supervisor import changes
-
-        return changes.changed_files(self)
-
     def close(self) -> None:
         self.settle_placeholders()
         while self.storages:
