@@ -8,10 +8,11 @@ from collections.abc import Iterator
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
 from pytest_isolate._sandbox import patterns
-from pytest_isolate._sandbox.layout import OURS, Layout, Needs
+from pytest_isolate._sandbox.layout import OURS, Layout
 from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
 

@@ -7,10 +7,10 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from enum import Enum, auto
-from typing import NamedTuple
 
 from pytest_isolate._linux import host, paths
 from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.needs import Needs as Needs
 from pytest_isolate._model.options import Policy
 from pytest_isolate._sandbox import secrets
 
@@ -29,16 +29,6 @@ OURS = (Access.PRIVATE, Access.MEMORY, Access.HIDE)
 _CHANGEABLE = (Access.WRITE, Access.LAYER)
 _FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP", "PWD")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
-
-
-class Needs(NamedTuple):
-    """What a run must be able to see, apart from what its policy says."""
-
-    project: str
-    readable: tuple[str, ...] = ()
-    config_files: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
-    is_unread: bool = False
 
 
 class Layout:
