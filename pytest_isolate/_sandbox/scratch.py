@@ -24,6 +24,9 @@ class Scratch:
         return f"{self.path}/{name}"
 
     def nameless_file(self) -> int:
+        """In memory where possible, so that results can be recorded when the temp folder is full."""
+        with contextlib.suppress(AttributeError, OSError):
+            return os.memfd_create("pytest-isolate")
         descriptor, path = tempfile.mkstemp(dir=self.folder("shared"))
         os.unlink(path)
         return descriptor
