@@ -72,7 +72,7 @@ class Layout:
         self._reveal(policy)
         self._add_writable(policy)
         # Last, as what is in a folder only needs hiding once that folder is visible.
-        self._hide_secrets(policy)
+        self._hide_secrets(policy, needs)
         self._reveal(policy)
         self._protect(policy, needs)
 
@@ -131,10 +131,11 @@ class Layout:
                 os.makedirs(folder, exist_ok=True)
                 self.places[folder] = Access.LAYER
 
-    def _hide_secrets(self, policy: Policy) -> None:
+    def _hide_secrets(self, policy: Policy, needs: Needs) -> None:
         named = {*self.revealed, *self.write}
         trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
-        for path in sorted({*secrets.dotenv_files(trees), *secrets.credentials(self.homes)} - named):
+        above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
+        for path in sorted({*secrets.dotenv_files(trees), *above, *secrets.credentials(self.homes)} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):

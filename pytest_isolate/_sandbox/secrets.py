@@ -5,6 +5,8 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator
 
+from pytest_isolate._linux import paths
+
 MAX_FOLDERS_SEARCHED = 20_000
 _CREDENTIALS = """
     .ssh .gnupg .aws .azure .kube .docker .config .netrc .pgpass .pypirc .npmrc .git-credentials
@@ -26,6 +28,14 @@ def credentials(homes: Iterable[str]) -> Iterator[str]:
 
 def is_dotenv(name: str) -> bool:
     return name in (".env", ".envrc") or (name.startswith(".env.") and not name.endswith(_TEMPLATE_ENDINGS))
+
+
+def dotenv_files_above(tree: str) -> Iterator[str]:
+    """python-dotenv and its kind search upwards until they find one."""
+    for folder in paths.ancestors(tree):
+        with contextlib.suppress(OSError):
+            named = [f"{folder}/{name}" for name in os.listdir(folder) if is_dotenv(name)]
+            yield from map(os.path.realpath, filter(os.path.isfile, named))
 
 
 def dotenv_files(trees: Iterable[str]) -> Iterator[str]:
