@@ -1,11 +1,9 @@
 """Serving each pytest in the sandbox: the session, its workers, and any that a command starts."""
 
 import contextlib
-import math
 import os
 import signal
 import socket
-import time
 
 from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.cgroups.base import Cgroup
@@ -40,14 +38,16 @@ class Client:
         self.starved_in: Activity | None = None
         self.policy: Policy | None = None
         self.activity = STARTING
-        self.deadline = math.inf
+        self.busy_since = 0.0
         self.files: SharedFiles | None = None
         self.activity_file: ActivityFile | None = None
         self.children: dict[int, Cgroup] = {}
 
-    def read_activity(self) -> None:
-        if self.activity_file and (activity := self.activity_file.news()):
-            self.activity, self.deadline = activity, time.monotonic() + (activity.timeout_seconds or math.inf)
+    def read_activity(self) -> bool:
+        """Returns whether it has started on something since the last look."""
+        news = self.activity_file.news() if self.activity_file else None
+        self.activity = news or self.activity
+        return news is not None
 
     def close(self) -> None:
         self.connection.close()
@@ -243,9 +243,13 @@ class ControlServer:
         self.named_as_discarded.update(found)
         client.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
 
+    def close(self) -> None:
+        for client in self.clients:
+            client.close()
+
     def part(self, client: Client) -> None:
         client.read_activity()
-        client.is_connected, client.deadline = False, math.inf
+        client.is_connected = False
         for ticket in client.children.keys() - {OWN_TICKET}:
             with contextlib.suppress(OSError):
                 client.children.pop(ticket).destroy()

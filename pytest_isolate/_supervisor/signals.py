@@ -6,15 +6,19 @@ import signal
 import threading
 from typing import Any
 
-_CAUGHT = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGWINCH", "SIGTSTP")
+_FATAL = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT)
+_CAUGHT = (*_FATAL, signal.SIGWINCH, signal.SIGTSTP, signal.SIGCONT)
 
 
 class Signals:
-    """Turns signals into bytes on a descriptor. Until `listen`, they wait."""
+    """Turns signals into bytes on a descriptor. Until `listen`, they wait.
+
+    `first_fatal` is the number of the first one that asked us to stop, or 0.
+    """
 
     def __init__(self) -> None:
-        self._numbers = [getattr(signal, name) for name in _CAUGHT]
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._numbers)
+        self.first_fatal = self.continuations = 0
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _CAUGHT)
         self._handlers: dict[int, Any] = {}
         self._pipe: tuple[int, ...] = ()
 
@@ -23,13 +27,18 @@ class Signals:
         for end in self._pipe:
             os.set_blocking(end, False)
         if threading.current_thread() is threading.main_thread():
-            for number in self._numbers:
+            for number in _CAUGHT:
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._note)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         return self._pipe[0]
 
     def _note(self, number: int, frame: object) -> None:
+        if number == signal.SIGCONT:
+            self.continuations += 1
+            return
+        if number in _FATAL:
+            self.first_fatal = self.first_fatal or number
         with contextlib.suppress(BlockingIOError):
             os.write(self._pipe[1], bytes([number]))
 

@@ -1,7 +1,7 @@
 """The supervisor: one run, from the first cgroup to the last line of the report."""
 
+import contextlib
 import os
-import socket
 from collections.abc import Callable
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
@@ -14,17 +14,21 @@ from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._model.results import Ending, Limits, Usage
-from pytest_isolate._protocol import control_client, endings, packets
+from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._supervisor import bytecode, changes, junit, record
+from pytest_isolate._supervisor.cancellation import Cancellation
+from pytest_isolate._supervisor.connections import Connections, listening
 from pytest_isolate._supervisor.control_server import OWN_TICKET, Client, ControlServer
-from pytest_isolate._supervisor.event_loop import EventLoop, Intervention
+from pytest_isolate._supervisor.deadlines import Deadlines
+from pytest_isolate._supervisor.event_loop import EventLoop
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.resources import Resources
+from pytest_isolate._supervisor.run import Intervention, Run
 from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox, SandboxSpec
 from pytest_isolate._supervisor.signals import Signals
 
@@ -58,45 +62,48 @@ class Supervisor:
         self._policy, self._job = policy, job
         self.is_outside = True
         self._lines: list[str] = []
-        self._listener: socket.socket | None = None
         self._reports = {one.path: record.fingerprint(one.path) for one in job.kept if one.kind is Kind.JUNIT}
 
     def start(self) -> PacketSocket | None:
         """Returns twice, like fork. Inside the walls it gives the connection to the supervisor."""
         descriptors.open_standard_streams()
-        self._signals = Signals()
-        self._connection, inner = PacketSocket.pair(Request, Answer)
-        kept_open = {inner.fileno(), *self._job.open_descriptors}
+        with contextlib.ExitStack() as cleanup, contextlib.ExitStack() as launching:
+            self._signals = Signals()
+            cleanup.callback(self._signals.restore)
+            connection, inner = PacketSocket.pair(Request, Answer)
+            cleanup.callback(connection.close)
+            launching.callback(inner.close)
+            sandbox = self._sandbox = self._make_sandbox(
+                cleanup, {inner.fileno(), *self._job.open_descriptors}
+            )
+            if sandbox.start():
+                self.is_outside = False
+                cleanup.pop_all()
+                launching.pop_all()
+                connection.close()
+                self._signals.restore()
+                return inner
+            self._server, self._outputs = ControlServer(sandbox), KeptOutputs(sandbox.files)
+            cleanup.callback(self._server.close)
+            self._run = Run(sandbox, self._server, EventLoop(lambda: self._signals.continuations))
+            self._connections = Connections(self._run)
+            self._connections.add(connection)
+            if sandbox.control_folder:
+                listener = cleanup.enter_context(listening(f"{sandbox.control_folder}/{SOCKET_NAME}"))
+                self._connections.accept_from(listener)
+            self._cleanup = cleanup.pop_all()
+        return None
 
+    def _make_sandbox(self, cleanup: contextlib.ExitStack, kept_open: set[int]) -> Sandbox:
         def keeps(descriptor: int) -> bool:
             return descriptor in kept_open or (descriptor <= 2 and not descriptors.is_folder(descriptor))
 
-        job, resources, sandbox = self._job, None, None
-        try:
-            resources = Resources(self._policy)
-            spec = SandboxSpec(self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable)
-            self._sandbox = sandbox = Sandbox(spec, resources)
-            is_inside = sandbox.start()
-            if not is_inside and sandbox.control_folder:
-                self._listener = _listen(f"{sandbox.control_folder}/{SOCKET_NAME}")
-        except BaseException:
-            if sandbox:
-                sandbox.close(resources_too=True)
-            elif resources:
-                resources.close()
-            self._connection.close()
-            inner.close()
-            self._signals.restore()
-            raise
-        if is_inside:
-            self.is_outside = False
-            self._connection.close()
-            self._signals.restore()
-            return inner
-        inner.close()
-        self._server = ControlServer(sandbox)
-        self._outputs = KeptOutputs(sandbox.files)
-        return None
+        job, resources = self._job, Resources(self._policy)
+        cleanup.callback(resources.close)
+        spec = SandboxSpec(self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable)
+        sandbox = Sandbox(spec, resources)
+        cleanup.callback(sandbox.close, resources_too=True)
+        return sandbox
 
     @property
     def achieved(self) -> Achieved:
@@ -109,27 +116,31 @@ class Supervisor:
         try:
             if required := unmet(self._policy, self.achieved):
                 return self._refuse(required)
-            watch = EventLoop(self._sandbox, self._server, self._signals, self._listener)
-            watch.add(self._connection)
-            watch.run(self._job.ends_with_input)
+            self._supervise()
             verdict = self._verdict_by_counters()
             self._sandbox.stop()
-            watch.drain()
-            return self._conclude(watch.intervention, verdict)
+            self._connections.drain()
+            return self._conclude(self._run.intervention, verdict)
         finally:
             self.close()
             # Last, so that a caller who is not reading still gets the report and a clean host.
             if self._lines:
                 say(display.printable("\npytest-isolate: ".join(self._lines), keep="\n"))
 
+    def _supervise(self) -> None:
+        """Each part registers its descriptors and timers with the loop."""
+        run = self._run
+        cancellation = Cancellation(run, self._signals)
+        if self._job.ends_with_input:
+            cancellation.end_with_input()
+        Deadlines(run)
+        run.loop.watch(run.sandbox.control, lambda: None if run.sandbox.poll() is None else run.loop.stop())
+        if run.intervention is None:
+            run.sandbox.release()
+            run.loop.run()
+
     def close(self) -> None:
-        for client in self._server.clients:
-            client.close()
-        self._connection.close()
-        if self._listener:
-            self._listener.close()
-        self._sandbox.close(resources_too=True)
-        self._signals.restore()
+        self._cleanup.close()
 
     def _refuse(self, required: Requirement) -> int:
         self._sandbox.stop()
@@ -278,13 +289,3 @@ class Supervisor:
         if ran_away:
             return errors.EXIT_SESSION_ENDED
         return code if is_whole else errors.EXIT_FAULT
-
-
-def _listen(path: str) -> socket.socket:
-    listener = socket.socket(socket.AF_UNIX, packets.kind())
-    packets.ask_for_credentials(listener)
-    with control_client.short_path(path) as address:
-        listener.bind(address)
-    listener.listen(128)
-    listener.setblocking(False)
-    return listener

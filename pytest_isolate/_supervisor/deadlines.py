@@ -1,0 +1,54 @@
+"""The supervisor's deadlines: one for the whole run, and one for whatever each pytest is doing."""
+
+import selectors
+
+from pytest_isolate._linux import processes
+from pytest_isolate._protocol import endings
+from pytest_isolate._protocol.activity import POLL_SECONDS
+from pytest_isolate._supervisor.control_server import Client
+from pytest_isolate._supervisor.run import Intervention, Run
+
+
+class Deadlines:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._run_seconds = run.sandbox.resources.ceilings.timeout_seconds or 0
+        if self._run_seconds:
+            run.loop.after(self._run_seconds, self._time_out_run)
+        run.loop.every(POLL_SECONDS, self._check_clients)
+
+    def _connected(self) -> list[Client]:
+        return [client for client in self._run.server.clients if client.is_connected and client.pid]
+
+    def _time_out_run(self) -> None:
+        verdict = endings.out_of_time(self._run_seconds, "--isolate-session-timeout")
+        self._end(Intervention(verdict), self._connected())
+
+    def _check_clients(self) -> None:
+        now = self._run.loop.now()
+        for client in self._connected():
+            if client.read_activity():
+                client.busy_since = now
+            seconds = client.activity.timeout_seconds
+            if not seconds or now < client.busy_since + seconds:
+                continue
+            if _output_is_blocked():
+                # Our reader, a pager perhaps, has stopped reading. The session is only waiting for it.
+                client.busy_since = now
+            else:
+                self._time_out_client(client, seconds)
+
+    def _time_out_client(self, client: Client, seconds: float) -> None:
+        self._end(Intervention(endings.out_of_time(seconds, "--isolate-timeout"), client), [client])
+
+    def _end(self, intervention: Intervention, traced: list[Client]) -> None:
+        if self._run.intervention is None:
+            for client in traced:
+                processes.send(client.pid, endings.TRACE_SIGNAL)
+            self._run.end(intervention, endings.TRACE_PATIENCE_SECONDS)
+
+
+def _output_is_blocked() -> bool:
+    with selectors.PollSelector() as selector:
+        selector.register(1, selectors.EVENT_WRITE)
+        return not selector.select(0)

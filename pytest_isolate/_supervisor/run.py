@@ -1,0 +1,31 @@
+"""A run in progress: what the parts of the supervisor share, and how any of them ends it."""
+
+from typing import NamedTuple
+
+from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._supervisor.control_server import Client, ControlServer
+from pytest_isolate._supervisor.event_loop import EventLoop
+from pytest_isolate._supervisor.sandbox import Sandbox
+
+
+class Intervention(NamedTuple):
+    """Why the supervisor ended the run, and the client or the signal that gave it cause."""
+
+    verdict: Verdict
+    client: Client | None = None
+    signal_number: int = 0
+
+
+class Run:
+    """Whatever is added to `refused_connections` appears in the run's result."""
+
+    def __init__(self, sandbox: Sandbox, server: ControlServer, loop: EventLoop) -> None:
+        self.sandbox, self.server, self.loop = sandbox, server, loop
+        self.intervention: Intervention | None = None
+        self.refused_connections: set[str] = set()
+
+    def end(self, intervention: Intervention, grace_seconds: float = 0) -> None:
+        """Everything inside is killed after the grace, if it has not ended. The first cause counts."""
+        if self.intervention is None:
+            self.intervention = intervention
+            self.loop.after(grace_seconds, self.loop.stop)
