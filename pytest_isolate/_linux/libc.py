@@ -1,9 +1,11 @@
 """Every call that needs ctypes. Each raises OSError naming the call and its path."""
 
+import contextlib
 import ctypes
 import errno
 import os
 import struct
+from collections.abc import Iterator, Mapping
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -98,6 +100,25 @@ def landlock_grant(ruleset: int, beneath: int, rights: int) -> None:
 
 def landlock_enforce(ruleset: int) -> None:
     _call("landlock_restrict_self", ruleset, 0)
+
+
+def load_filter(seccomp_number: int, operation: int, flags: int, program: bytes) -> int:
+    instructions = ctypes.create_string_buffer(program)
+    request = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))
+    return _call("syscall", seccomp_number, operation, flags, request)
+
+
+@contextlib.contextmanager
+def finding_libraries(files: Mapping[str, str]) -> Iterator[None]:
+    """Have find_library answer from `files`. It starts a process to search, and on Alpine finds nothing."""
+    import ctypes.util
+
+    search = ctypes.util.find_library
+    ctypes.util.find_library = files.get  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        ctypes.util.find_library = search
 
 
 def _prctl(option: int, value: int) -> None:

@@ -1,73 +1,163 @@
 """System call filters, for what namespaces would otherwise take away."""
 
 import errno
-import socket
+import functools
+import struct
 import termios
-from typing import Any
+from collections.abc import Iterable
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
+from pytest_isolate._linux import libc
+from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
-_SOCKET_TYPE_MASK, _INT_MASK = 0xF, 0xFFFFFFFF
+SOCKET_TYPE_MASK, INT_MASK = 0xF, 0xFFFFFFFF
 _TIOCLINUX = 0x541C
+_PR_SET_DUMPABLE = 4
+_SET_MODE_FILTER, _NEW_LISTENER, _WAIT_KILLABLE = 1, 1 << 3, 1 << 5
+_MAX_PROGRAM_BYTES = 4096 * 8
+_LOAD_NUMBER, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x15, 0x06
+# libseccomp may be older than these calls. Architectures share their numbers.
+_NEWER_CALLS = {"fchmodat2": 452, "setxattrat": 463, "removexattrat": 466, "file_setattr": 469}
+_UNKNOWN_CALL = -1
 
 
+class Condition(NamedTuple):
+    """On one argument. Without a mask, it holds if the argument differs from `value`."""
+
+    position: int
+    mask: int | None
+    value: int
+
+
+def bits(position: int, mask: int, value: int) -> Condition:
+    return Condition(position, mask, value)
+
+
+def differs(position: int, value: int) -> Condition:
+    return Condition(position, None, value)
+
+
+class Watch(NamedTuple):
+    """A system call to be notified of. One that the architecture lacks is left out."""
+
+    name: str
+    condition: Condition | None = None
+
+
+@functools.cache
 def _binding() -> Any:
     try:
-        import pyseccomp
+        with libc.finding_libraries({"seccomp": "libseccomp.so.2"}):
+            import pyseccomp
     except (ImportError, RuntimeError, OSError) as error:
         raise Unavailable(
-            f"libseccomp cannot be loaded: {error}", "sudo apt-get install libseccomp2"
+            f"libseccomp cannot be loaded: {error}",
+            "sudo apt-get install libseccomp2 (on Alpine: apk add libseccomp)",
         ) from None
     return pyseccomp
 
 
 def prepare() -> None:
-    """Load the library now: finding it starts a process, which is harder from inside the walls."""
+    """Load the library now, as its file may be out of sight from inside the walls."""
     _binding()
+
+
+@functools.cache
+def call_name(architecture: int, number: int) -> str:
+    newer = [name for name, known in _NEWER_CALLS.items() if known == number]
+    return newer[0] if newer else str(_binding().resolve_syscall(architecture, number).decode())
 
 
 class Filter:
     """Allows everything that is not denied by one of the methods."""
 
     def __init__(self) -> None:
-        self._library = _binding()
-        self._rules = self._library.SyscallFilter(self._library.ALLOW)
+        self._library = library = _binding()
+        self._rules = library.SyscallFilter(library.ALLOW)
+        # libseccomp kills a program of any architecture that the filter does not name.
+        narrower = {library.Arch.X86_64: library.Arch.X86, library.Arch.AARCH64: library.Arch.ARM}
+        if architecture := narrower.get(library.system_arch()):
+            self._rules.add_arch(architecture)
 
-    def _deny(self, call: str, *conditions: Any, code: int = errno.EPERM) -> None:
-        self._rules.add_rule(self._library.ERRNO(code), call, *conditions)
+    def _add(self, action: int, call: str, conditions: Iterable[Condition]) -> None:
+        library = self._library
+        arguments = [
+            library.Arg(position, library.NE, value)
+            if mask is None
+            else library.Arg(position, library.MASKED_EQ, mask, value)
+            for position, mask, value in conditions
+        ]
+        if library.resolve_syscall(library.Arch.NATIVE, call) != _UNKNOWN_CALL:
+            self._rules.add_rule(action, call, *arguments)
 
-    def _masked(self, position: int, mask: int, value: int) -> Any:
-        return self._library.Arg(position, self._library.MASKED_EQ, mask, value)
+    def deny(self, call: str, *conditions: Condition, code: int = errno.EPERM) -> None:
+        self._add(self._library.ERRNO(code), call, conditions)
 
     def deny_network(self, unix_types: tuple[int, ...] = ()) -> None:
         """A filter cannot see addresses, so sockets are refused by family and type."""
-        other_family = self._library.Arg(0, self._library.NE, socket.AF_UNIX)
-        unix = self._library.Arg(0, self._library.EQ, socket.AF_UNIX)
-        self._deny("socket", other_family)
-        self._deny("socketpair", other_family)
+        other_family, unix = differs(0, socket.AF_UNIX), bits(0, INT_MASK, socket.AF_UNIX)
+        self.deny("socket", other_family)
+        self.deny("socketpair", other_family)
         for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_RAW, socket.SOCK_SEQPACKET):
             if kind in unix_types:
                 continue
-            self._deny("socket", unix, self._masked(1, _SOCKET_TYPE_MASK, kind))
+            self.deny("socket", unix, bits(1, SOCKET_TYPE_MASK, kind))
             # One end of a datagram pair can still send to any address.
             if kind in (socket.SOCK_DGRAM, socket.SOCK_RAW):
-                self._deny("socketpair", unix, self._masked(1, _SOCKET_TYPE_MASK, kind))
-        # io_uring opens sockets without a system call.
-        self._deny("io_uring_setup", code=errno.ENOSYS)
+                self.deny("socketpair", unix, bits(1, SOCKET_TYPE_MASK, kind))
+        self.deny_io_uring()
+
+    def deny_io_uring(self) -> None:
+        """It opens files and sockets without a system call."""
+        self.deny("io_uring_setup", code=errno.ENOSYS)
 
     def deny_typing(self) -> None:
         for request in (termios.TIOCSTI, _TIOCLINUX):
-            self._deny("ioctl", self._masked(1, _INT_MASK, request))
+            self.deny("ioctl", bits(1, INT_MASK, request))
 
     def deny_cgroup_escape(self) -> None:
         # clone3 can start a process in another cgroup. On ENOSYS, libc uses clone instead.
-        self._deny("clone3", code=errno.ENOSYS)
+        self.deny("clone3", code=errno.ENOSYS)
 
     def deny_truncation_by_name(self) -> None:
-        self._deny("truncate", code=errno.EACCES)
+        for call in ("truncate", "truncate64"):
+            self.deny(call, code=errno.EACCES)
+
+    def keep_memory_readable(self) -> None:
+        """ssh-agent and its kind close their memory, and then none of their calls could be answered."""
+        self.deny("prctl", bits(0, INT_MASK, _PR_SET_DUMPABLE), bits(1, INT_MASK, 0), code=0)
 
     def enforce(self) -> None:
         try:
             self._rules.load()
         except OSError as error:
             raise Unavailable(f"the kernel refused a seccomp filter: {error.strerror}") from None
+
+    def listen(self, watches: Iterable[Watch]) -> int:
+        """Enforce the filter. Returns the descriptor on which the watched calls wait for an answer."""
+        library, program = self._library, b""
+        for name, condition in dict.fromkeys(watches):
+            if name in _NEWER_CALLS:
+                steps = (_LOAD_NUMBER, 0, 0, 0, _JUMP_IF_EQUAL, 0, 1, _NEWER_CALLS[name])
+                program += struct.pack("HBBI" * 3, *steps, _RETURN, 0, 0, library.NOTIFY)
+            else:
+                self._add(library.NOTIFY, name, [condition] if condition else [])
+        program += self._export()
+        number = library.resolve_syscall(library.Arch.NATIVE, "seccomp")
+        # libseccomp has no word for the flag that keeps a signal from interrupting a call that we hold.
+        try:
+            return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER | _WAIT_KILLABLE, program)
+        except OSError as error:
+            if error.errno != errno.EINVAL:
+                raise
+        return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER, program)  # before Linux 5.19
+
+    def _export(self) -> bytes:
+        file = os.memfd_create("filter")
+        try:
+            self._rules.export_bpf(SimpleNamespace(fileno=lambda: file))
+            return os.pread(file, _MAX_PROGRAM_BYTES, 0)
+        finally:
+            os.close(file)
