@@ -10,6 +10,12 @@ for name in ("fcntl", "resource", "termios", "pwd"):
     sys.modules[name] = None
 """
 OLD_LANDLOCK = "from pytest_isolate._linux import libc\nlibc.landlock_abi = lambda: 2"
+# As under Yama's ptrace_scope 2, where not even an ancestor may read a caller's memory.
+NO_NOTIFICATION = """
+from pytest_isolate._linux import host
+read_or = host.read_or
+host.read_or = lambda path, default: "2" if path.endswith("yama/ptrace_scope") else read_or(path, default)
+"""
 NO_LANDLOCK = """
 from pytest_isolate._linux import libc
 def absent(): raise OSError(38, "Function not implemented")
@@ -51,8 +57,8 @@ def test_windows_runs_at_none_with_a_reason(project):
     assert (project.report.cases, project.report.suite["memory.reason"]) == ({}, "this platform has no fork")
 
 
-def test_an_older_landlock_still_guards_the_network_and_files(locked_down):
-    on(locked_down, OLD_LANDLOCK).tests("""
+def test_an_older_landlock_without_notification_still_guards_the_network_and_files(locked_down):
+    on(locked_down, OLD_LANDLOCK + NO_NOTIFICATION).tests("""
     import socket
     @pytest.mark.parametrize("family", [socket.AF_INET, socket.AF_UNIX])
     def test_sockets(family):
@@ -62,7 +68,9 @@ def test_an_older_landlock_still_guards_the_network_and_files(locked_down):
         with pytest.raises(PermissionError): open("scribble", "w")
         with pytest.raises(PermissionError): os.truncate("pytest.ini", 0)
     """)
-    locked_down.isolated("--isolate-require=network,filesystem").expect(0, "Linux 6.12", passed=4)
+    locked_down.isolated("--isolate-require=network,filesystem").expect(
+        0, "Linux 6.12", "ptrace_scope is 2, so tests cannot use loopback or Unix sockets", passed=4
+    )
     assert [locked_down.report.suite[key] for key in ("level", "processes")] == ["process", "none"]
     locked_down.isolated("--isolate-require=network,filesystem", "-p", "xdist.plugin", "-n1").expect(
         0, passed=4

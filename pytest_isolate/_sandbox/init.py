@@ -41,7 +41,7 @@ def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
     for storage in storages.values():
         os.close(storage)
     if session := processes.fork():
-        _reap(session, control)
+        _serve(walls, session, control)
 
     # Otherwise killpg(0) would reach the caller, and the caller's terminal could be typed into.
     os.setsid()
@@ -52,16 +52,26 @@ def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
     cgroups.enter(entrances)
 
 
-def _reap(session: int, control: PacketSocket) -> NoReturn:
+def _serve(walls: Walls, session: int, control: PacketSocket) -> NoReturn:
+    def reap(options: int) -> None:
+        """Raises ChildProcessError when no child is left."""
+        while True:
+            pid, status, usage = os.wait3(options)
+            if pid == session:
+                control.send(messages.Ended(status, rlimits.usage_of(usage)))
+            elif not pid:
+                return
+
     try:
         if host.is_linux():
             libc.forbid_inspection()
-        descriptors.close_all_but([control.fileno()])
+        broker = walls.broker
+        descriptors.close_all_but([control.fileno(), *(broker.descriptors() if broker else ())])
         with contextlib.suppress(ChildProcessError):
-            while True:
-                pid, status, usage = os.wait3(0)
-                if pid == session:
-                    control.send(messages.Ended(status, rlimits.usage_of(usage)))
+            if broker:
+                broker.serve(lambda: reap(os.WNOHANG))
+            else:
+                reap(0)
         control.next()
     finally:
         processes.exit_now(0)

@@ -4,16 +4,21 @@ import contextlib
 import os
 import socket
 import tempfile
+from typing import TYPE_CHECKING
 
-from pytest_isolate._linux import host, libc, namespaces, seccomp
+from pytest_isolate._linux import host, libc, namespaces, seccomp, unpatched
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.levels import Mechanism
+from pytest_isolate._model.network import NO_LOOPBACK
 from pytest_isolate._model.options import Policy
 from pytest_isolate._sandbox import landlock, mounts
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.outputs import Kind
+
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.broker import Broker
 
 HELD_BY_WALLS = ("network", "filesystem", "processes")
 _HOST_NETWORK = Mechanism("none", "the host's network was asked for", "leave --isolate-network at private")
@@ -23,6 +28,7 @@ class Walls:
     """No walls at all, for `reason`. `build` runs in init, and `enter` in the process that it forks."""
 
     uses_namespaces = False
+    broker: "Broker | None" = None
 
     def __init__(self, reason: str, remedy: str) -> None:
         self._absent = Mechanism("none", reason, remedy)
@@ -116,10 +122,13 @@ class Filters(Walls):
             self._abi = landlock.abi()
         except Unavailable as error:
             self._missing["filesystem"] = self._missing["processes"] = error
+        self._no_broker = self._missing.get("network") or self._make_broker()
+        if not self._abi:
             return
-        if self._abi < landlock.ABI_SCOPES:
+        if self._abi < landlock.ABI_SCOPES and self._no_broker:
             self._missing["processes"] = Unavailable(
-                "Landlock holds signals only from Linux 6.12", why.remedy
+                f"Landlock holds signals only from Linux 6.12, and {self._no_broker.reason}",
+                self._no_broker.remedy,
             )
         files.use_landlock()
         temp = files.scratch.folder("shared/tmp")
@@ -134,29 +143,62 @@ class Filters(Walls):
             if one.kind is Kind.COVERAGE and one.path in files.redirects:
                 self.variables["COVERAGE_FILE"] = files.redirects[one.path]
 
-    def enter(self) -> dict[str, Mechanism]:
+    def _make_broker(self) -> Unavailable | None:
+        """Returns why there can be none."""
+        from pytest_isolate._linux import notifications
+        from pytest_isolate._sandbox import broker, loopback, signal_scope
+
+        if obstacle := notifications.obstacle():
+            return obstacle
+        self.broker = broker.Broker()
+        if self._private_network:
+            own_folder = os.path.realpath(self._files.scratch.folder("shared"))
+            self.broker.add(loopback.Loopback([own_folder, *map(os.path.realpath, self._open_sockets())]))
+        if 0 < self._abi < landlock.ABI_SCOPES:
+            self.broker.add(signal_scope.SignalScope())
+        return None
+
+    def _open_sockets(self) -> list[str]:
+        return [*filter(None, [self._control_folder]), *_named_sockets(self._files)]
+
+    def build(self) -> dict[str, int]:
+        super().build()
+        if self.broker:
+            # Before the fork, as Landlock lets a process read the memory only of those confined within it.
+            self._confine()
+            self.broker.open()
+        return {}
+
+    def _confine(self) -> None:
         layout = self._files.layout
         assert layout is not None
-        init = os.getppid()
         libc.drop_privileges()
         if self._abi:
             tempfile.tempdir = None
             places = layout.places | {self._files.scratch.folder("shared"): Access.WRITE}
             places |= {self._control_folder: Access.READ} if self._control_folder else {}
-            sockets = [*filter(None, [self._control_folder]), *_named_sockets(self._files)]
-            landlock.confine(places, self._files.direct, sockets, self._private_network)
+            landlock.confine(places, self._files.direct, self._open_sockets(), self._private_network)
+
+    def enter(self) -> dict[str, Mechanism]:
+        init = os.getppid()
+        self._confine()
         try:
             self._filter_calls()
         except Unavailable as error:
             self._missing["network"] = error
-        if "network" not in self._missing and self._private_network and _can_open_socket():
+        if "network" not in self._missing and self._private_network and _can_leave_loopback():
             self._missing["network"] = Unavailable("the seccomp filter has no effect")
         if "processes" not in self._missing and _can_signal(init):
-            self._missing["processes"] = Unavailable("Landlock does not hold signals")
+            self._missing["processes"] = Unavailable("signals are not held")
+        signals = "landlock" if self._abi >= landlock.ABI_SCOPES else "seccomp"
         held = {
             guarantee: Mechanism(name, self._why.reason, self._why.remedy)
-            for guarantee, name in zip(HELD_BY_WALLS, ("seccomp", "landlock", "landlock"), strict=True)
+            for guarantee, name in zip(HELD_BY_WALLS, ("seccomp", "landlock", signals), strict=True)
         }
+        if self._no_broker:
+            unix = " or Unix sockets" * (self._abi < landlock.ABI_UNIX_SOCKETS)
+            reason = f"{self._why.reason}; {self._no_broker.reason}, so {NO_LOOPBACK}{unix}"
+            held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy)
         for guarantee, missing in self._missing.items():
             held[guarantee] = Mechanism("none", f"{self._why.reason}; {missing.reason}", missing.remedy)
         return held if self._private_network else held | {"network": _HOST_NETWORK}
@@ -169,7 +211,9 @@ class Filters(Walls):
         rules.deny_cgroup_escape()
         if 0 < self._abi < landlock.ABI_TRUNCATE:
             rules.deny_truncation_by_name()
-        if self._private_network and self._abi >= landlock.ABI_UNIX_SOCKETS:
+        if self.broker:
+            self.broker.attach(rules)
+        elif self._private_network and self._abi >= landlock.ABI_UNIX_SOCKETS:
             rules.deny_network(unix_types=(socket.SOCK_STREAM, socket.SOCK_DGRAM, socket.SOCK_SEQPACKET))
         elif self._private_network:
             # A process that joins later has to reach the supervisor, whose socket is of this rare type.
@@ -194,12 +238,12 @@ def _can_type_into_terminal() -> bool:
     return any(os.isatty(descriptor) for descriptor in (0, 1, 2))
 
 
-def _can_open_socket() -> bool:
+def _can_leave_loopback() -> bool:
     try:
-        socket.socket(socket.AF_INET).close()
+        with contextlib.closing(unpatched.socket.socket(socket.AF_INET)) as probe:
+            return not probe.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).startswith(b"lo\0")
     except OSError:
         return False
-    return True
 
 
 def _can_signal(pid: int) -> bool:

@@ -1,0 +1,78 @@
+"""The sockets of this network namespace that wait for connections or datagrams."""
+
+import contextlib
+import re
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.addresses import ANY_V4, ANY_V6, MAPPED, Internet
+from pytest_isolate._linux.unpatched import os, socket
+
+_NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP_REQUEST, _ERROR, _DONE = 4, 20, 0x301, 2, 3
+_HEADER, _REQUEST = struct.Struct("=IHH8x"), struct.Struct("=BB2xI2s46x")
+_ENTRY = struct.Struct("=4x2s2x16s44xI")
+_TCP_LISTEN, _ALL_STATES = 10, 0xFFFFFFFF
+
+
+class Entry(NamedTuple):
+    address: Internet
+    inode: int
+
+
+def receivers(protocol: int, destination: Internet) -> list[int]:
+    """The inodes of the sockets that could get what is sent there."""
+    entries = bound(protocol, destination.port)
+    ips = (destination.ip, ANY_V4, ANY_V6) if destination.is_v4 else (destination.ip, ANY_V6)
+    ranked = [[entry.inode for entry in entries if entry.address.ip == ip] for ip in ips]
+    if protocol == socket.IPPROTO_TCP:
+        return next(filter(None, ranked), [])
+    # A closer match that is connected elsewhere leaves the datagram to the next.
+    return [inode for inodes in ranked for inode in inodes]
+
+
+def bound(protocol: int, port: int = 0) -> list[Entry]:
+    """TCP listeners or UDP sockets, on one port or on all."""
+    entries: list[Entry] = []
+    for family in (socket.AF_INET, socket.AF_INET6):
+        try:
+            entries += list(_from_netlink(family, protocol, port))
+        except OSError:  # the kernel lacks sock_diag, which is many times faster
+            entries += _from_proc(family, protocol)
+    return [entry for entry in entries if port in (0, entry.address.port)]
+
+
+def _from_netlink(family: int, protocol: int, port: int) -> Iterator[Entry]:
+    states = 1 << _TCP_LISTEN if protocol == socket.IPPROTO_TCP else _ALL_STATES
+    request = _REQUEST.pack(family, protocol, states, port.to_bytes(2))
+    with contextlib.closing(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)) as kernel:
+        kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST) + request)
+        while True:
+            data, start = kernel.recv(65536), 0
+            while start < len(data):
+                length, kind, _ = _HEADER.unpack_from(data, start)
+                if kind in (_DONE, _ERROR):
+                    if code := -struct.unpack_from("i", data, start + _HEADER.size)[0]:
+                        raise OSError(code, "sock_diag")
+                    return
+                own_port, ip, inode = _ENTRY.unpack_from(data, start + _HEADER.size)
+                ip = MAPPED + ip[:4] if family == socket.AF_INET else ip
+                yield Entry(Internet(ip, int.from_bytes(own_port)), inode)
+                start += (length + 3) & ~3
+
+
+def _from_proc(family: int, protocol: int) -> Iterator[Entry]:
+    path = f"/proc/net/{'tcp' if protocol == socket.IPPROTO_TCP else 'udp'}"
+    text = host.read(path) if family == socket.AF_INET else host.read_or(f"{path}6", "")
+    for row in map(str.split, text.splitlines()[1:]):
+        if protocol != socket.IPPROTO_TCP or int(row[3], 16) == _TCP_LISTEN:
+            digits, port = row[1].split(":")
+            ip = b"".join(struct.pack("I", int(word, 16)) for word in re.findall(".{8}", digits))
+            yield Entry(Internet(MAPPED + ip if len(ip) == 4 else ip, int(port, 16)), int(row[9]))
+
+
+def abstract_sockets(name: bytes) -> list[int]:
+    """The inodes of the Unix sockets that have this abstract name."""
+    shown = re.escape(os.fsdecode(name.replace(b"\0", b"@")))
+    return [int(inode) for inode in re.findall(rf" (\d+) @{shown}\n", host.read("/proc/net/unix"))]

@@ -1,0 +1,9 @@
+"""What tests can reach."""
+
+from pytest_isolate._model.levels import Mechanism
+
+NO_LOOPBACK = "tests cannot use loopback"
+
+
+def has_loopback(network: Mechanism) -> bool:
+    return NO_LOOPBACK not in network.reason

@@ -1,0 +1,146 @@
+"""A private loopback without a network namespace: the sandbox reaches its own sockets and no others.
+
+The broker makes each internet socket and ties it to the loopback device, which cannot be undone without
+a capability. So even a caller that changes an address after we have read it stays on this machine.
+"""
+
+import errno
+import stat
+import struct
+from collections.abc import Sequence
+
+from pytest_isolate._linux import addresses, paths, socket_table
+from pytest_isolate._linux.addresses import Abstract, Address, Internet, SocketFile
+from pytest_isolate._linux.notifications import Call
+from pytest_isolate._linux.seccomp import SOCKET_TYPE_MASK, Watch, differs
+from pytest_isolate._linux.unpatched import os, socket
+from pytest_isolate._sandbox.broker import Answer, Descriptor
+
+_NETLINK_ROUTE, _NETLINK_SOCK_DIAG = 0, 4
+_MSG_FASTOPEN = 0x20000000
+_DNS_PORT, _FIRST_UNPRIVILEGED_PORT = 53, 1024
+_REMEMBERED_SOCKETS = 50_000
+
+
+class Loopback:
+    """A handler. Unix sockets at or beneath `open_paths` may be reached, whoever made them."""
+
+    watches: Sequence[Watch] = (
+        Watch("socket", differs(0, socket.AF_UNIX)),
+        Watch("socketpair", differs(0, socket.AF_UNIX)),
+        Watch("sendto", differs(4, 0)),
+        *map(Watch, ("bind", "connect", "sendmsg", "sendmmsg")),
+    )
+
+    def __init__(self, open_paths: Sequence[str]) -> None:
+        self._open_paths = open_paths
+        self._own_inodes: dict[int, None] = {}  # oldest first
+        self._own_abstract: set[int] = set()
+        self._own_files: set[str] = set()
+
+    def answer(self, call: Call) -> Answer:
+        if call.name in ("socket", "socketpair"):
+            return self._make(call)
+        if call.name == "bind":
+            self._note_binding(call)
+            return None
+        for destination in addresses.destinations(call):
+            if code := self._objection(call, destination):
+                return _refuse(call, destination, code)
+        return None
+
+    def _make(self, call: Call) -> Answer:
+        family, kind, protocol = map(call.integer, range(3))
+        # The two netlink protocols only list interfaces and sockets, as /proc/net does.
+        if family == socket.AF_UNIX or (
+            family == socket.AF_NETLINK and protocol in (_NETLINK_ROUTE, _NETLINK_SOCK_DIAG)
+        ):
+            return None
+        usual = {socket.SOCK_STREAM: socket.IPPROTO_TCP, socket.SOCK_DGRAM: socket.IPPROTO_UDP}
+        if family not in (socket.AF_INET, socket.AF_INET6) or kind & SOCKET_TYPE_MASK not in usual:
+            raise OSError(errno.EPERM, "only TCP and UDP stay on loopback")
+        if protocol not in (0, usual[kind & SOCKET_TYPE_MASK]):
+            raise OSError(errno.EPROTONOSUPPORT, "only TCP and UDP stay on loopback")
+        if call.name == "socketpair":
+            return None  # the kernel has none for these families
+        made = socket.socket(family, kind, protocol)
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+        self._remember(os.fstat(made.fileno()).st_ino)
+        return Descriptor(made.detach(), bool(kind & socket.SOCK_CLOEXEC))
+
+    def _remember(self, inode: int) -> None:
+        self._own_inodes[inode] = None
+        if len(self._own_inodes) > 2 * _REMEMBERED_SOCKETS:
+            waiting = [*socket_table.bound(socket.IPPROTO_TCP), *socket_table.bound(socket.IPPROTO_UDP)]
+            kept = [entry.inode for entry in waiting if entry.inode in self._own_inodes]
+            self._own_inodes = dict.fromkeys([*kept, *list(self._own_inodes)[-_REMEMBERED_SOCKETS:]])
+
+    def _note_binding(self, call: Call) -> None:
+        address = addresses.read(call, call.arguments[1], call.arguments[2])
+        if isinstance(address, Abstract):
+            self._own_abstract.add(_status(call).st_ino)
+        elif isinstance(address, SocketFile):
+            path = addresses.real_path(call, address.path, follow=False)
+            try:
+                os.lstat(path)
+            except FileNotFoundError:  # otherwise the call is going to fail
+                self._own_files.add(path)
+
+    def _objection(self, call: Call, destination: Address) -> int:
+        """An error number, or 0."""
+        if isinstance(destination, Internet):
+            return self._objection_to_port(call, destination.as_destination())
+        if isinstance(destination, Abstract):
+            is_ours = self._own_abstract.intersection(socket_table.abstract_sockets(destination.name))
+            return 0 if is_ours else errno.ECONNREFUSED
+        path = addresses.real_path(call, destination.path)
+        if path in self._own_files or paths.is_within_any(path, self._open_paths):
+            return 0
+        return errno.EACCES if stat.S_ISSOCK(os.stat(path).st_mode) else errno.ECONNREFUSED
+
+    def _objection_to_port(self, call: Call, destination: Internet) -> int:
+        protocol = protocol_of(call)
+        if protocol is None or (protocol == socket.IPPROTO_TCP and not opens_connection(call)):
+            return 0  # the kernel ignores the address, or refuses it
+        if not destination.is_loopback:
+            return errno.ENETUNREACH
+        if destination.port and (receivers := socket_table.receivers(protocol, destination)):
+            return 0 if all(inode in self._own_inodes for inode in receivers) else errno.ECONNREFUSED
+        # A firewall may forward a port on which nobody listens. That is how Docker's resolver is reached.
+        is_often_forwarded = destination.port == _DNS_PORT or (
+            protocol == socket.IPPROTO_TCP and destination.port < _FIRST_UNPRIVILEGED_PORT
+        )
+        return errno.ECONNREFUSED if is_often_forwarded else 0
+
+
+def _refuse(call: Call, destination: Address, code: int) -> int:
+    """Every refusal passes through here. As in a namespace, a datagram for a closed port is just lost."""
+    is_lost = code == errno.ECONNREFUSED and isinstance(destination, Internet) and not opens_connection(call)
+    if is_lost and call.name == "sendto":
+        return call.arguments[2]
+    if is_lost and call.name == "sendmsg":
+        pair = struct.Struct("=QQ" if call.word_size == 8 else "=II")
+        vector, count = pair.unpack(call.read(call.arguments[1] + pair.size, pair.size))
+        return sum(size for _, size in pair.iter_unpack(call.read(vector, min(count, 1024) * pair.size)))
+    raise OSError(code, "it is outside the sandbox")
+
+
+def opens_connection(call: Call) -> bool:
+    return call.name == "connect" or bool(call.arguments[2 if call.name == "sendmsg" else 3] & _MSG_FASTOPEN)
+
+
+def protocol_of(call: Call) -> int | None:
+    """TCP or UDP, of the socket that the call is about."""
+    if not stat.S_ISSOCK(_status(call).st_mode):
+        raise OSError(errno.ENOTSOCK, "not a socket")
+    name = os.getxattr(f"/proc/{call.pid}/fd/{call.integer(0)}", "system.sockprotoname")
+    if name.startswith((b"UNIX", b"NETLINK")):
+        return None
+    return socket.IPPROTO_UDP if name.startswith(b"UDP") else socket.IPPROTO_TCP
+
+
+def _status(call: Call) -> os.stat_result:
+    try:
+        return os.stat(f"/proc/{call.pid}/fd/{call.integer(0)}")
+    except FileNotFoundError:
+        raise OSError(errno.EBADF, "not an open descriptor") from None
