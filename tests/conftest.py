@@ -12,6 +12,7 @@ from hypothesis import settings
 pytest.register_assert_rewrite("harness")
 
 from harness import COMMAND, LOCKED_DOWN, Project  # noqa: E402
+from servers import running_postgres, running_redis  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.register_profile("fuzz", derandomize=False, max_examples=20_000, database=None, deadline=None)
@@ -116,3 +117,15 @@ def server():
     yield listen
     for listener in made:
         listener.close()
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with running_postgres() as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def redis_port():
+    with running_redis() as port:
+        yield port
