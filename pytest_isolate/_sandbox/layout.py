@@ -58,6 +58,7 @@ class Layout:
         for given in (needs.project, *_given_homes(), os.path.abspath(tempfile.gettempdir())):
             self.links |= paths.symlinks_on_the_way(given)
         self._add_working_folders()
+        self._add_layers(policy)
         self._open_the_way_for_root()
         for device in _DEVICES:
             self._keep_readable(f"/dev/{device}")
@@ -98,6 +99,15 @@ class Layout:
             self.places[self.project] = Access.LAYER
         if not paths.is_within_any(here, ("/proc", "/sys")) and self.access(here) is not Access.LAYER:
             self.places.setdefault(here, Access.LAYER)
+
+    def _add_layers(self, policy: Policy) -> None:
+        for given in policy.layer:
+            real = os.path.realpath(given)
+            if real == "/" or not os.path.isdir(real):
+                raise BadValue(f"--isolate-layer={given} must be a folder that exists, other than /")
+            self.links |= paths.symlinks_on_the_way(given)
+            if self.access(real) is not Access.LAYER:
+                self.places[real] = Access.LAYER
 
     def _open_the_way_for_root(self) -> None:
         """Without capabilities, root cannot cross another user's closed folder, so ours stands in."""

@@ -1,10 +1,11 @@
-"""Globs in --isolate-write, -protect, -hide and -read, matched once against the host's files."""
+"""Globs in the options that name paths, matched once against the host's files."""
 
 import contextlib
 import os
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from typing import Any
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model.catalogue import PATH_LISTS, flag
@@ -33,15 +34,15 @@ def expand(policy: Policy, unread_tree: str | None) -> tuple[Policy, list[str]]:
             if matches is None or (name == "write" and not matches and not re.search("[*?]", given)):
                 found.append(given)
                 continue
-            if unread_tree and name in ("write", "read"):
+            if unread_tree and name in ("write", "layer", "read"):
                 matches = [path for path in matches if not paths.link_within(path, unread_tree)]
-            if not matches and name in ("write", "protect"):
+            if not matches and name in ("write", "layer", "protect"):
                 raise BadValue(f"{flag(name)}={given} matches nothing; a pattern stands only for what exists")
             if not matches:
                 notices.append(f"{flag(name)}={given} matches nothing")
             found += matches
-    write, protect, hide, read = (tuple(expanded[name]) for name in ("write", "protect", "hide", "read"))
-    return policy._replace(write=write, protect=protect, hide=hide, read=read), notices
+    changes: dict[str, Any] = {name: tuple(found) for name, found in expanded.items()}
+    return policy._replace(**changes), notices
 
 
 def _matches(path: str, any_depth: bool, option: str) -> list[str] | None:
