@@ -16,6 +16,7 @@ from pytest_isolate._compat import serialisation
 from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
+from pytest_isolate._protocol.child_messages import Finalised
 from pytest_isolate._supervisor import control_server
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
@@ -37,7 +38,7 @@ plain_values = st.recursive(
 
 
 def decode_all(pieces):
-    decoder, messages = channel.Decoder(), []
+    decoder, messages = channel.FrameReader(codec.Decoder(Finalised)), []
     for piece in pieces:
         decoder.feed(piece)
         while message := decoder.next():
@@ -47,17 +48,17 @@ def decode_all(pieces):
 
 @given(st.lists(plain_values, max_size=3), st.integers(1, 40))
 def test_plain_values_cross_unchanged_however_the_bytes_are_cut(values, size):
-    stream = b"".join(channel.frame(["value", serialisation.pack(value)]) for value in values)
+    stream = b"".join(channel.frame(Finalised(serialisation.pack(value))) for value in values)
     pieces = [stream[start : start + size] for start in range(0, len(stream), size)]
-    assert [serialisation.unpack(packed) for _, packed in decode_all(pieces)] == values
+    assert [serialisation.unpack(packed) for (packed,) in decode_all(pieces)] == values
 
 
 @given(json_values, st.integers(0, 60), st.binary(max_size=8), st.integers(0, 4))
 def test_a_damaged_frame_is_a_message_or_garbage(value, position, noise, lost):
-    frame = channel.frame(["value", value])
+    frame = channel.frame(Finalised(value))
     with contextlib.suppress(codec.ProtocolError):
         for message in decode_all([frame[:position] + noise + frame[position + lost :]]):
-            assert isinstance(message[0], str)
+            assert isinstance(message, Finalised)
 
 
 def test_deep_nesting_is_garbage():
@@ -75,6 +76,8 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
     plain = serialisation.pack_report(
         pytestconfig, pytest.TestReport("f::t", ("f", 1, "t"), {}, outcome, longrepr, "call")
     )
+    whole = serialisation.unpack_report(pytestconfig, json.loads(json.dumps(plain)))
+    assert (whole.nodeid, whole.outcome, whole.longrepr) == ("f::t", outcome, longrepr)
     plain[data.draw(st.sampled_from([*plain, "wasxfail", "toterminal", "node", "extra"]))] = data.draw(
         json_values
     )
@@ -102,7 +105,7 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
     sandbox = SimpleNamespace(
         spec=SimpleNamespace(policy=options.resolve([])),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
-        files=SimpleNamespace(discarded=list, kept=()),
+        files=SimpleNamespace(view=None, kept=()),
         mechanisms=levels.nothing("none needed"),
     )
     ours, theirs = packets.PacketSocket.pair(control_messages.Request, control_messages.Answer)

@@ -174,15 +174,15 @@ class TestFloods:
         [
             "b'garbage'",
             "b'\\xf1iso\\xff\\xff\\xff\\xff'",
-            "channel.frame(['report', {}, {}])",
-            "channel.frame(['done', {'usage': [0, 0]}])",
-            "channel.frame(['fault', 'x'])[:-1] + b'!'",
+            "channel.frame(messages.Reported({}))",
+            "channel.frame(messages.Done(messages.Effects(messages.Usage())))",
+            "channel.frame(messages.Broke('x'))[:-1] + b'!'",
         ],
     )
     def test_garbage_on_the_channel_fails_only_that_test(self, project, garbage):
         project.tests(f"""
         import stat
-        from pytest_isolate._protocol import channel
+        from pytest_isolate._protocol import channel, child_messages as messages
         @pytest.mark.xfail(reason="no excuse")
         def test_scribbles():
             for number in range(3, 100):

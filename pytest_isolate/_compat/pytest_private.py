@@ -6,7 +6,7 @@ import contextlib
 import copy
 import importlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -302,6 +302,18 @@ def take_sections(item: pytest.Item) -> list[tuple[str, str]]:
     return taken
 
 
+def take_captured_output(config: pytest.Config) -> list[tuple[str, str]]:
+    """What is in the capture files, by the stream's name."""
+    manager = config.pluginmanager.get_plugin("capturemanager")
+    if manager is None or not manager.is_globally_capturing():
+        return []
+    return [
+        (name, text)
+        for name, text in zip(("stdout", "stderr"), manager.read_global_capture(), strict=True)
+        if text
+    ]
+
+
 def logs_live(config: pytest.Config) -> bool:
     logging_plugin = config.pluginmanager.get_plugin("logging-plugin")
     return bool(logging_plugin and logging_plugin._log_cli_enabled())
@@ -332,13 +344,13 @@ def limit_capture(config: pytest.Config, max_bytes: int, notice: Callable[[int],
             bound(capture)
 
 
-def failure_text(item: pytest.Item, headline: str, text: str) -> Any:
+def failure_text(location: tuple[str, int | None, str], headline: str, text: str) -> Any:
     """A failure without an exception, in the form that summaries, JUnit and xdist all understand."""
     code = _private("_code.code")
-    path, line, _ = item.location
+    path, line, _ = location
     traceback = code.ReprTraceback([code.ReprEntryNative([text + "\n"])], None, "native")
-    location = code.ReprFileLocation(path, (line or 0) + 1, headline)
-    return code.ReprExceptionInfo(reprtraceback=traceback, reprcrash=location)
+    crash = code.ReprFileLocation(path, (line or 0) + 1, headline)
+    return code.ReprExceptionInfo(reprtraceback=traceback, reprcrash=crash)
 
 
 def append_to_failure(report: pytest.TestReport, text: str, title: str = "isolation") -> None:
@@ -363,6 +375,11 @@ def failed_subtests(item: pytest.Item, count: int | None = None) -> int:
     return int(counts.get(identity, 0))
 
 
+def is_subtest(report: pytest.TestReport) -> bool:
+    """Of pytest's own, or of pytest-subtests."""
+    return type(report).__name__ in ("SubtestReport", "SubTestReport")
+
+
 def restore_subtest_parameters(report: pytest.TestReport, data: dict[str, Any]) -> None:
     """pytest quotes them once more on every hop."""
     if "_subtest.context" in data:
@@ -377,20 +394,51 @@ def junit_writer(config: pytest.Config) -> Any:
     return config.stash.get(_private("junitxml").xml_key, None)
 
 
-def junit_attributes(item: pytest.Item) -> dict[str, str]:
+def is_junit_writer(plugin: object) -> bool:
+    return isinstance(plugin, _private("junitxml").LogXML)
+
+
+def suite_properties(config: pytest.Config) -> list[tuple[object, object]]:
+    """What record_testsuite_property has been given."""
+    return writer.global_properties if (writer := junit_writer(config)) else []
+
+
+def junit_attributes(item: pytest.Item) -> tuple[tuple[str, str], ...]:
     """What record_xml_attribute has set for this item."""
     writer = junit_writer(item.config)
     if writer is None or "record_xml_attribute" not in fixture_names(item):
-        return {}
-    return dict(writer.node_reporter(item.nodeid).attrs)
+        return ()
+    return tuple((str(name), str(value)) for name, value in writer.node_reporter(item.nodeid).attrs.items())
 
 
-def add_junit_attributes(item: pytest.Item, attributes: dict[str, str]) -> None:
-    if attributes and (writer := junit_writer(item.config)):
-        for name, value in attributes.items():
+def add_to_junit(
+    item: pytest.Item, attributes: Iterable[tuple[str, str]], of_suite: Iterable[tuple[str, str]]
+) -> None:
+    if writer := junit_writer(item.config):
+        for name, value in attributes:
             writer.node_reporter(item.nodeid).add_attribute(name, value)
+        for name, value in of_suite:
+            writer.add_global_property(name, value)
 
 
 def terminal_writer(config: pytest.Config) -> Any:
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     return getattr(reporter, "_tw", None)
+
+
+def flush_terminal(config: pytest.Config) -> None:
+    if writer := terminal_writer(config):
+        with contextlib.suppress(ValueError):  # a test may have closed it
+            writer.flush()
+
+
+def withdraw_report(session: pytest.Session, report: pytest.TestReport, counted_as: str) -> None:
+    """Take a report that was logged with the outcome `counted_as` out of pytest's own tallies."""
+    session.testsfailed -= counted_as == "failed"
+    stats = getattr(session.config.pluginmanager.get_plugin("terminalreporter"), "stats", {})
+    for category, counted in list(stats.items()):
+        position = next((at for at in reversed(range(len(counted))) if counted[at] is report), None)
+        if position is not None:
+            del counted[position]
+            if not counted:
+                del stats[category]

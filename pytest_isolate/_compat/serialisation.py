@@ -9,6 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_isolate._compat import pytest_private
+from pytest_isolate._protocol.child_messages import Warned
 from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_TEXT_CHARACTERS = 64 * 2**20
@@ -20,6 +21,10 @@ _CONTAINERS = {"tuple": tuple, "set": set, "frozenset": frozenset}
 
 def truncation_notice(left_out: int) -> str:
     return f"\n[pytest-isolate truncated this text: {left_out} bytes are left out here]\n"
+
+
+def limit_capture(config: pytest.Config) -> None:
+    pytest_private.limit_capture(config, MAX_TEXT_CHARACTERS, truncation_notice)
 
 
 def shorten(text: str, limit: int) -> str:
@@ -141,16 +146,15 @@ def _are_text(*values: object) -> bool:
     return all(type(value) is str for value in values)
 
 
-def pack_warning(recorded: warnings.WarningMessage) -> list[Any]:
-    lineage = [[kind.__module__, kind.__qualname__] for kind in recorded.category.__mro__]
-    text, filename = pack(str(recorded.message)), str(recorded.filename)
-    return [text, lineage, filename, recorded.lineno, recorded.line, recorded.source is not None]
+def pack_warning(recorded: warnings.WarningMessage) -> Warned:
+    lineage = [(str(kind.__module__), kind.__qualname__) for kind in recorded.category.__mro__]
+    text, filename = shorten(str(recorded.message), MAX_TEXT_CHARACTERS), str(recorded.filename)
+    line = None if recorded.line is None else str(recorded.line)
+    return Warned(text, lineage, filename, int(recorded.lineno or 0), line, recorded.source is not None)
 
 
-def unpack_warning(plain: list[Any]) -> warnings.WarningMessage:
-    text, lineage, filename, lineno, line, has_source = plain
-    if not (_are_text(text, filename, line or "") and isinstance(lineno, int)):
-        raise ProtocolError("a warning has fields of the wrong kind")
+def unpack_warning(warned: Warned) -> warnings.WarningMessage:
+    text, lineage, filename, lineno, line, has_source = warned
     category = _category(lineage)
     # Made without its constructor, whose arguments we do not have. One that words itself needs them too.
     is_plain = category.__str__ is Warning.__str__
@@ -165,7 +169,7 @@ def _stand_in(category: type[Warning], text: str) -> Warning:
     return Warning.__new__(type(category.__name__, (category,), members), text)
 
 
-def _category(lineage: list[list[str]]) -> type[Warning]:
+def _category(lineage: list[tuple[str, str]]) -> type[Warning]:
     """The class itself if the session has it, else one of the same name. Nothing is imported."""
     for position, (module, name) in enumerate(lineage):
         found: object = sys.modules.get(module)

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import neighbours, pytest_private
+from pytest_isolate._compat import known_plugins, pytest_private
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
@@ -79,11 +79,11 @@ def before_conftests(config: pytest.Config, arguments: list[str], inherited: Map
                 _stay_on_host(config, policy, inherited)
                 return None
             _refuse_misfits()
-            neighbours.refuse_marker_rival(config)
+            known_plugins.refuse_marker_rival(config)
             if configuration.has_remote_workers(config):
                 _control_remote_workers(config, policy)
                 return None
-            if (problem := neighbours.ide_problem()) and not is_informational:
+            if (problem := known_plugins.ide_problem()) and not is_informational:
                 raise BadValue(problem)
             status: int | None = launching.supervise(config, arguments, policy)
             return status
@@ -105,8 +105,8 @@ def without_supervisor(config: pytest.Config, inherited: Mapping[str, str]) -> N
 def _stay_on_host(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
     launching = import_what_this_platform_runs()
     _refuse_misfits()
-    neighbours.refuse_marker_rival(config)
-    notices = [*filter(None, [neighbours.ide_notice()])]
+    known_plugins.refuse_marker_rival(config)
+    notices = [*filter(None, [known_plugins.ide_notice()])]
     summary = config.stash[_summary] = Summary(
         config, policy, None if launching else levels.WITHOUT_FORK, notices
     )

@@ -1,10 +1,11 @@
-"""The connection between a session and one child: length-prefixed JSON."""
+"""The connection between a session and one child: messages with their length in front."""
 
-import json
 import struct
-from typing import Any
+from typing import Generic, TypeVar
 
 from pytest_isolate._linux.unpatched import socket
+from pytest_isolate._protocol import codec
+from pytest_isolate._protocol.child_messages import ChildEvent, Order
 from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_MESSAGE_BYTES = 512 * 2**20
@@ -12,29 +13,28 @@ MAX_BYTES_PER_TEST = 2 * MAX_MESSAGE_BYTES
 _HEADER = struct.Struct("=4sI")
 _MAGIC = b"\xf1iso"
 _READ_BYTES = 64 * 1024
-
-# Taken now, as a test may patch json.
-_encode = json.JSONEncoder(ensure_ascii=False, check_circular=False, separators=(",", ":")).encode
-_decode = json.JSONDecoder().decode
-
-Message = list[Any]
+_EVENTS: codec.Decoder[ChildEvent] = codec.Decoder(ChildEvent)
+_ORDERS: codec.Decoder[Order] = codec.Decoder(Order)
+_ORDERS.prepare()  # once here, rather than once in each child
+_Incoming = TypeVar("_Incoming")
 
 
-def frame(message: Message) -> bytes:
-    body = _encode(message).encode("utf-8", "surrogatepass")
+def frame(message: tuple[object, ...]) -> bytes:
+    body = codec.encode(message)
     return _HEADER.pack(_MAGIC, min(len(body), 2**32 - 1)) + body
 
 
-class Decoder:
+class FrameReader(Generic[_Incoming]):
     """Turns bytes, however they are cut up, into messages. Raises ProtocolError for anything else."""
 
-    def __init__(self) -> None:
+    def __init__(self, decoder: codec.Decoder[_Incoming]) -> None:
+        self._decoder = decoder
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
-    def next(self) -> Message | None:
+    def next(self) -> _Incoming | None:
         buffer = self._buffer
         if not _MAGIC.startswith(buffer[:4]):
             raise ProtocolError("it is not a message")
@@ -45,30 +45,23 @@ class Decoder:
             raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
         if len(buffer) < end:
             return None
-        try:
-            message = _decode(buffer[_HEADER.size : end].decode("utf-8", "surrogatepass"))
-        except (ValueError, RecursionError):
-            raise ProtocolError("a message is not JSON") from None
+        message = self._decoder.decode(buffer[_HEADER.size : end])
         del buffer[:end]
-        if not (isinstance(message, list) and message and isinstance(message[0], str)):
-            raise ProtocolError("a message has no name")
         return message
 
 
-class Channel:
-    def __init__(self, connection: socket.socket) -> None:
+class Channel(Generic[_Incoming]):
+    def __init__(self, connection: socket.socket, decoder: codec.Decoder[_Incoming]) -> None:
         connection.settimeout(None)
         self.socket = connection
-        self.decoder = Decoder()
+        self.reader = FrameReader(decoder)
         self.received_bytes = 0
 
-    @classmethod
-    def pair(cls) -> tuple["Channel", "Channel"]:
-        first, second = socket.socketpair()
-        return cls(first), cls(second)
+    def fileno(self) -> int:
+        return self.socket.fileno()
 
-    def send(self, *message: Any) -> None:
-        self.send_frames(frame(list(message)))
+    def send(self, message: Order | ChildEvent) -> None:
+        self.send_frames(frame(message))
 
     def send_frames(self, frames: bytes) -> None:
         self.socket.sendall(frames, getattr(socket, "MSG_NOSIGNAL", 0))
@@ -80,14 +73,20 @@ class Channel:
         except ConnectionError:
             return False
         self.received_bytes += len(data)
-        self.decoder.feed(data)
+        self.reader.feed(data)
         return bool(data)
 
-    def receive(self) -> Message | None:
-        while (message := self.decoder.next()) is None:
+    def receive(self) -> _Incoming | None:
+        while (message := self.reader.next()) is None:
             if not self.fill():
                 return None
         return message
 
     def close(self) -> None:
         self.socket.close()
+
+
+def pair() -> tuple[Channel[ChildEvent], Channel[Order]]:
+    """The session's end, and the child's."""
+    first, second = socket.socketpair()
+    return Channel(first, _EVENTS), Channel(second, _ORDERS)

@@ -1,18 +1,27 @@
-"""One test's reports on their way to pytest: held back where an ending may yet change them."""
+"""One attempt at a test: a state machine from events to reports. It does no I/O.
 
-import warnings
-from typing import Literal
+Every isolated test is judged here, whether it ran in its own child, in a shared one or in the session.
+While the attempt is running it takes reports and observations. `conclude` then decides the ending and
+completes the reports. Reports can be taken for logging at any time, and that never changes the result.
+"""
+
+import enum
+from collections.abc import Iterable, Sequence
+from typing import Literal, NamedTuple
 
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._linux.unpatched import time
-from pytest_isolate._model.results import Ending, Result
-from pytest_isolate._protocol.endings import Verdict
-from pytest_isolate._supervisor import junit
+from pytest_isolate._model.results import Ending, Limits, Usage
+from pytest_isolate._protocol import endings
+from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.endings import COMPLETED, Verdict
+from pytest_isolate._session import verdicts
+from pytest_isolate._session.verdicts import Death
 
 Phase = Literal["setup", "call", "teardown"]
-Event = pytest.TestReport | Literal["start", "finish"]
+_PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
+_PREFIX = "isolation."
 _TITLES = {
     Ending.TIMEOUT: "Timeout",
     Ending.MEMORY: "Out of memory",
@@ -22,232 +31,274 @@ _TITLES = {
 }
 
 
-def properties_of(result: Result) -> list[tuple[str, object]]:
-    values = (result.level.value, result.ending.value, result.peak_memory_bytes, round(result.cpu_seconds, 6))
-    return list(zip(junit.TEST_PROPERTIES, values, strict=True))
+class Round(enum.Enum):
+    """pytest's logstart and logfinish. A plugin that repeats a test has several rounds."""
+
+    START = enum.auto()
+    FINISH = enum.auto()
 
 
-def stamp(report: pytest.TestReport, properties: list[tuple[str, object]]) -> None:
-    own = [pair for pair in report.user_properties if not str(pair[0]).startswith(junit.PREFIX)]
-    report.user_properties = own + properties
+Entry = pytest.TestReport | Round
 
 
-def turn_into_failure(
-    item: pytest.Item, report: pytest.TestReport, verdict: Verdict, trace: str, excuse: str | None
-) -> None:
-    """`excuse` is the reason of an xfail that covers it."""
-    explanation = f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
-    original = str(report.longrepr) if report.failed else ""
-    text = "\n\n".join(filter(None, (original, explanation, trace)))
-    report.longrepr = pytest_private.failure_text(item, explanation.partition("\n")[0], text)
-    report.outcome = "failed" if excuse is None else "skipped"
-    report.__dict__.pop("wasxfail", None)
-    if excuse is not None:
-        report.wasxfail = excuse
+class Subject(NamedTuple):
+    """What a report has to say of its test, for the reports that we make ourselves."""
+
+    nodeid: str
+    location: tuple[str, int | None, str]
+    keywords: Iterable[str] = ()
+    properties: Sequence[tuple[str, object]] = ()
+
+    @classmethod
+    def of(cls, item: pytest.Item) -> "Subject":
+        return cls(item.nodeid, item.location, item.keywords, item.user_properties)
 
 
 class Attempt:
-    """With `live`, each report is logged as it comes, all but the last teardown."""
+    """`excuse` is the reason of an xfail that covers an ending. `verdict` is None until `conclude`."""
 
-    def __init__(self, item: pytest.Item, live: bool) -> None:
-        self.item = item
-        self._hooks = item.ihook
-        self._live = live
-        self._held: list[Event] = []
-        self._warnings: list[warnings.WarningMessage] = []
-        self._leftovers: list[pytest.TestReport] = []
-        self._is_open = False
+    def __init__(
+        self, subject: Subject, limits: Limits, surroundings: Surroundings | None, now: float
+    ) -> None:
+        self._subject, self._limits, self._surroundings, self._started = subject, limits, surroundings, now
+        self._entries: list[Entry] = []
+        self._taken = 0
+        self._corrected: list[tuple[pytest.TestReport, str]] = []
+        self._observed = COMPLETED
+        self._counters = Usage()
+        self._death: Death | None = None
+        self._is_excusable = True
+        self._trace = ""
+        self._session_seconds = 0.0
+        self._session_sections: list[tuple[str, str]] = []
         self.phases: dict[str, pytest.TestReport] = {}
-        self.has_failed = self.was_rerun = False
         self.excuse: str | None = None
-        self.set_up_seconds = 0.0
-        self.started = time.time()
+        self.verdict: Verdict | None = None
 
-    def add(self, event: Event) -> None:
-        if isinstance(event, str):
-            if event == "start":
-                self.phases = {}
-        else:
-            self.has_failed |= event.outcome not in ("passed", "skipped")
-            self.was_rerun |= str(event.outcome) == "rerun"
-            if type(event) is pytest.TestReport:
-                self.phases[event.when] = event
-                event.sections = _joined(event.sections)
-                if event.when == "setup":
-                    event.duration += self.set_up_seconds
-                    self.set_up_seconds = 0.0
-        self._held.append(event)
-        if self._live:
-            self.log_up_to_teardown()
+    @property
+    def reports(self) -> list[pytest.TestReport]:
+        return [entry for entry in self._entries if not isinstance(entry, Round)]
 
-    def add_warning(self, warning: warnings.WarningMessage) -> None:
-        self._warnings.append(warning)
+    @property
+    def has_failed(self) -> bool:
+        """A round that was repeated counts too."""
+        return any(report.outcome not in ("passed", "skipped") for report in self.reports)
 
-    def is_held(self, report: pytest.TestReport) -> bool:
-        return any(event is report for event in self._held)
+    @property
+    def has_died(self) -> bool:
+        return self._death is not None
 
-    def is_complete(self) -> bool:
-        """A test that was set up has a result only if it was also called."""
+    # Events
+
+    def on_session_set_up(self, seconds: float, sections: list[tuple[str, str]]) -> None:
+        """The part of the set-up that came before the fork."""
+        self._session_seconds, self._session_sections = seconds, sections
+
+    def on_round(self, boundary: Round) -> None:
+        self._entries.append(boundary)
+        if boundary is Round.START:
+            self.phases = {}
+
+    def on_report(self, report: pytest.TestReport) -> None:
+        self._entries.append(report)
+        if pytest_private.is_subtest(report):
+            return
+        if report.when == "setup":
+            self.phases = {}
+            report.duration += self._session_seconds
+            self._session_seconds = 0.0
+        self.phases[report.when] = report
+        report.sections = _joined(report.sections)
+
+    def on_counters(self, usage: Usage) -> None:
+        self._counters = usage
+
+    def on_deadline(self, trace: str) -> None:
+        self._observed = verdicts.out_of_time(self._limits)
+        self._trace = trace
+
+    def on_out_of_memory(self) -> None:
+        assert self._surroundings is not None
+        self._observed = endings.out_of_memory(self._limits, self._surroundings.ceilings, Usage())
+
+    def on_protocol_error(self, cause: str) -> None:
+        self._observed = Verdict(
+            Ending.EXIT, f"wrote garbage to its report channel ({cause}) and was killed."
+        )
+        self._is_excusable = False
+
+    def on_death(self, death: Death) -> None:
+        self._death, self._trace = death, death.trace or self._trace
+
+    def on_done(self, is_setup_only: bool) -> None:
+        """The child says that it has reported everything. A test that was set up needs a call too."""
         setup = self.phases.get("setup")
-        if setup is None or "teardown" not in self.phases:
-            return False
-        return "call" in self.phases or not setup.passed or self.item.config.getoption("setuponly", False)
+        has_result = setup is not None and ("call" in self.phases or not setup.passed or is_setup_only)
+        if not (has_result and "teardown" in self.phases):
+            self._observed = Verdict(Ending.EXIT, "ended without reporting a result.")
+            self._is_excusable = False
 
-    def blank_report(self, when: Phase) -> pytest.TestReport:
-        item, latest = self.item, next(reversed(self.phases.values()), None)
-        start = latest.stop if latest else self.started
-        stop = time.time() if when == "call" else start
+    def on_not_run(self, outcome: Literal["failed", "skipped"], why: str) -> None:
+        report = self._blank_report("setup", self._started)
+        path, line, _ = location = self._subject.location
+        report.outcome = outcome
+        is_skip = outcome == "skipped"
+        report.longrepr = (
+            (path, (line or 0) + 1, why) if is_skip else pytest_private.failure_text(location, why, why)
+        )
+        self.on_report(report)
+
+    # The conclusion
+
+    def conclude(self, now: float) -> Verdict:
+        self.verdict = self._judge()
+        if self.verdict is not COMPLETED:
+            self._fail(self.verdict, now)
+        if "teardown" not in self.phases:
+            self._insert(self._blank_report("teardown", now))
+        return self.verdict
+
+    def _judge(self) -> Verdict:
+        limits, surroundings = self._limits, self._surroundings
+        if surroundings is None:
+            return COMPLETED
+        verdict = endings.by_counters(limits, surroundings.ceilings, self._counters)
+        if verdict is COMPLETED:
+            verdict = self._observed
+        if verdict is COMPLETED:
+            verdict = verdicts.by_failures(self._entries_that_failed(), limits, surroundings)
+        if verdict is COMPLETED and self._death:
+            verdict = verdicts.by_death(self._death, limits, surroundings)
+        return verdict
+
+    def _entries_that_failed(self) -> list[pytest.TestReport]:
+        return [
+            entry for entry in self._entries if not isinstance(entry, Round) and entry.outcome == "failed"
+        ]
+
+    def _fail(self, verdict: Verdict, now: float) -> None:
+        """An ending in any phase is recorded as a failure of the call."""
+        when = next((phase for phase in _PHASES if phase not in self.phases), "teardown")
+        if "call" not in self.phases and "setup" in self.phases and not self.phases["setup"].passed:
+            when = "teardown"
+        if "setup" not in self.phases:
+            self._insert(self._blank_report("setup", now))
+        setup = self.phases["setup"]
+        if "call" not in self.phases:
+            self._insert(self._blank_report("call", now))
+        call = self.phases["call"]
+        original = next((str(report.longrepr) for report in (setup, call) if report.failed), "")
+        explanation = f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
+        phase_note = "This happened during teardown." if self._death and when == "teardown" else ""
+        text = "\n\n".join(filter(None, (original, explanation, phase_note, self._trace)))
+        failure = pytest_private.failure_text(self._subject.location, explanation.partition("\n")[0], text)
+        excuse = self.excuse if self._is_excusable else None
+        self._rewrite(setup, "passed", None, None)
+        self._rewrite(call, "failed" if excuse is None else "skipped", failure, excuse)
+        output = self._death.output if self._death else ()
+        call.sections = _joined(
+            [*call.sections, *((f"Captured {name} {when}", text) for name, text in output)]
+        )
+
+    def _rewrite(
+        self,
+        report: pytest.TestReport,
+        outcome: Literal["passed", "failed", "skipped"],
+        longrepr: object,
+        excuse: str | None,
+    ) -> None:
+        was_taken = any(entry is report for entry in self._entries[: self._taken])
+        if was_taken and (report.outcome, getattr(report, "wasxfail", None)) != (outcome, excuse):
+            self._corrected.append((report, report.outcome))
+        _set_outcome(report, outcome, longrepr, excuse)
+
+    def _blank_report(self, when: Phase, now: float) -> pytest.TestReport:
+        subject = self._subject
+        latest = next((self.phases[phase] for phase in reversed(_PHASES) if phase in self.phases), None)
+        start = latest.stop if latest else self._started
+        stop = max(start, now) if when == "call" else start
         return pytest.TestReport(
-            item.nodeid,
-            item.location,
-            dict.fromkeys(item.keywords, 1),
+            subject.nodeid,
+            subject.location,
+            dict.fromkeys(subject.keywords, 1),
             "passed",
             None,
             when,
-            sections=latest.sections if latest else pytest_private.take_sections(item),
-            duration=max(0.0, stop - start),
+            sections=latest.sections if latest else self._session_sections,
+            duration=stop - start,
             start=start,
             stop=stop,
-            user_properties=latest.user_properties if latest else item.user_properties,
+            user_properties=latest.user_properties if latest else subject.properties,
         )
 
     def _insert(self, report: pytest.TestReport) -> None:
-        self._held.insert(self._teardown_position(), report)
+        self._entries.insert(self._last_teardown_position(), report)
         self.phases[report.when] = report
 
-    def fail(self, verdict: Verdict, trace: str, output: list[tuple[str, str]], is_excusable: bool) -> None:
-        """Record an ending in any phase as a failure of the call, unless that is logged already."""
-        excuse = self.excuse if "setup" in self.phases else pytest_private.expected_failure(self.item)
-        when = next((phase for phase in ("setup", "call") if phase not in self.phases), "teardown")
-        if "setup" not in self.phases:
-            self._insert(self.blank_report("setup"))
-        setup = self.phases["setup"]
-        if "call" not in self.phases and (setup.passed or self.is_held(setup)):
-            call = self.blank_report("call")
-            if setup.failed:
-                call.outcome, call.longrepr = setup.outcome, setup.longrepr
-            setup.outcome, setup.longrepr = "passed", None
-            self._insert(call)
-        elif "teardown" not in self.phases:
-            trace = f"This happened during teardown.\n{trace}".strip()
-        teardown = self._final_teardown()
-        target = (
-            self.phases["call"] if "call" in self.phases and self.is_held(self.phases["call"]) else teardown
-        )
-        turn_into_failure(self.item, target, verdict, trace, excuse if is_excusable else None)
-        for report in {id(report): report for report in (target, teardown)}.values():
-            report.sections = _joined(
-                [*report.sections, *((f"Captured {name} {when}", text) for name, text in output)]
-            )
-        self.has_failed = True
-
-    def replace_with(self, outcome: Literal["failed", "skipped"], text: str) -> None:
-        """For a test that is not run: its set-up says why."""
-        report = self.blank_report("setup")
-        path, line, _ = self.item.location
-        report.outcome = outcome
-        report.longrepr = (
-            (path, (line or 0) + 1, text)
-            if outcome == "skipped"
-            else pytest_private.failure_text(self.item, text, text)
-        )
-        self.add(report)
-
-    def discard_attempt(self) -> None:
-        """The child is starting over, and has reported nothing but the teardown of what it had begun."""
-        self._held, self._warnings, self._leftovers, self.phases = [], [], [], {}
-
-    def absorb(self, farewell: "Attempt") -> None:
-        """Take what a shared child did as it ended, failures included, into this test's teardown."""
-        for report in (
-            *farewell._leftovers,
-            *(report for report in farewell.phases.values() if report.failed),
-        ):
-            self.add_to_teardown(report)
-
-    def turn_into_rerun(self) -> None:
-        """As pytest-rerunfailures logs an attempt that it repeats."""
-        for report in self.phases.values():
-            if report.failed and self.is_held(report):
-                report.outcome = "rerun"  # type: ignore[assignment]
-        self._final_teardown()
-        self._held = [event for event in self._held if event != "finish"] + ["finish"]
-        self.add("start")
-
-    def _teardown_position(self) -> int:
-        position, teardown = len(self._held), self.phases.get("teardown")
-        while position and (self._held[position - 1] is teardown or self._held[position - 1] == "finish"):
+    def _last_teardown_position(self) -> int:
+        position, teardown = len(self._entries), self.phases.get("teardown")
+        while position > self._taken and self._entries[position - 1] in (teardown, Round.FINISH):
             position -= 1
         return position
 
-    def _final_teardown(self) -> pytest.TestReport:
-        if "teardown" not in self.phases:
-            self._insert(self.blank_report("teardown"))
-        return self.phases["teardown"]
+    # After the conclusion
 
-    def add_to_teardown(self, further: pytest.TestReport) -> None:
+    def merge_teardown(self, further: pytest.TestReport) -> None:
         """Plain pytest finalises fixtures of every scope in one teardown, and so has one report."""
-        self._leftovers.append(further)
-        self.has_failed |= further.failed
-
-    def _merge_teardown(self, further: pytest.TestReport) -> None:
-        report = self._final_teardown()
+        report = self.phases["teardown"]
         report.sections = _joined([*report.sections, *further.sections])
         report.duration += further.duration
         report.stop = max(report.stop, further.stop)
-        if further.passed:
-            return
-        if not report.failed and (further.failed or report.passed):
-            report.outcome, report.longrepr = further.outcome, further.longrepr
-            report.__dict__.pop("wasxfail", None)
-            if hasattr(further, "wasxfail"):
-                report.wasxfail = further.wasxfail
-        elif further.failed:
+        if further.failed and report.failed:
             pytest_private.append_to_failure(report, str(further.longrepr), "another error during teardown")
+        elif further.failed or (report.passed and not further.passed):
+            _set_outcome(report, further.outcome, further.longrepr, getattr(further, "wasxfail", None))
 
-    def stamp(self, result: Result) -> None:
-        """JUnit takes properties from the teardown, or from the call if both have failed."""
-        properties = properties_of(result)
-        self._final_teardown()
-        for event in (*self._held, *self.phases.values()):
-            if not isinstance(event, str):
-                stamp(event, properties)
+    def stamp(self, properties: list[tuple[str, object]]) -> None:
+        """On every report, as JUnit takes properties from the teardown, or from the call if both failed."""
+        for report in self.reports:
+            own = report.user_properties and [
+                pair for pair in report.user_properties if not str(pair[0]).startswith(_PREFIX)
+            ]
+            report.user_properties = own + properties
 
-    def log_up_to_teardown(self) -> None:
-        self._log(self._teardown_position())
+    def turn_into_rerun(self) -> None:
+        """As pytest-rerunfailures logs a round that it repeats."""
+        for report in self.phases.values():
+            if report.failed:
+                self._rewrite(report, "rerun", report.longrepr, None)  # type: ignore[arg-type]
 
-    def log_so_far(self) -> None:
-        self._log(len(self._held))
+    # Logging
 
-    def log_the_rest(self, **attributes: object) -> None:
-        self._final_teardown().__dict__.update(attributes)
-        for leftover in self._leftovers:
-            self._merge_teardown(leftover)
-        self.log_so_far()
-        if self._is_open:
-            self._hooks.pytest_runtest_logfinish(nodeid=self.item.nodeid, location=self.item.location)
-        for warning in self._warnings:
-            arguments = {
-                "warning_message": warning,
-                "nodeid": self.item.nodeid,
-                "when": "runtest",
-                "location": None,
-            }
-            self._hooks.pytest_warning_recorded.call_historic(kwargs=arguments)
+    def take_corrected(self) -> list[tuple[pytest.TestReport, str]]:
+        """Reports that were taken and now have another outcome, each with the one that it had."""
+        corrected, self._corrected = dict(reversed(self._corrected)), []
+        return [*reversed(corrected.items())]
 
-    def _log(self, count: int) -> None:
-        due, self._held = self._held[:count], self._held[count:]
-        for event in due:
-            if isinstance(event, str):
-                self._is_open = event == "start"
-                hook = (
-                    self._hooks.pytest_runtest_logstart
-                    if self._is_open
-                    else self._hooks.pytest_runtest_logfinish
-                )
-                hook(nodeid=self.item.nodeid, location=self.item.location)
-            else:
-                self._hooks.pytest_runtest_logreport(report=event)
+    def take_up_to_teardown(self) -> list[Entry]:
+        return self._take(self._last_teardown_position())
+
+    def take_all(self) -> list[Entry]:
+        return self._take(len(self._entries))
+
+    def taken_reports(self) -> list[pytest.TestReport]:
+        return [entry for entry in self._entries[: self._taken] if not isinstance(entry, Round)]
+
+    def _take(self, end: int) -> list[Entry]:
+        due, self._taken = self._entries[self._taken : end], end
+        return due
+
+
+def _set_outcome(
+    report: pytest.TestReport,
+    outcome: Literal["passed", "failed", "skipped"],
+    longrepr: object,
+    excuse: str | None,
+) -> None:
+    report.__dict__.pop("wasxfail", None)
+    report.__dict__.update(outcome=outcome, longrepr=longrepr)
+    if excuse is not None:
+        report.wasxfail = excuse
 
 
 def _joined(sections: list[tuple[str, str]]) -> list[tuple[str, str]]:

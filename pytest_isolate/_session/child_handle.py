@@ -5,7 +5,7 @@ import faulthandler
 import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import pytest
 
@@ -14,13 +14,14 @@ from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Achieved
-from pytest_isolate._model.results import Limits, Usage, within
+from pytest_isolate._model.results import Ending, Limits, Result, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._protocol.child_messages import ChildEvent, Order
 from pytest_isolate._protocol.control_client import Surroundings, cgroup_granted
 from pytest_isolate._session.planning import Plan
 
-Main = Callable[[Channel, mmap.mmap | None], NoReturn]
+Main = Callable[[Channel[Order], mmap.mmap | None], NoReturn]
 _RESERVE_BYTES = 48 * 2**20
 
 
@@ -52,7 +53,7 @@ def explicit(limits: Limits, ceilings: Limits) -> Limits:
 class ChildHandle(ABC):
     """`status` is its wait status, where that is known."""
 
-    channel: Channel
+    channel: Channel[ChildEvent]
     surroundings: Surroundings
     pid: int
     trace: int
@@ -60,16 +61,26 @@ class ChildHandle(ABC):
     status: int | None = None
     is_ready = False
     final_usage = Usage()
-    cpu_seconds_reported = 0.0
+    _cpu_seconds_reported = 0.0
 
-    def on_ready(self, plain: Any) -> None:
+    def on_ready(self, grant: str | None) -> None:
         """Take the first message, which the child sends before any test code has run."""
         self.is_ready = True
-        if plain is not None:
-            self.cgroup = cgroup_granted(plain)
+        if grant is not None:
+            self.cgroup = cgroup_granted(grant)
 
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()
+
+    def result(self, ending: Ending, counted: Usage) -> Result:
+        """In a shared child the peak is the child's so far, but the CPU time is this test's own."""
+        own = self.final_usage
+        cpu_seconds = (own.cpu_seconds or 0.0) if counted.cpu_seconds is None else counted.cpu_seconds
+        peak = (
+            (own.peak_memory_bytes or 0) if counted.peak_memory_bytes is None else counted.peak_memory_bytes
+        )
+        spent, self._cpu_seconds_reported = cpu_seconds - self._cpu_seconds_reported, cpu_seconds
+        return Result(self.surroundings.achieved.level, ending, peak, max(0.0, spent))
 
     def take_trace(self) -> str:
         text = endings.read_trace(self.trace)

@@ -2,111 +2,166 @@
 
 import contextlib
 import signal
-import threading
 from collections.abc import Sequence
-from typing import NamedTuple
+from selectors import EVENT_READ, PollSelector
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
+from pytest_isolate._child import main
+from pytest_isolate._child.assignment import Assignment, SessionSetUp, Wanted
+from pytest_isolate._child.inheritance import Inheritance
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
-from pytest_isolate._linux.unpatched import select
+from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._session import child_handle
-from pytest_isolate._session.child import Assignment, Child
 from pytest_isolate._session.child_handle import ChildHandle, Spawner
-from pytest_isolate._session.inheritance import Inheritance, RandomState
 from pytest_isolate._session.planning import Plan, Planner
-from pytest_isolate._session.wide_fixtures import SessionSetUp, Wanted, WideFixtures
+from pytest_isolate._session.threads import SessionThreads, Thread
+from pytest_isolate._session.wide_fixtures import WideFixtures
 
 _INTERRUPT_PATIENCE_SECONDS = 60
 
 
 class ForkedChild(NamedTuple):
-    """A child, and the state of the session that it was forked from."""
+    """A child, and what the session was like at its fork. `teardowns` counts those of wide fixtures."""
 
-    process: ChildHandle
-    assignment: Assignment
+    handle: ChildHandle
+    item: pytest.Item
+    plan: Plan
     teardowns: int
+    lost_threads: list[Thread]
+    is_preforked: bool = False
 
 
 class ChildPool:
-    def __init__(self, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
-        self._spawner, self._planner, self._wide = spawner, planner, wide
-        self.dice, self.pattern = RandomState(), spawner.pattern
-        self.bystanders = {threading.current_thread()}
+    """With `is_live`, a child waits until each of its reports has been shown."""
+
+    def __init__(
+        self,
+        config: pytest.Config,
+        spawner: Spawner,
+        planner: Planner,
+        wide: WideFixtures,
+        threads: SessionThreads,
+    ) -> None:
+        self._config, self._spawner, self._planner, self._wide = config, spawner, planner, wide
+        self._threads = threads
+        self.inheritance = Inheritance(config)
+        self.is_live = False
         self.working: ForkedChild | None = None
         self.shared: ForkedChild | None = None
 
-    def hire(
+    def fork(
         self,
         item: pytest.Item,
         plan: Plan,
         protocol: Sequence[Impl],
-        live: bool,
-        head: SessionSetUp | None,
+        set_up: SessionSetUp | None,
         requested: Sequence[Wanted],
     ) -> ForkedChild:
         # pytest empties a base temp folder that the user named, so that one is made only once it is used.
         if any(one.argname == "tmp_path_factory" for one in self._wide.built):
-            pytest_private.base_temp(item.config)
-        self.dice.refresh()
-        if writer := pytest_private.terminal_writer(item.config):
-            writer.flush()
-        assignment = Assignment(
-            item, plan, protocol, live, head, requested, Inheritance(self.dice, self.bystanders)
-        )
-        return ForkedChild(
-            self._spawner.spawn_patiently(plan, item, self._main(assignment)),
-            assignment,
-            self._wide.teardowns,
-        )
+            pytest_private.base_temp(self._config)
+        pytest_private.flush_terminal(self._config)
+        child_main = self._main(item, plan, protocol, set_up, requested)
+        with self.inheritance.handing_over():
+            handle = self._spawner.spawn_patiently(plan, item, child_main)
+            # Only now, as a library may stop its threads in a fork handler.
+            lost_threads = self._threads.of_the_project()
+        return ForkedChild(handle, item, plan, self._wide.teardowns, lost_threads)
 
-    def hire_ahead(
+    def fork_ahead(
         self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int
     ) -> list[ForkedChild]:
-        assignment = Assignment(
-            item, plan, protocol, False, None, (), Inheritance(self.dice, self.bystanders), is_spare=True
-        )
-        forked = self._spawner.spawn(plan, item, self._main(assignment), count)
-        return [ForkedChild(process, assignment, self._wide.teardowns) for process in forked]
+        """None is forked while the session has another thread, which could change what they inherit."""
+        with self.inheritance.handing_over():
+            if self._threads.is_alone() and not self.inheritance.has_pending_exceptions():
+                handles = self._spawner.spawn(plan, item, self._main(item, plan, protocol, None, ()), count)
+                return [ForkedChild(handle, item, plan, self._wide.teardowns, [], True) for handle in handles]
+            self.inheritance.take_back()
+        return []
 
-    def _main(self, assignment: Assignment) -> child_handle.Main:
-        return lambda *given: Child(assignment, self._planner, self._wide, *given).serve()
+    def _main(
+        self,
+        item: pytest.Item,
+        plan: Plan,
+        protocol: Sequence[Impl],
+        set_up: SessionSetUp | None,
+        requested: Sequence[Wanted],
+    ) -> child_handle.Main:
+        def is_the_sessions(test: pytest.Item, fixture: pytest.FixtureDef[object]) -> bool:
+            # A child that was forked ahead may get any test with its limits.
+            own_plan = plan._replace(node=test) if plan.node is item else plan
+            return self._wide.session_owns(own_plan, test, fixture) is not None
+
+        assignment = Assignment(
+            items=self._planner.items,
+            session=item.session,
+            protocol=protocol,
+            env=plan.env,
+            is_live=self.is_live,
+            set_up=set_up,
+            requested=requested,
+            wide_fixtures=self._wide.built,
+            is_the_sessions=is_the_sessions,
+            inheritance=self.inheritance,
+        )
+
+        def child_main(*given: Any) -> NoReturn:
+            self._wide.stop_watching()
+            main.serve(assignment, *given)
+
+        return child_main
 
     def order(
-        self, hired: ForkedChild, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool
+        self, child: ForkedChild, item: pytest.Item, nextitem: pytest.Item | None, is_last: bool
     ) -> None:
-        plan, surroundings = self._planner.plan(item), hired.process.surroundings
+        plan, surroundings = self._planner.plan(item), child.handle.surroundings
         assert plan is not None
         cores = plan.limits.cpu_cores or surroundings.ceilings.cpu_cores
         is_rationed = cores and "cpu" in child_handle.by_rlimit(surroundings.achieved)
-        cpu_seconds = cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0
-        positions = self._planner.position(item), nextitem and self._planner.position(nextitem)
-        surveys = hired.assignment.is_spare and self.pattern.wants_survey()
-        self.working = hired
-        # If it has died, attending to it will find out why.
+        order = messages.Run(
+            self._planner.position(item),
+            self._planner.position(nextitem) if nextitem else None,
+            is_last,
+            self.inheritance.random_state.users,
+            cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0,
+            child.is_preforked and self._spawner.pattern.wants_survey(),
+        )
+        self._send(child, order)
+
+    def order_to_close(self, child: ForkedChild) -> None:
+        self._send(child, messages.Close())
+
+    def _send(self, child: ForkedChild, order: messages.Order) -> None:
+        self.working = child
+        # If it has died, following it will find out why.
         with contextlib.suppress(OSError):
-            hired.process.channel.send("run", *positions, is_last, self.dice.users, cpu_seconds, surveys)
+            child.handle.channel.send(order)
 
-    def dismiss_all(self) -> None:
+    def interrupt_all(self) -> None:
         """The run is ending early. A child gets the interrupt that plain pytest's test would have got."""
-        remaining = {id(hired): hired.process for hired in (self.working, self.shared) if hired}
+        remaining = {id(child.handle): child.handle for child in (self.working, self.shared) if child}
         self.working = self.shared = None
-        try:
-            for process in remaining.values():
-                processes.send(-process.pid, signal.SIGINT)
-                processes.wait_until(lambda: _has_drained(process), _INTERRUPT_PATIENCE_SECONDS)  # noqa: B023
-        finally:
-            for process in remaining.values():
-                process.close()
-            self._spawner.close()
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._spawner.close)
+            for handle in remaining.values():
+                stack.callback(handle.close)
+            for handle in remaining.values():
+                processes.send(-handle.pid, signal.SIGINT)
+                _drain_until_it_ends(handle)
 
 
-def _has_drained(process: ChildHandle) -> bool:
-    poller = select.poll()
-    poller.register(process.channel.socket.fileno(), select.POLLIN)
-    with contextlib.suppress(ConnectionError):
-        if poller.poll(0):
-            process.channel.socket.recv(2**20)
-    return process.has_ended()
+def _drain_until_it_ends(handle: ChildHandle) -> None:
+    with PollSelector() as selector:
+        selector.register(handle.channel.fileno(), EVENT_READ)
+
+        def has_ended() -> bool:
+            with contextlib.suppress(ConnectionError):
+                if selector.select(0):
+                    handle.channel.socket.recv(2**20)
+            return handle.has_ended()
+
+        processes.wait_until(has_ended, _INTERRUPT_PATIENCE_SECONDS)

@@ -4,7 +4,7 @@ import itertools
 import mmap
 import signal
 import traceback
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import pytest
 
@@ -12,7 +12,9 @@ from pytest_isolate._linux import descriptors, processes, rlimits, seccomp
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import CGROUPS, RESOURCES
+from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._protocol.child_messages import Broke, ChildEvent, Order, Ready
 from pytest_isolate._protocol.control_client import ControlClient, Surroundings
 from pytest_isolate._session import child_handle
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
@@ -28,8 +30,8 @@ class _Slot(NamedTuple):
     ticket: int
     request: bytes
     tag: int
-    ours: Channel
-    theirs: Channel
+    ours: Channel[ChildEvent]
+    theirs: Channel[Order]
 
 
 class _Forked(ChildHandle):
@@ -110,8 +112,8 @@ class ForkSpawner(Spawner):
         slots = []
         for ticket in itertools.islice(self._tickets, count):
             request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
-            slots.append(_Slot(ticket, request, 0 if request else processes.new_tag(), *Channel.pair()))
-        channels = [end for slot in slots for end in (slot.ours, slot.theirs)]
+            slots.append(_Slot(ticket, request, 0 if request else processes.new_tag(), *channel.pair()))
+        channels: list[Channel[Any]] = [end for slot in slots for end in (slot.ours, slot.theirs)]
         channels += [process.channel for process in self.open]
         pids: list[int] = []
         try:
@@ -128,7 +130,7 @@ class ForkSpawner(Spawner):
         self.open += forked
         return [*forked]
 
-    def _become_child(self, plan: Plan, main: Main, slot: _Slot, channels: list[Channel]) -> NoReturn:
+    def _become_child(self, plan: Plan, main: Main, slot: _Slot, channels: list[Channel[Any]]) -> NoReturn:
         own = slot.theirs
         try:
             if len(channels) > 2:  # another child is at work, so this one has time
@@ -138,7 +140,7 @@ class ForkSpawner(Spawner):
                     other.close()
             main(own, self._confine(plan, slot))
         except Exception:
-            own.send("fault", traceback.format_exc())
+            own.send(Broke(traceback.format_exc()))
         finally:
             processes.exit_now(EXIT_FAULT)
 
@@ -159,7 +161,7 @@ class ForkSpawner(Spawner):
             rules = seccomp.Filter()
             rules.deny_network()
             rules.enforce()
-        slot.theirs.send("ready", grant)
+        slot.theirs.send(Ready(grant))
         return reserve
 
     def settle(self) -> None:

@@ -72,8 +72,11 @@ class Planner:
         self._members.clear()
         self._uniform.clear()
 
-    def position(self, item: pytest.Item) -> int | None:
-        return self._positions.get(item)
+    def knows(self, item: pytest.Item) -> bool:
+        return item in self._positions
+
+    def position(self, item: pytest.Item) -> int:
+        return self._positions[item]
 
     def after(self, item: pytest.Item) -> pytest.Item | None:
         following = self._positions[item] + 1

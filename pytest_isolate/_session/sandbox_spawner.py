@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import pytest
 
-from pytest_isolate._compat import neighbours, pytest_private
+from pytest_isolate._compat import pytest_private, rerunfailures
 from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
@@ -13,7 +13,9 @@ from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind
+from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._protocol.child_messages import ChildEvent, Ready
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._session import child_handle, configuration
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
@@ -25,7 +27,9 @@ from pytest_isolate._supervisor.sandbox import Sandbox, SandboxSpec
 
 
 class _Sandboxed(ChildHandle):
-    def __init__(self, sandbox: Sandbox, connection: Channel, trace: int, cpu_limited: bool) -> None:
+    def __init__(
+        self, sandbox: Sandbox, connection: Channel[ChildEvent], trace: int, cpu_limited: bool
+    ) -> None:
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
         self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
         self.surroundings = control_server.surroundings(sandbox, cpu_limited)
@@ -73,7 +77,7 @@ class SandboxSpawner(Spawner):
         )
         outputs = configuration.kept_outputs(config, arguments)
         kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))
-        spared = neighbours.own_sockets(config)
+        spared = rerunfailures.own_sockets(config)
 
         def keeps(descriptor: int) -> bool:
             """Fixtures' files and pipes stay usable. Folders and sockets would lead out."""
@@ -86,7 +90,7 @@ class SandboxSpawner(Spawner):
         sandbox = Sandbox(
             SandboxSpec(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
         )
-        ours, theirs = Channel.pair()
+        ours, theirs = channel.pair()
         trace = sandbox.scratch.nameless_file()
         try:
             is_inside = sandbox.start()
@@ -106,7 +110,7 @@ class SandboxSpawner(Spawner):
                     child_handle.explicit(plan.limits, self._resources.ceilings),
                     child_handle.by_rlimit(achieved),
                 )
-                theirs.send("ready", None)
+                theirs.send(Ready(None))
                 main(theirs, reserve)
             finally:
                 processes.exit_now(EXIT_FAULT)

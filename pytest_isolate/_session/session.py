@@ -12,7 +12,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._compat import coverage, neighbours, pytest_private
+from pytest_isolate._compat import coverage, known_plugins, pytest_private, rerunfailures
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
@@ -51,7 +51,7 @@ class Session:
             planning.vet_against_session, policy, surroundings.hidden_variables, has_network
         )
         self._planner = planning.Planner(config, policy, vet)
-        notices = [*notices, *surroundings.notices, *filter(None, [neighbours.ide_notice()])]
+        notices = [*notices, *surroundings.notices, *filter(None, [known_plugins.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
         runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._watched)
@@ -64,7 +64,7 @@ class Session:
         if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
         if is_remote or self._link.surroundings.achieved.mechanisms["network"].name == "seccomp":
-            neighbours.do_without_loopback(config)
+            rerunfailures.do_without_loopback(config)
         given = config.option.basetemp and os.path.realpath(config.option.basetemp)
         config.option.basetemp = self._link.surroundings.redirects.get(given, config.option.basetemp)
         return (yield)

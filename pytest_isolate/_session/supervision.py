@@ -13,7 +13,6 @@ from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._protocol import codec, control_messages
 from pytest_isolate._protocol.activity import Activity
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._session.in_session import InSessionTests
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.results import Results
 from pytest_isolate._supervisor import supervisor
@@ -44,8 +43,6 @@ class NoSupervisor:
 
     def on_sources(self, sources: dict[str, bool]) -> None: ...
 
-    def on_own_test(self, item: pytest.Item, plan: Plan) -> None: ...
-
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         return supervisor.unmet(policy, achieved)
 
@@ -59,7 +56,7 @@ class NoSupervisor:
 
 class Supervision(NoSupervisor):
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient, module_count: int) -> None:
-        self._config, self._link, self._module_count = config, link, module_count
+        self._config, self.link, self._module_count = config, link, module_count
         self._seconds = policy.limits.timeout_seconds
         # Plugins may take long over their own reports, and a short timeout is not meant for them.
         self._between = Activity(
@@ -70,7 +67,6 @@ class Supervision(NoSupervisor):
         self._current = self._between
         self._unmet: dict[bool, Requirement | None] = {}
         self._sources: dict[str, bool] = {}
-        self._own_tests = InSessionTests(config, policy, link)
         self._results = Results(config, link) if link.keeps_report else None
         if self._results:
             config.pluginmanager.register(self._results)
@@ -85,7 +81,7 @@ class Supervision(NoSupervisor):
 
     def _importing(self, path: Path) -> contextlib.AbstractContextManager[None]:
         name = self._relative(path)
-        return self._link.doing(Activity(name, f"importing {name}", self._seconds))
+        return self.link.doing(Activity(name, f"importing {name}", self._seconds))
 
     @contextlib.contextmanager
     def _importing_conftest(self, path: Path) -> Iterator[None]:
@@ -96,7 +92,7 @@ class Supervision(NoSupervisor):
                 yield
             except Exception as error:
                 if isinstance(error.__cause__, MemoryError):
-                    self._link.tell_of_starvation()
+                    self.link.tell_of_starvation()
                 elif self._results:
                     self._results.note_error(self._relative(path), str(error))
                 raise
@@ -124,7 +120,7 @@ class Supervision(NoSupervisor):
         @functools.wraps(function)
         def announced(*arguments: object) -> object:
             __tracebackhide__ = True
-            with self._link.doing(activity):
+            with self.link.doing(activity):
                 return function(*arguments)
 
         return announced
@@ -136,7 +132,6 @@ class Supervision(NoSupervisor):
         self._is_distributed = hasattr(self._config, "workerinput") or self._config.pluginmanager.has_plugin(
             "dsession"
         )
-        self._own_tests.notes = self.notes(self._link.surroundings.achieved, [])
         self.on_test_end()
         try:
             return (yield)
@@ -145,7 +140,7 @@ class Supervision(NoSupervisor):
 
     def _announce(self, activity: Activity) -> None:
         self._current = activity
-        self._link.announce(activity)
+        self.link.announce(activity)
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None:
         seconds = plan.limits.timeout_seconds
@@ -169,10 +164,10 @@ class Supervision(NoSupervisor):
         self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", seconds))
 
     def on_fixture(self, words: str | None) -> None:
-        self._link.announce(self._current._replace(words=words) if words else self._current)
+        self.link.announce(self._current._replace(words=words) if words else self._current)
 
     def on_debugger(self) -> None:
-        self._link.suspend_deadline()
+        self.link.suspend_deadline()
 
     def pytest_enter_pdb(self) -> None:
         self.on_debugger()
@@ -187,13 +182,9 @@ class Supervision(NoSupervisor):
                 str(path) for path, kind in sources.items() if kind == rewritten and len(str(path)) < 400
             ]
             for start in range(0, len(paths), _SOURCES_PER_MESSAGE):
-                self._link.send(
+                self.link.send(
                     control_messages.Sources(paths[start : start + _SOURCES_PER_MESSAGE], rewritten)
                 )
-
-    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
-        self.on_test(item, plan)
-        self._own_tests.begin(item)
 
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         if achieved.cpu_limited not in self._unmet:
@@ -204,5 +195,5 @@ class Supervision(NoSupervisor):
         return super().notes(achieved, discarded) if self._sends_record else {}
 
     def refuse(self, text: str, achieved: Achieved) -> dict[str, object]:
-        self._link.send(control_messages.Refusing(cpu_limited=achieved.cpu_limited))
+        self.link.send(control_messages.Refusing(cpu_limited=achieved.cpu_limited))
         return super().refuse(text, achieved)

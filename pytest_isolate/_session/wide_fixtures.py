@@ -4,25 +4,17 @@ import contextlib
 import io
 import os
 from collections.abc import Callable, Generator, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import pytest
 
+from pytest_isolate._child.assignment import SessionSetUp, Wanted
 from pytest_isolate._compat import phases, pytest_private
 from pytest_isolate._compat.pytest_private import Impl, Node
 from pytest_isolate._session import footprints
 from pytest_isolate._session.planning import Plan, Planner, scope_node
 
-Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
-
-
-class SessionSetUp(NamedTuple):
-    """The part of a test's set-up that the session has done, so that its child does not do it again."""
-
-    hooks: list[Impl]
-    error: BaseException | None
-    seconds: float
 
 
 class WideFixtures:
@@ -30,7 +22,7 @@ class WideFixtures:
 
     def __init__(self, planner: Planner, watch: Callable[[str | None], None]) -> None:
         self._planner = planner
-        self.watch = watch
+        self._watch = watch
         self.built: set[pytest.FixtureDef[Any]] = set()
         self.teardowns = 0
         self._owed_teardown_hooks: list[Impl] = []
@@ -44,17 +36,21 @@ class WideFixtures:
             return (yield)
         self.built.add(fixturedef)
         label = f"the {request.scope} fixture {fixturedef.argname!r}"
-        self.watch(f"setting up {label}")
+        self._watch(f"setting up {label}")
         try:
             return (yield)
         finally:
-            self.watch(None)
+            self._watch(None)
             fixturedef.addfinalizer(lambda: self._note_teardown(fixturedef, label))
+
+    def stop_watching(self) -> None:
+        """In a child, whose own deadline covers its fixtures."""
+        self._watch = lambda words: None
 
     def _note_teardown(self, fixture: pytest.FixtureDef[Any], label: str) -> None:
         self.built.discard(fixture)
         self.teardowns += 1
-        self.watch(f"tearing down {label}")
+        self._watch(f"tearing down {label}")
 
     def session_owns(self, plan: Plan, item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> Node | None:
         """The collector that the fixture lives for, if it is the session's to build."""
@@ -91,10 +87,10 @@ class WideFixtures:
         return any(self._unbuilt(plan, item))
 
     def set_up(
-        self, plan: Plan, item: pytest.Item, requested: list[Wanted], with_hooks: bool
+        self, plan: Plan, item: pytest.Item, requested: list[Wanted], earlier: SessionSetUp | None
     ) -> SessionSetUp:
         """`requested` are fixtures that a child found it needed only as it ran."""
-        hooks = _hooks_that_may_skip(item) if with_hooks else []
+        hooks = [] if earlier else _hooks_that_may_skip(item)
         before: dict[Impl, object] = {}
 
         def note_state() -> None:
@@ -131,7 +127,12 @@ class WideFixtures:
             if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
-        return SessionSetUp(hooks, call.excinfo.value if call.excinfo else None, call.duration)
+        error = call.excinfo.value if call.excinfo else None
+        return (
+            SessionSetUp(earlier.hooks, error, earlier.seconds + call.duration)
+            if earlier
+            else SessionSetUp(hooks, error, call.duration)
+        )
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
         for later in self._planner.sharing_after(plan, item):

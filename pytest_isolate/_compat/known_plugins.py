@@ -1,9 +1,7 @@
 """Other plugins and tools that we have to make room for, or cannot run beside."""
 
-import contextlib
 import sys
 import threading
-from typing import Any
 
 import pytest
 
@@ -18,6 +16,8 @@ _UNDERSTOOD = frozenset(
         *("pytest_rerunfailures", "pytest_subtests", "pytest_forked", "_hypothesis_pytestplugin"),
     }
 )
+# They write each report that they are given into a record of the run, and do nothing else with it.
+_RECORDERS = frozenset({"pytest_isolate", "xdist", "__channelexec__", "pytest_html", "pytest_reportlog"})
 _OBSERVING_HOOKS = (
     "pytest_runtest_logstart",
     "pytest_runtest_logreport",
@@ -35,6 +35,20 @@ _SOCKET_REPORTERS = {
 
 def is_understood(impl: Impl) -> bool:
     return pytest_private.package_of(impl) in _UNDERSTOOD
+
+
+def is_unknown_wrapper(impl: Impl) -> bool:
+    return pytest_private.is_wrapper(impl) and not is_understood(impl)
+
+
+def is_recorder(impl: Impl) -> bool:
+    """For an implementation of pytest_runtest_logreport."""
+    is_known = pytest_private.package_of(impl) in _RECORDERS or pytest_private.is_junit_writer(impl.plugin)
+    return is_known and not pytest_private.is_wrapper(impl)
+
+
+def has_unknown_protocol_wrappers(config: pytest.Config) -> bool:
+    return any(map(is_unknown_wrapper, config.hook.pytest_runtest_protocol.get_hookimpls()))
 
 
 def has_unknown_observers(config: pytest.Config) -> bool:
@@ -64,41 +78,17 @@ def ide_notice() -> str | None:
     return ide_problem()
 
 
-def _rerunfailures(config: pytest.Config) -> Any:
-    plugin = sys.modules.get("pytest_rerunfailures")
-    return plugin if plugin and config.pluginmanager.is_registered(plugin) else None
+def owns_thread(thread: threading.Thread) -> bool:
+    """Whether it serves a plugin rather than the tests."""
+    target = getattr(thread, "function", None) or getattr(thread, "_target", None)
+    return str(getattr(target, "__module__", "")).partition(".")[0] in _UNDERSTOOD
 
 
-def do_without_loopback(config: pytest.Config) -> None:
-    """Beside xdist, pytest-rerunfailures opens a server to track lost workers, of which we have none."""
-    if plugin := _rerunfailures(config):
-        plugin.HAS_PYTEST_HANDLECRASHITEM = False
+def forks_by_itself(impl: Impl) -> bool:
+    return pytest_private.package_of(impl) == "pytest_forked"
 
 
-def reruns_allowed(item: pytest.Item) -> int:
-    """How often pytest-rerunfailures would retry a crash, had it lived to see one."""
-    plugin = _rerunfailures(item.config)
-    marker = item.get_closest_marker("flaky")
-    if plugin is None or item.config.getoption("only_rerun", None):
-        return 0
-    if marker and marker.kwargs.keys() & {"only_rerun", "rerun_except", "condition"}:
-        return 0
-    with contextlib.suppress(AttributeError, TypeError, ValueError):
-        return int(plugin.get_reruns_count(item) or 0)
-    return 0
-
-
-def own_sockets(config: pytest.Config) -> set[int]:
-    """Under xdist, pytest-rerunfailures asks the controller about each test."""
-    connection = getattr(getattr(config, "failures_db", None), "sock", None)
-    return {connection.fileno()} if connection else set()
-
-
-def own_threads() -> set[threading.Thread]:
-    """Those that serve a plugin rather than the tests."""
-    targets = {thread: getattr(thread, "_target", None) for thread in threading.enumerate()}
-    return {
-        thread
-        for thread, target in targets.items()
-        if getattr(target, "__module__", "") in _UNDERSTOOD or type(thread).__name__ == "_DummyThread"
-    }
+def is_forked_on_purpose(item: pytest.Item) -> bool:
+    return item.config.pluginmanager.has_plugin("pytest_forked") and bool(
+        item.config.getoption("forked", False) or item.get_closest_marker("forked")
+    )

@@ -1,0 +1,62 @@
+"""The global random generators across forks.
+
+Left alone, every child would draw the same numbers, or unrepeatable ones. So the first test to draw gets
+the session's sequence, and each later one gets its own variation of it.
+"""
+
+import random
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+
+class _Generator(Protocol):
+    def state(self) -> object: ...
+
+    def vary(self, earlier_users: int) -> None: ...
+
+
+class _Standard:
+    def state(self) -> object:
+        return random.getstate()
+
+    def vary(self, earlier_users: int) -> None:
+        random.seed(random.getrandbits(128) + earlier_users)
+
+
+def _generators() -> dict[str, _Generator]:
+    return {"random": _Standard()}
+
+
+class RandomState:
+    """`users` counts the children that have drawn from each generator since the session last did."""
+
+    def __init__(self) -> None:
+        self._generators: dict[str, _Generator] = {}
+        self._states: dict[str, Any] = {}
+        self.users: dict[str, int] = {}
+
+    def refresh(self) -> None:
+        """In the session, before a fork."""
+        self._generators = _generators()
+        for name, generator in self._generators.items():
+            if (state := generator.state()) != self._states.get(name):
+                self._states[name], self.users[name] = state, 0
+
+    def count_users(self, names: Iterable[str]) -> None:
+        for name in self.users.keys() & names:
+            self.users[name] += 1
+
+    def restore(self) -> None:
+        """In a child, where Python has just seeded `random` afresh."""
+        random.setstate(self._states["random"])
+
+    def vary(self, users: Mapping[str, int]) -> None:
+        for name, generator in self._generators.items():
+            if users.get(name):
+                generator.vary(users[name])
+                self._states[name] = generator.state()
+
+    def used_since_fork(self) -> tuple[str, ...]:
+        return tuple(
+            name for name, generator in self._generators.items() if generator.state() != self._states[name]
+        )
