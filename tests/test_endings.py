@@ -175,7 +175,7 @@ def test_doctests_are_isolated_too(project):
     project.isolated("--doctest-modules").expect(1, "SIGABRT", failed=1, passed=1)
 
 
-class TestRlimits:
+class TestWithoutCgroups:
     def test_memory_still_ends_as_memory(self, sandboxed):
         sandboxed.tests(
             MEMORY
@@ -186,7 +186,7 @@ class TestRlimits:
         for _ in range(10**7): held.append(str(len(held)) * 10)
     """
         )
-        sandboxed.isolated("--isolate-cgroup=off").expect(1, "memory=rlimit", failed=2, passed=1)
+        sandboxed.isolated("--isolate-cgroup=off").expect(1, "memory=watchdog", failed=2, passed=1)
         assert list(sandboxed.report.endings().values()) == ["memory", "completed", "memory"]
         assert sandboxed.report.suite["level"] == "sandbox"
 

@@ -19,6 +19,7 @@ ONE_TEST = "def test_it(): open('ran', 'w').close()"
         ({"cpu": "rlimit"}, False, "strict"),
         ({"cpu": "rlimit"}, True, "sandbox"),
         ({"memory": "rlimit"}, False, "sandbox"),
+        ({"memory": "watchdog", "pids": "watchdog"}, False, "sandbox"),
         ({"pids": "none"}, False, "sandbox"),
         ({"network": "seccomp", "filesystem": "landlock", "processes": "landlock"}, False, "strict"),
         *(({wall: "none"}, False, "process") for wall in ("network", "filesystem", "processes")),
@@ -137,7 +138,7 @@ def test_a_locked_down_container(locked_down):
         "seccomp",
         "landlock",
         "landlock",
-        "rlimit",
+        "watchdog",
     ]
     assert report.endings() == {"test_hog": "memory", "test_fine": "completed"}
     assert locked_down.leftovers() == []

@@ -173,7 +173,7 @@ class TestWhatWePrint:
     def test_a_shortfall_is_explained_and_is_one_line_when_quiet(self, sandboxed):
         sandboxed.tests("def test_it(): pass")
         assert any(
-            "memory=rlimit" in line and "cgroups off" in line
+            "memory=watchdog" in line and "cgroups off" in line
             for line in self.lines(sandboxed, "--isolate-cgroup=off")
         )
         assert len(self.lines(sandboxed, "--isolate-cgroup=off", "-q")) == 1

@@ -24,6 +24,7 @@ _RLIMIT_PROMISES = {
     "pids": "capped for the user, not for the tree",
     "cpu": "total seconds capped, not the share",
 }
+_WATCHDOG_PROMISE = "counted for the whole process tree, which is killed past it"
 _LANDLOCK_GAP = "Landlock does not cover chmod or touch, and the project is read-only rather than throwaway."
 
 
@@ -64,9 +65,11 @@ def _as_screen(achieved: Achieved) -> str:
     causes: dict[tuple[str, str], list[str]] = {}
     for guarantee in GUARANTEES:
         held = achieved.mechanisms[guarantee]
-        promise = {"none": "NOT HELD", "rlimit": _RLIMIT_PROMISES.get(guarantee)}.get(
-            held.name, _PROMISES[guarantee]
-        )
+        promise = {
+            "none": "NOT HELD",
+            "watchdog": _WATCHDOG_PROMISE,
+            "rlimit": _RLIMIT_PROMISES.get(guarantee),
+        }.get(held.name, _PROMISES[guarantee])
         lines.append(f"  {guarantee:<12} {held.name:<10} {promise}")
         if held.reason:
             causes.setdefault((held.reason, held.remedy), []).append(guarantee)

@@ -84,15 +84,24 @@ def kill_until_gone(survivors: Callable[[], Iterable[int]]) -> bool:
 
 
 def new_tag() -> int:
-    """A number by which `tagged_tree` knows a process's descendants, even those that detach themselves."""
+    """A number by which we know a process's descendants, even those that detach themselves."""
     ceiling = resource.getrlimit(_TAG_LIMIT)[1] if host.is_linux() else resource.RLIM_INFINITY
-    ceiling = 2**62 if ceiling == resource.RLIM_INFINITY else ceiling
-    return ceiling - 1 - int.from_bytes(os.urandom(8)) % max(1, ceiling // 2)
+    # No tag can be set under a low ceiling, and two that were equal would join their trees.
+    ceiling = ceiling if 2**32 < ceiling < 2**62 else 2**62
+    return ceiling - 1 - int.from_bytes(os.urandom(8)) % (ceiling // 2)
 
 
-def set_tag(tag: int) -> None:
+def set_tag(tag: int, pid: int = 0) -> None:
+    """Where the host refuses, as gVisor does, a tree is known by parents and process groups alone."""
     if host.is_linux():
-        resource.setrlimit(_TAG_LIMIT, (tag, tag))
+        with contextlib.suppress(OSError, ValueError):
+            resource.prlimit(pid, _TAG_LIMIT, (tag, resource.prlimit(pid, _TAG_LIMIT)[1]))
+
+
+def tag_of(pid: int) -> int | None:
+    with contextlib.suppress(OSError, ValueError):
+        return resource.prlimit(pid, _TAG_LIMIT)[0] if host.is_linux() else None
+    return None
 
 
 def tagged_tree(leader: int, tag: int) -> list[int]:
@@ -102,15 +111,23 @@ def tagged_tree(leader: int, tag: int) -> list[int]:
     members = [] if host.is_linux() else descendants(leader)
     for pid in psutil.pids():
         with contextlib.suppress(OSError):
-            tagged = host.is_linux() and resource.prlimit(pid, _TAG_LIMIT)[1] == tag
-            if pid and (tagged or os.getpgid(pid) == leader):
+            if pid and (tag_of(pid) == tag or os.getpgid(pid) == leader):
                 members.append(pid)
     return _living(members)
+
+
+def has_own_proc() -> bool:
+    """A /proc that belongs to another pid namespace lists other processes under our numbers."""
+    with contextlib.suppress(OSError):
+        return host.is_linux() and os.readlink("/proc/self") == str(os.getpid())
+    return False
 
 
 def descendants(ancestor: int) -> list[int]:
     import psutil
 
+    if host.is_linux() and not has_own_proc():
+        return []
     try:
         return _living(process.pid for process in psutil.Process(ancestor).children(recursive=True))
     except psutil.Error:

@@ -2,14 +2,17 @@
 
 import contextlib
 import math
+import re
 import resource
 import sys
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import MAX_NUMBER, Limits, Usage
 
 _RSS_UNIT_BYTES = 1 if sys.platform == "darwin" else 1024
+_USUAL_STACK_BYTES = 8 * 2**20
+_SPARE_TASKS = 4096
 
 
 def _lower(kind: int, value: int, firm: bool) -> None:
@@ -44,6 +47,19 @@ def apply(limits: Limits, guarantees: list[str], firm: bool = True) -> None:
         _lower(resource.RLIMIT_DATA, int(data_kib) * 1024 + limits.memory_bytes, firm)
     if limits.pids and "pids" in guarantees:
         _lower(resource.RLIMIT_NPROC, _tasks_of_this_user() - 1 + limits.pids, firm)
+
+
+def set_backstop(ceilings: Limits) -> None:
+    """Limits for when the watchdog falls behind. No process that keeps to the ceilings comes near them."""
+    tasks = max(ceilings.pids or 0, _SPARE_TASKS)
+    if ceilings.memory_bytes:
+        # RLIMIT_DATA counts the whole of each thread's stack, touched or not.
+        stacks = tasks * max(resource.getrlimit(resource.RLIMIT_STACK)[0], _USUAL_STACK_BYTES)
+        apply(Limits(min(2 * ceilings.memory_bytes + stacks, MAX_NUMBER)), ["memory"])
+    # RLIMIT_NPROC counts the user's tasks in other containers too, so start from all that the host has.
+    on_host = re.search(r"/(\d+)", host.read_or("/proc/loadavg", ""))
+    if ceilings.pids and on_host:
+        _lower(resource.RLIMIT_NPROC, min(int(on_host[1]) + ceilings.pids + tasks, MAX_NUMBER), firm=True)
 
 
 def allow_cpu_seconds(seconds: float) -> None:

@@ -12,7 +12,17 @@ WALLS = ("environment", "network", "filesystem", "processes")
 RESOURCES = ("memory", "pids", "cpu")
 GUARANTEES = WALLS + RESOURCES
 CGROUPS = ("cgroup2", "cgroup1")
-_BEST_FIRST = ("allowlist", "namespace", "overlay", *CGROUPS, "seccomp", "landlock", "rlimit", "none")
+_BEST_FIRST = (
+    "allowlist",
+    "namespace",
+    "overlay",
+    *CGROUPS,
+    "seccomp",
+    "landlock",
+    "watchdog",
+    "rlimit",
+    "none",
+)
 
 
 class Level(StrEnum):

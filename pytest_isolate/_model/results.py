@@ -59,13 +59,17 @@ class Result:
 
 
 class Usage(NamedTuple):
-    """A cgroup's counters. None stands where the host has no such counter."""
+    """A group's counters. None stands where the host has no such counter.
+
+    The watchdog cannot refuse a fork. It kills the group, counts one refusal, and sets `killed_at_tasks`.
+    """
 
     peak_memory_bytes: int | None = None
     cpu_seconds: float | None = None
     tasks: int | None = None
     memory_kills: int = 0
     refused_forks: int = 0
+    killed_at_tasks: int = 0
 
 
 def within(limits: Limits, ceilings: Limits) -> Limits:

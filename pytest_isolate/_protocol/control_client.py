@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Protocol, TypeVar, cast
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Fault
-from pytest_isolate._model.results import Limits
+from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol import codec, packets
 from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, ActivityFile
@@ -23,9 +23,25 @@ _ANSWERS: codec.Decoder[messages.Answer] = codec.Decoder(messages.Answer)
 _Answer = TypeVar("_Answer")
 
 
+class Counters(Protocol):
+    """All that a process inside the walls can do with a group."""
+
+    def usage(self) -> Usage: ...
+
+
+class _RelayedCounters(NamedTuple):
+    ask: Callable[[bytes], bytes]
+    request: bytes
+
+    def usage(self) -> Usage:
+        return _checked(_ANSWERS.decode_or_none(self.ask(self.request)), messages.Counted).usage
+
+
 class ControlClient:
+    latest: ControlClient
+
     def __init__(self, connection: PacketSocket, is_worker: bool, report: tuple[str, str] | None) -> None:
-        self._connection = connection
+        self._connection, ControlClient.latest = connection, self
         self._finished_tickets: list[int] = []
         self._activity = STARTING
         self.pid = os.getpid()
@@ -97,7 +113,18 @@ class ControlClient:
 
         A child calls this on the link that it inherited, and pays for each page of code that it touches.
         """
+        return self._ask_in_private(request).decode("utf-8", "surrogatepass")
+
+    def group_granted(self, answer: str) -> Counters:
+        grant = _checked(_ANSWERS.decode_or_none(answer.encode("utf-8", "surrogatepass")), messages.Granted)
+        if grant.has_public_counters:
+            return cgroups.from_plain(grant.mechanism, grant.folders)
+        return _RelayedCounters(self._ask_in_private, packets.line_of(messages.ReadUsage(grant.ticket)))
+
+    def _ask_in_private(self, request: bytes) -> bytes:
+        """The answer comes on a socket of its own, so no other process, and no later request, can get it."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours.settimeout(None)
         self._connection.socket.sendmsg(
             [request], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))]
         )
@@ -106,7 +133,7 @@ class ControlClient:
         ours.close()
         for _, _, entrances in extras:
             cgroups.enter(memoryview(entrances).cast("i").tolist())
-        return answer.decode("utf-8", "surrogatepass")
+        return answer
 
     def dismiss(self, ticket: int, wait: bool) -> None:
         """Have a child's cgroup emptied and removed. Without `wait`, that goes with the next announcement."""
@@ -138,8 +165,7 @@ def _checked(answer: object, expected: type[_Answer]) -> _Answer:
 
 
 def cgroup_granted(answer: str) -> cgroups.Cgroup:
-    grant = _checked(_ANSWERS.decode_or_none(answer.encode("utf-8", "surrogatepass")), messages.Granted)
-    return cgroups.from_plain(grant.mechanism, grant.folders)
+    return cast("cgroups.Cgroup", ControlClient.latest.group_granted(answer))
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Setting
-from pytest_isolate._model.results import Limits
+from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol.activity import Activity
 
 
@@ -69,6 +69,18 @@ class Granted(NamedTuple):
 
     mechanism: str
     folders: dict[str, str]
+    ticket: int
+    has_public_counters: bool
+
+
+class ReadUsage(NamedTuple):
+    """Read the counters of a group that has no public ones. A socket for the answer comes with it."""
+
+    ticket: int
+
+
+class Counted(NamedTuple):
+    usage: Usage
 
 
 class Denied(NamedTuple):
@@ -125,5 +137,17 @@ class Finished(NamedTuple):
     pass
 
 
-Request = Hello | Chose | Admit | Retire | Dismiss | ListDiscarded | Sources | Refusing | Starved | Finished
-Answer = Welcome | Granted | Denied | Dismissed | Discarded
+Request = (
+    Hello
+    | Chose
+    | Admit
+    | ReadUsage
+    | Retire
+    | Dismiss
+    | ListDiscarded
+    | Sources
+    | Refusing
+    | Starved
+    | Finished
+)
+Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded

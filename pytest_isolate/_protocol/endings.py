@@ -41,9 +41,11 @@ def out_of_memory(limits: Limits, ceilings: Limits, usage: Usage) -> Verdict:
     )
 
 
-def out_of_pids(limits: Limits, ceilings: Limits, refusals: int) -> Verdict:
+def out_of_pids(limits: Limits, ceilings: Limits, refusals: int, killed_at_tasks: int = 0) -> Verdict:
     granted = within(limits, ceilings).pids
     refused = f"; {display.counted(refusals, 'attempt')} to start one more failed" if refusals else ""
+    if killed_at_tasks:
+        refused = f"; it was killed when it had {killed_at_tasks}"
     if limits.pids and limits.pids == granted:
         return Verdict(
             Ending.PIDS,
@@ -69,7 +71,7 @@ def by_counters(limits: Limits, ceilings: Limits, usage: Usage) -> Verdict:
     if usage.memory_kills:
         return out_of_memory(limits, ceilings, usage)
     if usage.refused_forks:
-        return out_of_pids(limits, ceilings, usage.refused_forks)
+        return out_of_pids(limits, ceilings, usage.refused_forks, usage.killed_at_tasks)
     return COMPLETED
 
 

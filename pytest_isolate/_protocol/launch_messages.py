@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.results import Usage
+from pytest_isolate._protocol import watchdog_messages
 
 
 class Unshared(NamedTuple):
@@ -60,3 +61,5 @@ class Stopped(NamedTuple):
 
 
 Handshake = Unshared | InitStarted | Built | Ready | Ended | NotOffered | Broke | Go
+ToKeeper = Stop | watchdog_messages.Request
+FromKeeper = Stopped | watchdog_messages.Reading

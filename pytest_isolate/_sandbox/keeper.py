@@ -1,10 +1,13 @@
-"""The keeper: init's parent, outside the walls. It ends the sandbox, and cleans up for a dead supervisor."""
+"""The keeper: init's parent, outside the walls.
+
+It runs the watchdog where one is needed, ends the sandbox when asked, and cleans up for a dead supervisor.
+"""
 
 import contextlib
 import selectors
 import signal
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, Protocol
 
 from pytest_isolate._linux import descriptors, host, libc, namespaces, processes
 from pytest_isolate._linux.unpatched import os
@@ -15,6 +18,12 @@ from pytest_isolate._sandbox import handshake
 _PARENT_CHECK_SECONDS = 0.5
 
 
+class Watchdog(Protocol):
+    def answer(self, request: object) -> tuple[object, ...]: ...
+
+    def patrol(self) -> float: ...
+
+
 class Duty(NamedTuple):
     """`locks` show other runs that the sandbox's folders are in use, until `clean_up` has removed them."""
 
@@ -22,6 +31,7 @@ class Duty(NamedTuple):
     lifeline: PacketSocket
     locks: list[int]
     clean_up: Callable[[], None]
+    watchdog: Watchdog | None
 
 
 def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
@@ -44,7 +54,7 @@ def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
 def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
     try:
         descriptors.close_all_but([duty.lifeline.fileno(), *duty.locks])
-        was_asked = _wait_for_request(duty)
+        was_asked = _serve_until_stop(duty)
         if not has_pid_namespace:
             processes.kill_until_gone(lambda: set(processes.descendants(os.getpid())) - {init})
         processes.send(init, signal.SIGKILL)
@@ -56,18 +66,24 @@ def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
         if was_asked:
             with contextlib.suppress(OSError):
                 duty.lifeline.send(messages.Stopped())
-            _wait_for_request(duty)
+            _serve_until_stop(duty)
         duty.clean_up()
     finally:
         processes.exit_now(0)
 
 
-def _wait_for_request(duty: Duty) -> bool:
+def _serve_until_stop(duty: Duty) -> bool:
     """Returns False if the supervisor has gone instead."""
     with selectors.PollSelector() as selector:
         selector.register(duty.lifeline, selectors.EVENT_READ)
         # A process that pytest forked may hold the supervisor's end open.
-        while not selector.select(_PARENT_CHECK_SECONDS):
-            if os.getppid() != duty.supervisor:
-                return False
-    return duty.lifeline.next() is not None
+        while os.getppid() == duty.supervisor:
+            pause = duty.watchdog.patrol() if duty.watchdog else _PARENT_CHECK_SECONDS
+            if duty.lifeline.has_more() or selector.select(pause):
+                request = duty.lifeline.next()
+                if request is None or duty.watchdog is None or isinstance(request.message, messages.Stop):
+                    return request is not None
+                answer = duty.watchdog.answer(request.message)
+                with contextlib.suppress(OSError):
+                    duty.lifeline.send(answer)
+    return False

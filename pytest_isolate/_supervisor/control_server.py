@@ -4,12 +4,14 @@ import contextlib
 import os
 import signal
 import socket
+from collections.abc import Iterator
 
 from pytest_isolate._linux import paths, processes
-from pytest_isolate._linux.cgroups.base import Cgroup
+from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
 from pytest_isolate._model.outputs import Kind
+from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
@@ -41,7 +43,7 @@ class Client:
         self.busy_since = 0.0
         self.files: SharedFiles | None = None
         self.activity_file: ActivityFile | None = None
-        self.children: dict[int, Cgroup] = {}
+        self.children: dict[int, ResourceGroup] = {}
 
     def read_activity(self) -> bool:
         """Returns whether it has started on something since the last look."""
@@ -70,6 +72,18 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
     )
 
 
+@contextlib.contextmanager
+def _answering(packet: Packet) -> Iterator[PacketSocket]:
+    """The socket that came with a request."""
+    if len(packet.descriptors) != 1:
+        raise ProtocolError
+    with socket.socket(fileno=packet.descriptors[0]) as connection:
+        packet.descriptors.clear()
+        answer = PacketSocket(connection, messages.Request)
+        connection.setblocking(False)
+        yield answer
+
+
 class ControlServer:
     """Answers clients, and keeps the record of what they were granted."""
 
@@ -84,7 +98,7 @@ class ControlServer:
         self.a_child_ran_out_of_pids = False
         self.was_refused = self.has_had_clients = False
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
-        self._lingering: list[Cgroup] = []
+        self._lingering: list[ResourceGroup] = []
 
     def serve(self, client: Client) -> bool:
         """Handle one read. Returns False if there was nothing to read."""
@@ -115,6 +129,8 @@ class ControlServer:
                 )
             case messages.Admit() as admit:
                 self._admit(client, admit, packet)
+            case messages.ReadUsage(ticket):
+                self._read_usage(client, ticket, packet)
             case messages.Retire(tickets):
                 self._retire(client, tickets)
             case messages.Dismiss(ticket):
@@ -134,7 +150,7 @@ class ControlServer:
             case _:
                 raise ProtocolError
 
-    def _child_holding(self, pid: int | None) -> Cgroup | None:
+    def _child_holding(self, pid: int | None) -> ResourceGroup | None:
         for client in self.clients:
             for ticket, cgroup in client.children.items():
                 if ticket != OWN_TICKET and pid in cgroup.pids():
@@ -196,18 +212,14 @@ class ControlServer:
 
     def _admit(self, client: Client, request: messages.Admit, packet: Packet) -> None:
         ticket, limits, nodeid = request
-        if len(packet.descriptors) != 1 or not packet.pid or ticket in client.children:
+        if not packet.pid or ticket in client.children:
             raise ProtocolError
-        connection = socket.socket(fileno=packet.descriptors[0])
-        packet.descriptors.clear()
-        with connection:
-            answer = PacketSocket(connection, messages.Request)
-            connection.setblocking(False)
+        with _answering(packet) as answer:
             if len(client.children) >= MAX_CHILDREN_PER_CLIENT:
                 answer.send(messages.Denied("too many children at once"))
                 return
             try:
-                cgroup = self._sandbox.resources.new_cgroup("child", limits)
+                cgroup = self._sandbox.new_group(limits)
                 if cgroup is None:
                     raise ProtocolError
                 client.children[ticket] = cgroup
@@ -218,7 +230,13 @@ class ControlServer:
             packet.descriptors.extend(entrances)
             if limits.cpu_cores and "cpu" not in cgroup.folders:
                 self.without_cpu_cgroup.add(junit.address(nodeid))
-            answer.send(messages.Granted(cgroup.mechanism, cgroup.folders), entrances)
+            grant = messages.Granted(cgroup.mechanism, cgroup.folders, ticket, cgroup.has_public_counters())
+            answer.send(grant, entrances)
+
+    def _read_usage(self, client: Client, ticket: int, packet: Packet) -> None:
+        with _answering(packet) as answer:
+            cgroup = client.children.get(ticket)
+            answer.send(messages.Counted(cgroup.usage() if cgroup else Usage()))
 
     def _retire(self, client: Client, tickets: list[int]) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.

@@ -1,14 +1,14 @@
-"""Memory, tasks and CPU for one run: by cgroup where there is one, else by rlimit."""
+"""Memory, tasks and CPU for one run: by cgroup where there is one, else by the watchdog or an rlimit."""
 
 import dataclasses
 
-from pytest_isolate._linux import host, rlimits
+from pytest_isolate._linux import host, processes, rlimits
 from pytest_isolate._linux.cgroups import discovery
 from pytest_isolate._linux.cgroups.base import Cgroup, Tree
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.levels import RESOURCES, Mechanism
 from pytest_isolate._model.options import Policy
-from pytest_isolate._model.results import Limits, within
+from pytest_isolate._model.results import Limits
 
 DEFAULT_MEMORY_SHARE = 0.8
 
@@ -40,6 +40,8 @@ class Resources:
                 self.tree.root.mechanism, *(self.tree.root.swap_gap() if name == "memory" else ())
             )
         assert missing is not None
+        if name != "cpu" and processes.has_own_proc():
+            return Mechanism("watchdog", missing.reason, missing.remedy)
         if name == "memory" and not rlimits.holds_memory():
             return Mechanism("none", f"{missing.reason}, and rlimits do not hold memory here", missing.remedy)
         if name == "pids" and not rlimits.holds_pids():
@@ -48,17 +50,25 @@ class Resources:
             return Mechanism("none", f"{missing.reason}, and RLIMIT_CPU needs a timeout", missing.remedy)
         return Mechanism("rlimit", missing.reason, missing.remedy)
 
-    def new_cgroup(self, role: str, limits: Limits | None = None) -> Cgroup | None:
+    def new_cgroup(self, role: str, limits: Limits) -> Cgroup | None:
         if self.tree is None:
             return None
         self._serial += 1
-        granted = within(limits, self.ceilings) if limits else Limits()
-        return self.tree.root.make_child(f"{role}-{self._serial}", granted)
+        return self.tree.root.make_child(f"{role}-{self._serial}", limits)
+
+    def held_by(self, mechanism: str, limits: Limits) -> Limits:
+        """Those of the limits on memory and tasks that are left to `mechanism`."""
+        memory, pids = (self.mechanisms[name].name == mechanism for name in ("memory", "pids"))
+        return Limits(limits.memory_bytes if memory else None, limits.pids if pids else None)
+
+    def needs_watchdog(self) -> bool:
+        return any(held.name == "watchdog" for held in self.mechanisms.values())
 
     def apply_rlimits(self) -> None:
         """In the session: set the ceilings that no cgroup holds."""
-        by_rlimit = [name for name, held in self.mechanisms.items() if held.name == "rlimit"]
-        rlimits.apply(Limits(self.ceilings.memory_bytes, self.ceilings.pids), by_rlimit)
+        rlimits.apply(self.held_by("rlimit", self.ceilings), ["memory", "pids"])
+        if self.needs_watchdog():
+            rlimits.set_backstop(self.held_by("watchdog", self.ceilings))
 
     def close(self) -> None:
         tree, self.tree = self.tree, None

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from pytest_isolate._linux import host, namespaces, processes
-from pytest_isolate._linux.cgroups import base as cgroups
+from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
 from pytest_isolate._model.errors import Fault, Unavailable
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.options import Policy
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
@@ -47,7 +47,7 @@ class Sandbox:
         self.spec, self.resources = spec, resources
         self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env)
         self.mechanisms: dict[str, Mechanism] = {}
-        self.pid = self.keeper = 0
+        self.pid = self.keeper = self._unanswered = 0
         self.status: int | None = None
         self.usage = Usage()
         self._is_running = self._closes_resources = False
@@ -60,18 +60,39 @@ class Sandbox:
             self.files = Files(spec.policy, spec.needs, spec.kept, self.scratch)
             self.control_folder = self.scratch.folder("control_folder") if spec.joinable else None
             # Init, and the building of the walls, must not count against one test's limits.
-            self.cgroup = self._init_cgroup = self._own(cleanup, resources.new_cgroup("session"))
-            if spec.limits:
-                self.cgroup = self._own(cleanup, resources.new_cgroup("child", spec.limits))
+            self.cgroup = self._init_cgroup = self.new_group(None)
+            if self.cgroup:
+                cleanup.callback(self.cgroup.destroy)
+            if spec.limits and (own := self.new_group(spec.limits)):
+                cleanup.callback(own.destroy)
+                self.cgroup = own
             cleanup.callback(self.files.close)
             cleanup.callback(self.stop)
             self._cleanup = cleanup.pop_all()
 
-    @staticmethod
-    def _own(cleanup: contextlib.ExitStack, cgroup: cgroups.Cgroup | None) -> cgroups.Cgroup | None:
-        if cgroup:
-            cleanup.callback(cgroup.destroy)
-        return cgroup
+    def new_group(self, limits: Limits | None) -> ResourceGroup | None:
+        """A group for a child, or without `limits` for init and the session."""
+        granted = within(limits, self.resources.ceilings) if limits else Limits()
+        cgroup = self.resources.new_cgroup("child" if limits else "session", granted)
+        if not self.resources.needs_watchdog():
+            return cgroup
+        from pytest_isolate._supervisor.watched_group import WatchedGroup
+
+        return WatchedGroup(self._ask_keeper, self.resources.held_by("watchdog", granted), cgroup)
+
+    def _ask_keeper(self, request: tuple[object, ...], seconds: float = _STEP_PATIENCE_SECONDS) -> object:
+        """Returns None if there is no keeper to answer."""
+        if not self.keeper:
+            return None
+        with contextlib.suppress(OSError):
+            self._lifeline.send(request)
+            # An interrupt may have left earlier answers unread.
+            self._unanswered += 1
+            while _is_readable(self._lifeline, seconds) and (packet := self._lifeline.next()):
+                self._unanswered -= 1
+                if self._unanswered <= 0:
+                    return packet.message
+        return None
 
     def start(self) -> bool:
         """Like fork, this returns twice: True inside the walls, but only once `release` is called."""
@@ -106,10 +127,11 @@ class Sandbox:
 
     def _fork_keeper(self, chosen: walls.Walls) -> bool:
         """Returns True in the session."""
-        supervisor = os.getpid()
+        supervisor, self._unanswered = os.getpid(), 0
+        make_watchdog = self._watchdog_maker()
         with contextlib.ExitStack() as forking:
             self.control, control = self._connect(forking, messages.Handshake, messages.Go)
-            self._lifeline, lifeline = self._connect(forking, messages.Stopped, messages.Stop)
+            self._lifeline, lifeline = self._connect(forking, messages.FromKeeper, messages.ToKeeper)
             # The keeper and init never unblock these. The session puts the mask back, as we do.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             forking.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
@@ -122,11 +144,19 @@ class Sandbox:
             with handshake.reporting_failure(control):
                 self._keeper_cleanup.close()
                 locks = [self.scratch.lock, *(self.resources.tree.locks if self.resources.tree else ())]
-                duty = keeper.Duty(supervisor, lifeline, locks, self._clean_up_for_good)
+                duty = keeper.Duty(supervisor, lifeline, locks, self._clean_up_for_good, make_watchdog())
                 keeper.run(duty, chosen.uses_namespaces, control)
                 init.run(chosen, self._inheritance(chosen), control)
                 self.resources.apply_rlimits()
         return True
+
+    def _watchdog_maker(self) -> Callable[[], keeper.Watchdog | None]:
+        """The import is made here, so that the keepers of later sandboxes inherit it."""
+        if not self.resources.needs_watchdog():
+            return lambda: None
+        from pytest_isolate._sandbox.watchdog.patrol import Watchdog
+
+        return lambda: Watchdog(self.resources.held_by("watchdog", self.resources.ceilings))
 
     def _connect(
         self, forking: contextlib.ExitStack, to_us: object, to_them: object
@@ -161,7 +191,7 @@ class Sandbox:
             **self.resources.mechanisms,
         }
 
-    def _go_on_in(self, cgroup: cgroups.Cgroup | None, pid: int) -> None:
+    def _go_on_in(self, cgroup: ResourceGroup | None, pid: int) -> None:
         with contextlib.ExitStack() as closing:
             entrances = cgroup.admit(pid) if cgroup else []
             for entrance in entrances:
@@ -203,13 +233,11 @@ class Sandbox:
         if not self._is_running:
             return
         self._is_running = False
-        with contextlib.suppress(OSError):
-            if not self.pid:
-                # In the middle of the handshake, the keeper may be waiting here and not on the lifeline.
+        if not self.pid:
+            # In the middle of the handshake, the keeper may be waiting here and not on the lifeline.
+            with contextlib.suppress(OSError):
                 self.control.socket.shutdown(socket.SHUT_WR)
-            self._lifeline.send(messages.Stop())
-            if _is_readable(self._lifeline, 2 * processes.PATIENCE_SECONDS):
-                self._lifeline.next()
+        self._ask_keeper(messages.Stop(), 2 * processes.PATIENCE_SECONDS)
         if self.cgroup:
             self.cgroup.kill()
 

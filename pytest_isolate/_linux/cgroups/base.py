@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_isolate._linux import host, processes
+from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import Unavailable
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import Limits
 
 RUN_PREFIX = "pytest-isolate-run-"
 CPU_PERIOD_MICROSECONDS = 100_000
 
 
-class Cgroup(ABC):
-    """`folders` maps each controller that we have to this cgroup's folder for it."""
-
-    mechanism: str
+class Cgroup(ResourceGroup):
+    """Its processes include those of the cgroups beneath it."""
 
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
@@ -30,14 +29,6 @@ class Cgroup(ABC):
 
     @abstractmethod
     def set_limits(self, limits: Limits) -> None: ...
-
-    @abstractmethod
-    def admit(self, pid: int) -> list[int]:
-        """Move `pid` in, or return descriptors with which it must call `enter` itself."""
-
-    @abstractmethod
-    def usage(self) -> Usage:
-        """Needs only read access, so it works from inside the sandbox."""
 
     @abstractmethod
     def _halt(self) -> None:
@@ -59,7 +50,6 @@ class Cgroup(ABC):
         return {int(pid) for listing in listings for pid in listing.split()} - {0}
 
     def kill(self) -> bool:
-        """End every process in it and beneath it, and wait until they are gone."""
         if not self.pids():
             return True
         self._halt()
