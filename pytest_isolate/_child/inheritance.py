@@ -6,14 +6,18 @@ must find nothing of the session's that is pending or locked.
 
 import contextlib
 import gc
+import signal
 import sys
+import threading
 from collections.abc import Iterator
 from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import process_exit
+from pytest_isolate._compat import process_exit, pytest_private, stream_locks
+from pytest_isolate._compat.faulthandler_timer import FaulthandlerTimer
 from pytest_isolate._compat.random_state import RandomState
+from pytest_isolate._linux.unpatched import os
 
 
 class Inheritance:
@@ -22,32 +26,106 @@ class Inheritance:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.random_state = RandomState()
-        self._is_stale = True
+        self._has_run_project_code = True
         self._loop_policy: Any = None
         self._loops: object = None
+        self._pending_exceptions: list[list[object]] = []
+        self._interrupt = _DeferredInterrupt()
+        self._timer = FaulthandlerTimer()
+        self._has_other_threads = False
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(self._timer.tracking())
+            config.add_cleanup(stack.pop_all().close)
+        # With the marker alone, the keeper and init write to the streams before the child exists.
+        os.register_at_fork(after_in_child=self._reset_locks)
 
     def note_session_work(self) -> None:
         """The session is about to run project code."""
-        self._is_stale = True
+        self._has_run_project_code = True
 
     def has_pending_exceptions(self) -> bool:
-        return False
+        return any(self._pending_exceptions)
 
     def take_back(self) -> None:
-        pass
+        """The last child will not report the exceptions that it was given."""
+        for queue, pending in zip(
+            pytest_private.exception_queues(self._config), self._pending_exceptions, strict=False
+        ):
+            queue.extend(pending)
+        self._pending_exceptions = []
 
     @contextlib.contextmanager
     def handing_over(self) -> Iterator[None]:
         """Fork within this."""
+        if self._has_run_project_code:
+            self._has_run_project_code = False
+            # Otherwise each child that collects would finalise the fixtures' garbage, and warn of it.
+            if gc.isenabled():
+                gc.collect(1)
         self.random_state.refresh()
         self._loop_policy = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
         self._loops = getattr(self._loop_policy, "_local", None)
-        yield
+        # They belong to the test whose turn it is, as in plain pytest, and to no later one.
+        queues = pytest_private.exception_queues(self._config)
+        self._pending_exceptions = [[queue.popleft() for _ in range(len(queue))] for queue in queues]
+        self._has_other_threads = len(sys._current_frames()) > 1
+        self._interrupt.defer()
+        self._timer.pause()
+        try:
+            yield
+        finally:
+            self._has_other_threads = False
+            self._timer.resume()
+            self._interrupt.deliver()
+
+    def _reset_locks(self) -> None:
+        if self._has_other_threads:
+            self._has_other_threads = False
+            stream_locks.reset(pytest_private.terminal_stream(self._config))
 
     def claim(self) -> None:
-        # A collection would touch every inherited page, and could run the session's finalizers here.
-        gc.freeze()
+        age_all_objects()
         process_exit.disown_handlers()
         self.random_state.restore()
         if self._loops is not None:
             self._loop_policy._local = self._loops
+        for queue in pytest_private.exception_queues(self._config):
+            queue.clear()
+        self.take_back()
+        self._interrupt.deliver()
+
+
+def age_all_objects() -> None:
+    """Move them to the oldest generation, as a routine collection would copy every page that a fork shares.
+
+    They do not stay frozen, which would hide them from a test that looks for leaks.
+    """
+    if not gc.get_freeze_count():  # the project may have frozen some itself
+        gc.freeze()
+        gc.unfreeze()
+
+
+class _DeferredInterrupt:
+    """Python ignores an exception in a fork handler, even a KeyboardInterrupt."""
+
+    def __init__(self) -> None:
+        self._handler: Any = None
+        self._is_pending = False
+
+    def defer(self) -> None:
+        if (
+            callable(signal.getsignal(signal.SIGINT))
+            and threading.current_thread() is threading.main_thread()
+        ):
+            self._handler = signal.signal(signal.SIGINT, self._note)
+
+    def _note(self, number: int, frame: object) -> None:
+        self._is_pending = True
+
+    def deliver(self) -> None:
+        if self._handler is not None:
+            handler, self._handler = self._handler, None
+            signal.signal(signal.SIGINT, handler)
+            if self._is_pending:
+                self._is_pending = False
+                handler(signal.SIGINT, None)

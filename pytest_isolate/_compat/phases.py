@@ -8,6 +8,7 @@ from pytest_isolate._compat import pytest_private
 from pytest_isolate._compat.pytest_private import Impl
 
 _CAPTURING_PLUGINS = ("capturemanager", "logging-plugin")
+_EXCEPTION_PLUGINS = ("unraisableexception", "threadexception")
 _ENDS_THE_RUN = (pytest.exit.Exception, KeyboardInterrupt)
 
 
@@ -32,7 +33,9 @@ def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestRepor
     """Returns a report that is still to be merged into the test's own."""
     pytest_private.take_sections(item)
     pytest_private.prepare_log_capture(item)
-    steps = [pytest_private.implementation(action)]
+    hook = item.config.hook.pytest_runtest_teardown
+    steps = [impl for impl in hook.get_hookimpls() if impl.plugin_name in _EXCEPTION_PLUGINS]
+    steps.append(pytest_private.implementation(action))
     call = pytest.CallInfo.from_call(
         lambda: _captured(item, "pytest_runtest_teardown", steps, nextitem=None), "teardown", _ENDS_THE_RUN
     )

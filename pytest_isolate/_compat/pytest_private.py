@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import copy
 import importlib
@@ -314,6 +315,15 @@ def take_captured_output(config: pytest.Config) -> list[tuple[str, str]]:
     ]
 
 
+def exception_queues(config: pytest.Config) -> list[collections.deque[object]]:
+    """Where pytest keeps unraisable exceptions, and those of threads, until the next phase of a test ends."""
+    keys = (
+        _private("unraisableexception").unraisable_exceptions,
+        _private("threadexception").thread_exceptions,
+    )
+    return [config.stash[key] for key in keys if key in config.stash]
+
+
 def logs_live(config: pytest.Config) -> bool:
     logging_plugin = config.pluginmanager.get_plugin("logging-plugin")
     return bool(logging_plugin and logging_plugin._log_cli_enabled())
@@ -424,6 +434,11 @@ def add_to_junit(
 def terminal_writer(config: pytest.Config) -> Any:
     reporter = config.pluginmanager.get_plugin("terminalreporter")
     return getattr(reporter, "_tw", None)
+
+
+def terminal_stream(config: pytest.Config) -> object:
+    writer = terminal_writer(config)
+    return writer and writer._file
 
 
 def flush_terminal(config: pytest.Config) -> None:

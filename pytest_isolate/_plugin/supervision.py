@@ -11,6 +11,7 @@ from typing import IO, Any
 
 import pytest
 
+from pytest_isolate._child import inheritance
 from pytest_isolate._compat import coverage, pytest_private
 from pytest_isolate._linux import descriptors, processes
 from pytest_isolate._model.errors import EXIT_FAULT
@@ -43,8 +44,7 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
     )
     report = configuration.report_names(config)
     supervisor = Supervisor(policy, job)
-    # A collection on either side of the fork would copy every page that the two share.
-    gc.freeze()
+    inheritance.age_all_objects()
     try:
         connection = supervisor.start()
         if connection is None:
@@ -52,8 +52,8 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
     finally:
         if supervisor.is_outside:
             _empty_into_streams(stand_ins)
-            if not pytest_private.is_whole_program():
-                gc.unfreeze()
+            if pytest_private.is_whole_program():
+                gc.freeze()  # no test runs here, and the exit need not walk the heap
     try:
         for name, file in stand_ins.items():
             setattr(sys, name, file)
