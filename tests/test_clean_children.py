@@ -123,3 +123,51 @@ def test_an_interrupt_in_a_fork_handler_ends_the_run(project):
     def test_two(): pass
     """)
     assert "passed" not in project.isolated().expect(2, "KeyboardInterrupt").output
+
+
+def test_the_session_ends_as_python_does(project):
+    project.tests("""
+    import atexit, threading
+    from concurrent.futures import ProcessPoolExecutor
+    POOL = ProcessPoolExecutor(1)
+    POOL.submit(int).result()
+    atexit.register(print, "then atexit")
+    def linger():
+        threading.main_thread().join()
+        print("first the thread", end=", ")
+    threading.Thread(target=linger).start()
+    def test_it(): pass
+    """)
+    project.isolated("--isolate-session-timeout=60").expect(0, "first the thread, then atexit", passed=1)
+
+
+def test_a_child_starts_and_ends_as_a_process_should(project):
+    project.tests("""
+    import logging.handlers, multiprocessing, weakref
+    logger = logging.getLogger("app")
+    logger.addHandler(logging.handlers.MemoryHandler(100, target=logging.FileHandler("out/log")))
+    logger.warning("import")
+    class Held: pass
+    HELD = [Held()]
+    weakref.finalize(HELD[0], logger.warning, "session's finalizer")
+    def in_pool():
+        with multiprocessing.get_context("forkserver").Pool(1) as pool: return pool.map(abs, [-1])
+    @pytest.fixture(scope="session")
+    def queue():
+        assert in_pool() == [1]
+        made = multiprocessing.Queue()
+        made.put("fixture")
+        assert made.get() == "fixture"
+        return made
+    @pytest.mark.parametrize("name", ["one", "two"])
+    def test_it(queue, name):
+        assert in_pool() == [1]
+        queue.put(name)
+        assert queue.get(timeout=10) == name
+        logger.warning(name)
+        HELD.append(Held())
+        weakref.finalize(HELD[-1], logger.warning, f"{name}'s finalizer")
+    """)
+    project.isolated("--isolate-write=out", "--isolate-scope=test").expect(0, passed=2)
+    expected = ["import", "one", "one's finalizer", "two", "two's finalizer", "session's finalizer"]
+    assert (project / "out/log").read_text().splitlines() == expected

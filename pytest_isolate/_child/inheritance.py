@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import process_exit, pytest_private, stream_locks
+from pytest_isolate._compat import log_handlers, process_exit, pytest_private, stream_locks
 from pytest_isolate._compat.faulthandler_timer import FaulthandlerTimer
 from pytest_isolate._compat.random_state import RandomState
 from pytest_isolate._linux.unpatched import os
@@ -59,6 +59,7 @@ class Inheritance:
         """Fork within this."""
         if self._has_run_project_code:
             self._has_run_project_code = False
+            log_handlers.flush_memory_handlers()
             # Otherwise each child that collects would finalise the fixtures' garbage, and warn of it.
             if gc.isenabled():
                 gc.collect(1)

@@ -1,9 +1,7 @@
 """A pytest inside the walls: the session that the supervisor forked, or one that joins it later."""
 
-import atexit
 import contextlib
 import functools
-import logging
 import os
 import sys
 import traceback
@@ -12,7 +10,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._compat import coverage, known_plugins, pytest_private, rerunfailures
+from pytest_isolate._compat import coverage, known_plugins, process_exit, pytest_private, rerunfailures
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
@@ -45,7 +43,7 @@ class Session:
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
         child_handle.trace_into(link.trace)
-        self._watched = Supervision(config, policy, link, len(sys.modules))
+        self._supervision = Supervision(config, policy, link, len(sys.modules))
         has_network = surroundings.achieved.mechanisms["network"].name == "none"
         vet = functools.partial(
             planning.vet_against_session, policy, surroundings.hidden_variables, has_network
@@ -54,8 +52,8 @@ class Session:
         notices = [*notices, *surroundings.notices, *filter(None, [known_plugins.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
-        runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._watched)
-        for plugin in (self, self._watched, self._summary, runner):
+        runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._supervision)
+        for plugin in (self, self._supervision, self._summary, runner):
             config.pluginmanager.register(plugin)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -94,7 +92,7 @@ class Session:
                 break
         if short:
             self._summary.refusal = display.refusal(required, achieved, short)
-            self._watched.refuse(self._summary.refusal, achieved)
+            self._supervision.refuse(self._summary.refusal, achieved)
         return True if short else None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -107,7 +105,7 @@ class Session:
     def part(self) -> None:
         """For a pytest that joined, and whose process goes on."""
         if not isinstance(sys.exc_info()[1], SystemExit):
-            self._watched.send_sources()
+            self._supervision.send_sources()
             self._link.send(control_messages.Finished())
         child_handle.stop_tracing()
         self._link.close()
@@ -119,7 +117,7 @@ class ForkedSession(Session):
     """A caller of pytest.main() gets its one return in the supervisor, so this must never return."""
 
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
-        atexit._clear()
+        process_exit.disown_handlers()
         self._coverage = coverage.Diversion()
         self._has_started = False
         config.add_cleanup(self._leave_if_start_failed)
@@ -149,10 +147,11 @@ class ForkedSession(Session):
                 status = outcome.code if isinstance(outcome.code, int) else int(outcome.code is not None)
             else:
                 status = _status_of(outcome)
-                atexit._run_exitfuncs()
-                logging.shutdown()
+                self._supervision.on_exit()
+                with contextlib.suppress(KeyboardInterrupt):
+                    process_exit.end_session()
                 self._coverage.save(self._link.coverage)
-                self._watched.send_sources()
+                self._supervision.send_sources()
                 self._link.send(control_messages.Finished())
         finally:
             with contextlib.suppress(BaseException):

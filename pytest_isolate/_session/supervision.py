@@ -166,6 +166,9 @@ class Supervision(NoSupervisor):
     def on_fixture(self, words: str | None) -> None:
         self.link.announce(self._current._replace(words=words) if words else self._current)
 
+    def on_exit(self) -> None:
+        self._announce(self._between._replace(words="waiting for its threads and exit handlers"))
+
     def on_debugger(self) -> None:
         self.link.suspend_deadline()
 
