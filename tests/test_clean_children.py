@@ -171,3 +171,12 @@ def test_a_child_starts_and_ends_as_a_process_should(project):
     project.isolated("--isolate-write=out", "--isolate-scope=test").expect(0, passed=2)
     expected = ["import", "one", "one's finalizer", "two", "two's finalizer", "session's finalizer"]
     assert (project / "out/log").read_text().splitlines() == expected
+
+
+def test_what_a_test_prints_does_not_count_against_its_memory(strict):
+    strict.tests("""
+    @pytest.mark.isolated(mem="48M")
+    def test_it():
+        for _ in range(200): print("é" * 50_000)
+    """)
+    assert strict.isolated("-rP").expect(0, passed=1).output.count("é") == 200 * 50_000

@@ -25,6 +25,7 @@ class Assignment(NamedTuple):
     session: pytest.Session
     items: Sequence[pytest.Item]
     protocol: Sequence[Impl]
+    memory_bytes: int | None
     env: tuple[str, ...]
     is_live: bool
     set_up: SessionSetUp | None

@@ -14,6 +14,7 @@ from pytest_isolate._child.hooks import ChildHooks
 from pytest_isolate._child.sender import Sender
 from pytest_isolate._compat import (
     coverage,
+    large_output,
     process_exit,
     pytest_private,
     serialisation,
@@ -52,6 +53,8 @@ class _Child:
         try:
             self._assignment.inheritance.claim()
             os.environ.update(environment.assignments(self._assignment.env))
+            if self._assignment.memory_bytes:
+                large_output.send_in_pieces(self._config, self._assignment.memory_bytes, self._sender.send)
             while isinstance(order := self._sender.connection.receive(), messages.Run):
                 self._run(order)
                 if order.is_last:

@@ -329,8 +329,8 @@ def logs_live(config: pytest.Config) -> bool:
     return bool(logging_plugin and logging_plugin._log_cli_enabled())
 
 
-def limit_capture(config: pytest.Config, max_bytes: int, notice: Callable[[int], str]) -> None:
-    """Read only the two ends of a flood, as reading it all could cost more memory than the test has."""
+def divert_large_capture(config: pytest.Config, max_bytes: int, read: Callable[[int, int], str]) -> None:
+    """Past `max_bytes`, `read` is given the capture file's descriptor and size, and reads it instead."""
     capturing = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None)
 
     def bound(capture: Any) -> None:
@@ -341,11 +341,10 @@ def limit_capture(config: pytest.Config, max_bytes: int, notice: Callable[[int],
             size = os.lseek(descriptor, 0, os.SEEK_CUR)
             if size <= max_bytes:
                 return snap()
-            kept = max_bytes // 64
-            head, tail = os.pread(descriptor, kept, 0), os.pread(descriptor, kept, size - kept)
+            text = read(descriptor, size)
             capture.tmpfile.seek(0)
             capture.tmpfile.truncate()
-            return head.decode(errors="replace") + notice(size - 2 * kept) + tail.decode(errors="replace")
+            return text
 
         capture.snap = bounded_snap
 

@@ -23,10 +23,6 @@ def truncation_notice(left_out: int) -> str:
     return f"\n[pytest-isolate truncated this text: {left_out} bytes are left out here]\n"
 
 
-def limit_capture(config: pytest.Config) -> None:
-    pytest_private.limit_capture(config, MAX_TEXT_CHARACTERS, truncation_notice)
-
-
 def shorten(text: str, limit: int) -> str:
     if len(text) <= limit:
         return text

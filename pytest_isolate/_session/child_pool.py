@@ -100,6 +100,7 @@ class ChildPool:
             items=self._planner.items,
             session=item.session,
             protocol=protocol,
+            memory_bytes=plan.limits.memory_bytes,
             env=plan.env,
             is_live=self.is_live,
             set_up=set_up,

@@ -9,7 +9,13 @@ from typing import Literal, TypeVar
 import pytest
 
 from pytest_isolate._child.assignment import SessionSetUp, Wanted
-from pytest_isolate._compat import coverage, known_plugins, pytest_private, rerunfailures, serialisation
+from pytest_isolate._compat import (
+    coverage,
+    known_plugins,
+    large_output,
+    pytest_private,
+    rerunfailures,
+)
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model import display
@@ -79,7 +85,7 @@ class ForkedTests:
         self._is_prepared = True
         if not config.option.basetemp:
             pytest_private.base_temp(config)  # children have to agree on it
-        serialisation.limit_capture(config)
+        large_output.truncate_floods(config)
         prints_as_it_goes = option("capture", "no") != "fd" or pytest_private.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self._pool.is_live = prints_as_it_goes or is_followed or known_plugins.has_unknown_observers(config)
