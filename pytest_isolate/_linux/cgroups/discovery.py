@@ -161,13 +161,42 @@ def _open_in_new_scope(position: Position, limits: Limits) -> Tree:
         unit is not None and is_user_unit(unit) == user and "/user@" not in unit[unit.rindex("/") :]
     )
     name = f"pytest-isolate-{os.getpid()}-{os.urandom(3).hex()}.scope"
-    systemd.start_scope(name, user, os.path.basename(unit) if unit and same_manager else None, limits)
+    bound_to = os.path.basename(unit) if unit and same_manager else None
+    with contextlib.ExitStack() as undo:
+        if bound_to and bound_to.endswith(".scope"):
+            undo.callback(os.close, _leave_a_placeholder())
+        systemd.start_scope(name, user, bound_to, limits)
+        undo.pop_all()
     if not processes.wait_until(lambda: positions()[UNIFIED].folder.endswith(name)):
         raise Unavailable(f"systemd did not move us into {name}")
     scope = positions()[UNIFIED].folder
     # The user manager hands the controllers down a moment after the move.
     processes.wait_until(lambda: "memory" in host.read(f"{scope}/cgroup.controllers"), patience_seconds=1)
     return parent.open_tree(scope, may_move_processes=True)
+
+
+def _leave_a_placeholder() -> int:
+    """A scope ends when its last process leaves, and would stop the one that is bound to it.
+
+    So a shell waits there, as nobody's child, until the returned descriptor closes with our exit.
+    """
+    import subprocess
+
+    waiting, holding = os.pipe()
+    try:
+        subprocess.run(
+            ["/bin/sh", "-c", "exec 3<&0; read nothing <&3 &"],
+            stdin=waiting,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            cwd="/",
+            env={},
+            start_new_session=True,
+            check=False,
+        )
+    finally:
+        os.close(waiting)
+    return holding
 
 
 def _systemd_remedy(position: Position) -> str:
