@@ -1,10 +1,12 @@
 """The allowlist of environment variables."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from pytest_isolate._linux import host, libc
+from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Mechanism
 
 _NAMES = """
@@ -60,7 +62,21 @@ def scrub(hidden: Iterable[str], changes: Mapping[str, str]) -> None:
         os.environ.pop(name, None)
     if host.is_linux():
         libc.clear_environment()
-        # Fields 50 and 51 bound the block that exec put on the stack, which is what /proc shows.
-        fields = host.read("/proc/self/stat").rpartition(")")[2].split()
-        libc.zero_memory(int(fields[47]), int(fields[48]))
+        libc.zero_memory(*_original_block())
     os.environ.update({**kept, **changes})
+
+
+def _original_block() -> tuple[int, int]:
+    """The bounds of the variables that exec put on the stack, which is what /proc shows."""
+    start, end = map(int, host.read("/proc/self/stat").rpartition(")")[2].split()[47:49])
+    if start:
+        return start, end
+    # gVisor shows zeros there, so look for the block.
+    block = os.fsencode(host.read("/proc/self/environ"))
+    stack = re.search(r"^(\w+)-(\w+) .*\[stack\]$", host.read("/proc/self/maps"), re.MULTILINE)
+    low, high = (int(stack[1], 16), int(stack[2], 16)) if stack else (0, 0)
+    with open("/proc/self/mem", "rb", buffering=0) as memory:
+        offset = os.pread(memory.fileno(), high - low, low).rfind(block)
+    if offset < 0:
+        raise Fault("cannot find the variables that /proc/self/environ shows, so they cannot be hidden")
+    return low + offset, low + offset + len(block)
