@@ -153,9 +153,10 @@ def test_a_neighbours_processes_are_not_ours(locked_down):
 def test_where_proc_shows_other_pids_rlimits_remain(project, as_root):
     if not shutil.which("unshare"):
         pytest.skip("needs unshare")
-    project.tests("@pytest.mark.isolated(mem='64M')\ndef test_hog(): b'x' * (300 << 20)")
+    project.tests("def test_hog(): b'x' * (300 << 20)")
     project.prefix = ["unshare", "--pid", "--fork"]
-    project.isolated("--isolate=process", "--isolate-cgroup=off").expect(1, "memory=rlimit", failed=1)
+    flags = ("--isolate=process", "--isolate-cgroup=off", "--isolate-scope=session", "--isolate-mem=64M")
+    project.isolated(*flags).expect(1, "memory=rlimit", failed=1)
     assert project.report.endings() == {"test_hog": "memory"}
 
 

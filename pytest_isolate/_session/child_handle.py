@@ -10,7 +10,6 @@ from typing import NoReturn
 import pytest
 
 from pytest_isolate._linux import pages, processes
-from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Achieved
@@ -18,7 +17,7 @@ from pytest_isolate._model.results import Ending, Limits, Result, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
-from pytest_isolate._protocol.control_client import Surroundings, cgroup_granted
+from pytest_isolate._protocol.control_client import Counters, Surroundings
 from pytest_isolate._session.planning import Plan
 
 Main = Callable[[Channel[Order], mmap.mmap | None], NoReturn]
@@ -57,7 +56,7 @@ class ChildHandle(ABC):
     surroundings: Surroundings
     pid: int
     trace: int
-    cgroup: cgroups.Cgroup | None = None
+    cgroup: Counters | None = None
     status: int | None = None
     is_ready = False
     final_usage = Usage()
@@ -66,8 +65,6 @@ class ChildHandle(ABC):
     def on_ready(self, grant: str | None) -> None:
         """Take the first message, which the child sends before any test code has run."""
         self.is_ready = True
-        if grant is not None:
-            self.cgroup = cgroup_granted(grant)
 
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()

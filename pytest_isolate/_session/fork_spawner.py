@@ -40,6 +40,11 @@ class _Forked(ChildHandle):
         self._spawner, self.pid, self._ticket, self._tag = spawner, pid, slot.ticket, slot.tag
         self._is_reaped = False
 
+    def on_ready(self, grant: str | None) -> None:
+        super().on_ready(grant)
+        if grant is not None:
+            self.cgroup = self._spawner.link.group_granted(grant)
+
     def _wait(self, flags: int) -> bool:
         if not self._is_reaped:
             try:
@@ -100,7 +105,7 @@ class ForkSpawner(Spawner):
     def most_ahead(self, plan: Plan) -> int:
         # These limits are counted from the fork, or recorded under the test's own name.
         is_personal = (plan.limits.cpu_cores and "cpu" in self._weak) or (
-            plan.limits.pids and "pids" in self._weak
+            plan.limits.pids and "pids" in child_handle.by_rlimit(self.link.surroundings.achieved)
         )
         return 0 if is_personal else self._most_ahead
 

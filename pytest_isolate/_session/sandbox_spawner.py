@@ -31,7 +31,7 @@ class _Sandboxed(ChildHandle):
         self, sandbox: Sandbox, connection: Channel[ChildEvent], trace: int, cpu_limited: bool
     ) -> None:
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
-        self.pid, self.cgroup = sandbox.pid, sandbox.cgroup  # type: ignore[assignment]
+        self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
         self.surroundings = control_server.surroundings(sandbox, cpu_limited)
 
     def has_ended(self) -> bool:
