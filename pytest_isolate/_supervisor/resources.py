@@ -3,7 +3,7 @@
 import dataclasses
 
 from pytest_isolate._linux import host, processes, rlimits
-from pytest_isolate._linux.cgroups import discovery
+from pytest_isolate._linux.cgroups import discovery, enforcement
 from pytest_isolate._linux.cgroups.base import Cgroup, Tree
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.levels import RESOURCES, Mechanism
@@ -25,6 +25,7 @@ class Resources:
         self._serial = 0
         try:
             self.tree = discovery.open_tree(policy.cgroup, positions)
+            enforcement.check(self.tree.root)
             self.tree.root.set_limits(self.ceilings)
             missing = self.tree.missing
         except (Unavailable, OSError) as error:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple, TypeVar
 
 from pytest_isolate._linux import host, namespaces, processes
+from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
@@ -73,7 +74,7 @@ class Sandbox:
     def new_group(self, limits: Limits | None) -> ResourceGroup | None:
         """A group for a child, or without `limits` for init and the session."""
         granted = within(limits, self.resources.ceilings) if limits else Limits()
-        cgroup = self.resources.new_cgroup("child" if limits else "session", granted)
+        cgroup = self.resources.new_cgroup(CHILD_ROLE if limits else SESSION_ROLE, granted)
         if not self.resources.needs_watchdog():
             return cgroup
         from pytest_isolate._supervisor.watched_group import WatchedGroup

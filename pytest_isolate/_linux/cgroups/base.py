@@ -14,11 +14,14 @@ from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.results import Limits
 
 RUN_PREFIX = "pytest-isolate-run-"
+SESSION_ROLE, CHILD_ROLE = "session", "child"  # how the names of a run's cgroups start
 CPU_PERIOD_MICROSECONDS = 100_000
 
 
 class Cgroup(ResourceGroup):
     """Its processes include those of the cgroups beneath it."""
+
+    _memory_events: str
 
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
@@ -37,6 +40,11 @@ class Cgroup(ResourceGroup):
     def swap_gap(self) -> tuple[str, ...]:
         """A reason and a remedy if the memory limit leaves swap out, else nothing."""
         return ()
+
+    def counts_overruns(self) -> bool:
+        """Whether each limit has its counter, without which a test could pass it unnoticed."""
+        counters = (("memory", self._memory_events, "oom_kill"), ("pids", "pids.events", "max"))
+        return all(self._counter(*counter) is not None for counter in counters if counter[0] in self.folders)
 
     def _distinct_folders(self) -> list[str]:
         return list(dict.fromkeys(self.folders.values()))

@@ -18,6 +18,7 @@ _REMEDY = "run as root with a writable /sys/fs/cgroup, or boot with systemd.unif
 
 class CgroupV1(Cgroup):
     mechanism = "cgroup1"
+    _memory_events = "memory.oom_control"
     _has_quota = False
 
     def make_child(self, name: str, limits: Limits) -> Cgroup:
@@ -60,7 +61,7 @@ class CgroupV1(Cgroup):
             peak_memory_bytes=self._counter("memory", "memory.max_usage_in_bytes"),
             cpu_seconds=None if nanoseconds is None else nanoseconds / 1e9,
             tasks=self._counter("pids", "pids.current"),
-            memory_kills=self._counter("memory", "memory.oom_control", "oom_kill") or 0,
+            memory_kills=self._counter("memory", self._memory_events, "oom_kill") or 0,
             refused_forks=self._counter("pids", "pids.events", "max") or 0,
         )
 
