@@ -6,6 +6,7 @@ import errno
 import os
 import struct
 from collections.abc import Iterator, Mapping
+from typing import NamedTuple
 
 CLONE_NEWNS = 0x00020000
 CLONE_NEWCGROUP = 0x02000000
@@ -23,7 +24,9 @@ _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 0x1, 0x4, 0x2
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _MADV_POPULATE_WRITE, _PIDFD_SELF = 23, -10001
-_CAPABILITY_VERSION_3 = 0x20080522
+_CAPABILITY_VERSION_3, _OVERRIDE_FILE_PERMISSIONS = 0x20080522, 1 << 1
+_STATX_BASIC, _STATX_BIRTH = 0x7FF, 0x800
+_STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4x24xQ")
 
 # Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
 _SYSCALLS = {
@@ -35,6 +38,12 @@ _SYSCALLS = {
     "landlock_add_rule": 445,
     "landlock_restrict_self": 446,
 }
+# musl has no wrappers for these, and their numbers differ. A 32-bit Python has yet others.
+if struct.calcsize("P") == 8:
+    _SYSCALLS |= {
+        "x86_64": {"renameat2": 316, "statx": 332},
+        "aarch64": {"renameat2": 276, "statx": 291},
+    }.get(os.uname().machine if hasattr(os, "uname") else "", {})
 
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -121,6 +130,32 @@ def finding_libraries(files: Mapping[str, str]) -> Iterator[None]:
         ctypes.util.find_library = search
 
 
+Identity = tuple[int, int, int]  # device, inode, and the time of birth where the file system keeps one
+
+
+class FileStatus(NamedTuple):
+    identity: Identity
+    mode: int
+    links: int
+    size: int
+    stored_bytes: int
+    changed_ns: int
+
+
+def file_status(path: str, folder: int = _AT_FDCWD) -> FileStatus:
+    """As lstat, or for an empty path fstat. An inode's number is soon reused, but not with its birth time."""
+    answer = ctypes.create_string_buffer(256)
+    flags = _AT_SYMLINK_NOFOLLOW | _AT_EMPTY_PATH
+    _call("statx", folder, path, flags, _STATX_BASIC | _STATX_BIRTH, ctypes.addressof(answer))
+    known, links, mode, inode, size, blocks, *times, device = _STATX.unpack_from(answer)
+    born_ns = times[0] * 10**9 + times[1] if known & _STATX_BIRTH else 0
+    return FileStatus((device, inode, born_ns), mode, links, size, blocks * 512, times[2] * 10**9 + times[3])
+
+
+def rename(old: str, new: str, flags: int) -> None:
+    _call("renameat2", _AT_FDCWD, old, _AT_FDCWD, new, flags)
+
+
 def _prctl(option: int, value: int) -> None:
     _call("prctl", option, value, 0, 0, 0)
 
@@ -138,8 +173,11 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def drop_privileges() -> None:
-    """Give up every capability, and every way of regaining one through exec."""
+def drop_privileges(keep_file_override: bool = False) -> None:
+    """Give up every capability, and every way of regaining one through exec.
+
+    With `keep_file_override`, `overriding_file_permissions` goes on working if it does now.
+    """
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
     for capability in range(64):
         try:
@@ -149,7 +187,24 @@ def drop_privileges() -> None:
             if error.errno not in (errno.EINVAL, errno.EPERM):
                 raise
             break
-    _call("capset", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), bytes(24))
+    if keep_file_override:
+        with contextlib.suppress(PermissionError):
+            return _set_capabilities(0, _OVERRIDE_FILE_PERMISSIONS)
+    return _set_capabilities(0, 0)
+
+
+def _set_capabilities(effective: int, permitted: int) -> None:
+    _call("capset", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), struct.pack("=2I16x", effective, permitted))
+
+
+@contextlib.contextmanager
+def overriding_file_permissions() -> Iterator[None]:
+    """For the calling thread. It changes nothing where the capability is not to be had."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(PermissionError):
+            _set_capabilities(_OVERRIDE_FILE_PERMISSIONS, _OVERRIDE_FILE_PERMISSIONS)
+            stack.callback(_set_capabilities, 0, _OVERRIDE_FILE_PERMISSIONS)
+        yield
 
 
 def populate(ranges: bytes) -> None:
