@@ -209,10 +209,12 @@ class TestFiles:
         assert_contained(sandboxed, "os.close(os.open('/proc/sys/kernel/core_pattern', os.O_WRONLY))")
         assert_contained(sandboxed, "os.stat('/dev/kmsg')")
 
-    def test_chmod_is_held_by_mounts_and_open_under_landlock(self, walled):
+    def test_chmod_is_held(self, walled):
         canary = walled.write("canary", "")
         attempt(walled, "os.chmod('canary', 0o777)", "--isolate=sandbox")
-        assert (canary.stat().st_mode & 0o777 == 0o777) == bool(walled.prefix)
+        assert canary.stat().st_mode & 0o777 != 0o777
+        attempt(walled, "os.chmod('canary', 0o777)")
+        assert canary.stat().st_mode & 0o777 == 0o777
 
 
 class TestProcesses:

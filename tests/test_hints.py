@@ -30,11 +30,6 @@ def test_the_option_is_named_and_no_value_is(walled, code, option):
     assert "made-up-secret" not in run.output
 
 
-def test_the_fallback_owns_up_to_a_read_only_project(locked_down):
-    locked_down.tests("def test_it(): open('scribble', 'w')")
-    locked_down.isolated().expect(1, "without namespaces the project is read-only", "--isolate-write=")
-
-
 def test_an_ordinary_failure_gets_no_hint(walled):
     walled.tests(
         "def test_one(): assert 1 == 2\ndef test_two(tmp_path): open(tmp_path / 'absent')\ndef test_three(): open('absent')"

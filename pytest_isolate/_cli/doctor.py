@@ -7,6 +7,7 @@ import textwrap
 
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
+from pytest_isolate._model.files import NO_NEW_FILES
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Requirement
 from pytest_isolate._model.options import Policy, Setting
 
@@ -25,7 +26,10 @@ _RLIMIT_PROMISES = {
     "cpu": "total seconds capped, not the share",
 }
 _WATCHDOG_PROMISE = "counted for the whole process tree, which is killed past it"
-_LANDLOCK_GAP = "Landlock does not cover chmod or touch, and the project is read-only rather than throwaway."
+_LANDLOCK_GAP = (
+    "Without a layer, tests cannot write to, chmod or remove a file that was there before the run. "
+    "What they add lies in the real folders until the run ends."
+)
 
 
 def _try_a_sandbox(policy: Policy) -> Achieved:
@@ -84,6 +88,7 @@ def _as_screen(achieved: Achieved) -> str:
         ]
         # Left whole, so that it can be pasted.
         lines += [f"  remedy: {display.printable(remedy)}"] if remedy else []
-    if achieved.mechanisms["filesystem"].name == "landlock":
+    files = achieved.mechanisms["filesystem"]
+    if files.name == "landlock" and NO_NEW_FILES not in files.reason:
         lines += ["", *textwrap.wrap(_LANDLOCK_GAP, width)]
     return "\n".join(lines)

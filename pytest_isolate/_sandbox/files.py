@@ -1,9 +1,9 @@
 """Preparing one sandbox's files: its layout, and the place where each kept output is written."""
 
 import contextlib
+import functools
 import os
 import shutil
-import stat
 from collections.abc import Iterator
 
 from pytest_isolate._linux import paths
@@ -40,11 +40,13 @@ class Files:
         self.view: View | None = None
         self.storages: dict[str, int] = {}
         self.redirects: dict[str, str] = {}
+        # Without mounts: the outputs that are written in place, and the links in the stand-in for home.
         self.direct: list[str] = []
+        self.home_links: set[str] = set()
         self.started_ns = os.stat(scratch.path).st_ctime_ns  # by the clock that stamps files
         # The modification time and size of each file that the sandbox starts with a copy of.
         self.originals: dict[str, tuple[int, int]] = {}
-        self._placeholders: list[str] = []
+        self._new_caches: list[str] = []
         self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
         policy, self._unmatched = patterns.expand(policy, needs.project if needs.is_unread else None)
         self.kept += tuple(_create_write_paths(policy))
@@ -81,6 +83,7 @@ class Files:
         """With no layer, each output is either written in place or sent to a folder of ours."""
         assert self.layout is not None
         self.view, self.redirects = None, {}
+        self.scratch.start_journal()
         for number, one in enumerate(self.kept):
             guarded = (*self.layout.protected, *self.layout.hidden)
             if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
@@ -97,12 +100,21 @@ class Files:
             with contextlib.suppress(OSError):
                 self._add_placeholder(one)
                 self.direct.append(one.path)
-        self.storages = {"scratch": os.dup(self.scratch.lock)}
+        self.storages = {"scratch": os.open(self.scratch.path, os.O_RDONLY)}
+        self.storages["temp"] = os.open(self.temp_folder, os.O_RDONLY)
+
+    @functools.cached_property
+    def temp_folder(self) -> str:
+        """The temp folder of a sandbox without mounts."""
+        return self.scratch.short_folder()
 
     def _add_placeholder(self, one: Output) -> None:
         missing = [path for path in (one.path, *paths.ancestors(one.path)) if not os.path.exists(path)]
         if missing:
-            self._placeholders += missing
+            from pytest_isolate._sandbox import made_files
+
+            made_files.note_placeholders(self.scratch.journal_path, missing)
+            self._new_caches += [one.path] * (os.path.basename(one.path) == ".pytest_cache")
             os.makedirs(one.path if one.is_folder() else os.path.dirname(one.path), exist_ok=True)
             if not one.is_folder():
                 os.close(os.open(one.path, os.O_CREAT | os.O_RDONLY, 0o666))
@@ -126,10 +138,15 @@ class Files:
             return "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
         return None
 
-    def settle_placeholders(self) -> None:
-        placeholders, self._placeholders = self._placeholders, []
-        for path in sorted(placeholders, reverse=True):
-            _settle_placeholder(path)
+    def settle_placeholders(self) -> list[str]:
+        """Remove what was made on the host for the run alone. Returns a line if some had to stay."""
+        coverage = [one for one in self.kept if one.kind is Kind.COVERAGE]
+        problems = self.scratch.remove_made_files(lambda path: any(one.covers(path) for one in coverage))
+        while self._new_caches:
+            # pytest adds this only to a cache folder that it has made itself.
+            with contextlib.suppress(OSError), open(f"{self._new_caches.pop()}/.gitignore", "x") as ignored:
+                ignored.write("*\n")
+        return problems
 
     def close(self) -> None:
         self.settle_placeholders()
@@ -167,16 +184,3 @@ def _create_write_paths(policy: Policy) -> Iterator[Output]:
             os.makedirs(path, exist_ok=True)
         except OSError as error:
             raise BadValue(f"cannot create --isolate-write={path}: {error.strerror}") from None
-
-
-def _settle_placeholder(path: str) -> None:
-    with contextlib.suppress(OSError):
-        status = os.lstat(path)
-        if stat.S_ISREG(status.st_mode) and status.st_size == 0:
-            os.unlink(path)
-        elif stat.S_ISDIR(status.st_mode) and not os.listdir(path):
-            os.rmdir(path)
-        elif os.path.basename(path) == ".pytest_cache":
-            # pytest adds this only to a cache folder that it has made itself.
-            with open(f"{path}/.gitignore", "x") as ignored:
-                ignored.write("*\n")

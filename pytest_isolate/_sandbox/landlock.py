@@ -12,7 +12,7 @@ from pytest_isolate._sandbox.layout import Access
 ABI_REFER, ABI_TRUNCATE, ABI_SCOPES, ABI_UNIX_SOCKETS = 2, 3, 6, 9
 
 _EXECUTE, _WRITE_FILE, _READ_FILE, _READ_DIR = 1 << 0, 1 << 1, 1 << 2, 1 << 3
-_MAKE_CHAR, _MAKE_BLOCK, _MAKE_SYM = 1 << 6, 1 << 11, 1 << 12
+_MAKE_CHAR, _MAKE_SOCKET, _MAKE_BLOCK, _MAKE_SYM = 1 << 6, 1 << 9, 1 << 11, 1 << 12
 _REFER, _TRUNCATE, _RESOLVE_UNIX = 1 << 13, 1 << 14, 1 << 16
 _FIRST_ABI_RIGHTS = _REFER - 1
 _FILE_RIGHTS = _EXECUTE | _WRITE_FILE | _READ_FILE | _TRUNCATE | _RESOLVE_UNIX
@@ -35,33 +35,53 @@ def abi() -> int:
         ) from None
 
 
-def confine(
-    places: Mapping[str, Access], outputs: Iterable[str], sockets: Iterable[str], private_network: bool
-) -> None:
-    """`outputs` may be written but get no symlinks. `sockets` may be connected to."""
+def rules(places: Mapping[str, Access], outputs: Iterable[str]) -> dict[str, int]:
+    """The rights to grant on each path. `outputs` may be written but get no symlinks."""
+    rights = {place: _RIGHTS[access] for place, access in places.items()}
+    rights |= {f"/dev/{device}": _READ | _WRITE_FILE | _TRUNCATE for device in _WRITABLE_DEVICES}
+    rights |= dict.fromkeys(outputs, _WRITE & ~_MAKE_SYM)
+    # What all the places beneath a folder have in common is all that the folder itself may get.
+    shared: dict[str, int] = {}
+    for place, granted in rights.items():
+        for folder in paths.ancestors(place):
+            shared[folder] = shared.get(folder, granted) & granted
+    found, waiting = {}, list(rights.items())
+    while waiting:
+        path, wanted = waiting.pop()
+        found[path] = wanted & shared.get(path, wanted)
+        if found[path] != wanted:
+            with contextlib.suppress(OSError):
+                waiting += [(entry.path, wanted) for entry in os.scandir(path) if entry.path not in rights]
+    return found
+
+
+def with_writes_in(granted: Mapping[str, int], roots: Iterable[str]) -> dict[str, int]:
+    return {**granted, **dict.fromkeys(roots, _WRITE)}
+
+
+def with_sockets_in(granted: Mapping[str, int], roots: Iterable[str]) -> dict[str, int]:
+    return {**granted, **{root: granted.get(root, 0) | _MAKE_SOCKET for root in roots}}
+
+
+def allows_reading(rights: int) -> bool:
+    return rights & _READ == _READ
+
+
+def allows_writing(rights: int) -> bool:
+    return rights & _WRITE == _WRITE
+
+
+def confine(granted: Mapping[str, int], sockets: Iterable[str], private_network: bool) -> None:
+    """`sockets` may be connected to."""
     version = abi()
     handled = _FIRST_ABI_RIGHTS
     handled |= _REFER if version >= ABI_REFER else 0
     handled |= _TRUNCATE if version >= ABI_TRUNCATE else 0
     handled |= _RESOLVE_UNIX if version >= ABI_UNIX_SOCKETS and private_network else 0
     scopes = _SCOPE_SIGNALS | (_SCOPE_ABSTRACT_SOCKETS if private_network else 0)
-    rights = {place: _RIGHTS[access] for place, access in places.items()}
-    rights |= {f"/dev/{device}": _READ | _WRITE_FILE | _TRUNCATE for device in _WRITABLE_DEVICES}
-    rights |= dict.fromkeys(outputs, _WRITE & ~_MAKE_SYM)
     with _Ruleset(handled, scopes if version >= ABI_SCOPES else 0) as ruleset:
-        # What all the places beneath a folder have in common is all that the folder itself may get.
-        shared: dict[str, int] = {}
-        for place, granted in rights.items():
-            for folder in paths.ancestors(place):
-                shared[folder] = shared.get(folder, granted) & granted
-        waiting = list(rights.items())
-        while waiting:
-            path, wanted = waiting.pop()
-            ruleset.grant(path, wanted & shared.get(path, wanted))
-            if wanted & ~shared.get(path, wanted):
-                with contextlib.suppress(OSError):
-                    entries = [entry.path for entry in os.scandir(path)]
-                    waiting += [(entry, wanted) for entry in entries if entry not in rights]
+        for path, rights in granted.items():
+            ruleset.grant(path, rights)
         for path in sockets:
             ruleset.grant(path, _RESOLVE_UNIX)
 

@@ -47,9 +47,8 @@ class Layout:
 
         if self.project in self.homes:
             self.notices.append("the project is the home folder, so tests can read most of it")
-        for folder in map(
-            os.path.realpath, ("/tmp", "/var/tmp", "/run", "/var/run", temp_folder, *self.homes)
-        ):
+        self.temp_folders = [*map(os.path.realpath, ("/tmp", "/var/tmp", temp_folder)), "/dev/shm"]
+        for folder in (*self.temp_folders, *map(os.path.realpath, ("/run", "/var/run")), *self.homes):
             if os.path.isdir(folder) and folder not in self.revealed:
                 self.places.setdefault(folder, Access.PRIVATE)
         for name in _FOLDER_VARIABLES:

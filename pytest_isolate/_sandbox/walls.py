@@ -3,12 +3,12 @@
 import contextlib
 import os
 import socket
-import tempfile
 from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import host, libc, namespaces, seccomp, unpatched
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.errors import Unavailable
+from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.network import NO_LOOPBACK
 from pytest_isolate._model.options import Policy
@@ -130,18 +130,12 @@ class Filters(Walls):
                 f"Landlock holds signals only from Linux 6.12, and {self._no_broker.reason}",
                 self._no_broker.remedy,
             )
-        files.use_landlock()
-        temp = files.scratch.folder("shared/tmp")
-        self.variables |= {
-            "TMPDIR": temp,
-            "TEMP": temp,
-            "TMP": temp,
-            "HOME": files.scratch.folder("shared/home"),
-        }
-        self.variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
-        for one in files.kept:
-            if one.kind is Kind.COVERAGE and one.path in files.redirects:
-                self.variables["COVERAGE_FILE"] = files.redirects[one.path]
+        from pytest_isolate._sandbox.landlocked_files import LandlockedFiles
+
+        self._guarded = LandlockedFiles(
+            files, control_folder, self._open_sockets(), self._private_network, self.broker
+        )
+        self.variables |= self._guarded.variables
 
     def _make_broker(self) -> Unavailable | None:
         """Returns why there can be none."""
@@ -152,8 +146,8 @@ class Filters(Walls):
             return obstacle
         self.broker = broker.Broker()
         if self._private_network:
-            own_folder = os.path.realpath(self._files.scratch.folder("shared"))
-            self.broker.add(loopback.Loopback([own_folder, *map(os.path.realpath, self._open_sockets())]))
+            own = [self._files.scratch.folder("shared"), self._files.temp_folder]
+            self.broker.add(loopback.Loopback([*own, *map(os.path.realpath, self._open_sockets())]))
         if 0 < self._abi < landlock.ABI_SCOPES:
             self.broker.add(signal_scope.SignalScope())
         return None
@@ -165,23 +159,17 @@ class Filters(Walls):
         super().build()
         if self.broker:
             # Before the fork, as Landlock lets a process read the memory only of those confined within it.
-            self._confine()
+            libc.drop_privileges(keep_file_override=True)
+            if self._abi:
+                self._guarded.confine_broker()
             self.broker.open()
         return {}
 
-    def _confine(self) -> None:
-        layout = self._files.layout
-        assert layout is not None
-        libc.drop_privileges()
-        if self._abi:
-            tempfile.tempdir = None
-            places = layout.places | {self._files.scratch.folder("shared"): Access.WRITE}
-            places |= {self._control_folder: Access.READ} if self._control_folder else {}
-            landlock.confine(places, self._files.direct, self._open_sockets(), self._private_network)
-
     def enter(self) -> dict[str, Mechanism]:
         init = os.getppid()
-        self._confine()
+        libc.drop_privileges()
+        if self._abi:
+            self._guarded.confine_session()
         try:
             self._filter_calls()
         except Unavailable as error:
@@ -199,9 +187,19 @@ class Filters(Walls):
             unix = " or Unix sockets" * (self._abi < landlock.ABI_UNIX_SOCKETS)
             reason = f"{self._why.reason}; {self._no_broker.reason}, so {NO_LOOPBACK}{unix}"
             held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy)
+        held["filesystem"] = self._filesystem()
         for guarantee, missing in self._missing.items():
             held[guarantee] = Mechanism("none", f"{self._why.reason}; {missing.reason}", missing.remedy)
         return held if self._private_network else held | {"network": _HOST_NETWORK}
+
+    def _filesystem(self) -> Mechanism:
+        reasons, remedy = [self._why.reason], self._why.remedy
+        if self._no_broker:
+            reasons.append(f"{self._no_broker.reason}, so {NO_NEW_FILES}")
+            remedy = self._no_broker.remedy
+        if self._abi < landlock.ABI_REFER:
+            reasons.append(NO_MOVES)
+        return Mechanism("landlock", "; ".join(reasons), remedy)
 
     def _filter_calls(self) -> None:
         if "network" in self._missing:
@@ -209,7 +207,7 @@ class Filters(Walls):
         rules = seccomp.Filter()
         rules.deny_typing()
         rules.deny_cgroup_escape()
-        if 0 < self._abi < landlock.ABI_TRUNCATE:
+        if 0 < self._abi < landlock.ABI_TRUNCATE and not self.broker:
             rules.deny_truncation_by_name()
         if self.broker:
             self.broker.attach(rules)

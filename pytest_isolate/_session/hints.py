@@ -1,25 +1,19 @@
 """One more line on a failure that isolation is likely to have caused."""
 
 import re
-import tempfile
 
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._linux import paths
-from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.display import printable
 from pytest_isolate._protocol.control_client import Surroundings
+from pytest_isolate._session import file_hints
 
 _SEARCHED_CHARACTERS = 20_000
 _MAX_THREADS_NAMED = 5
 _UNREACHABLE = re.compile(
     "Network is unreachable|Connection refused|Connect call failed|Temporary failure in name resolution"
     "|Name or service not known|Cannot assign requested address"
-)
-_REFUSED_PATH = re.compile(
-    r"(Read-only file system|Permission denied|No such file or directory|Device or resource busy"
-    r"|Invalid cross-device link|Value too large for defined data type): (?:\w+\()?'([^'\n]{1,4096})'"
 )
 
 
@@ -30,7 +24,9 @@ def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: lis
         if len(text) < 2 * _SEARCHED_CHARACTERS
         else text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
     )
-    cause = _variable(text, surroundings) or _network(text, surroundings) or _file(text, surroundings)
+    cause = (
+        _variable(text, surroundings) or _network(text, surroundings) or file_hints.find(text, surroundings)
+    )
     for line in filter(None, (cause, _threads(lost_threads))):
         pytest_private.append_to_failure(report, printable(f"pytest-isolate: {line}"))
 
@@ -61,44 +57,4 @@ def _network(text: str, surroundings: Surroundings) -> str | None:
         _UNREACHABLE.search(text) or ("not permitted" in text and "socket" in text)
     ):
         return f"without namespaces, seccomp refuses all network sockets, even on loopback; {grant}"
-    return None
-
-
-def _file(text: str, surroundings: Surroundings) -> str | None:
-    mechanism = surroundings.achieved.mechanisms["filesystem"].name
-    if mechanism == "none":
-        return None
-    for error, name in reversed(_REFUSED_PATH.findall(text)):
-        if hint := _path_hint(error, os.path.abspath(name), surroundings, mechanism):
-            return hint
-    for path in surroundings.hidden_paths:
-        if re.search(rf"""['"/]{re.escape(os.path.basename(path))}['"]""", text) and not os.path.isdir(path):
-            return f"{path} is hidden from tests; show it with --isolate-read={path}"
-    if mechanism == "landlock" and "Permission denied" in text and "SemLock" in text:
-        return "without namespaces, the shared /dev/shm is closed; open it with --isolate-write=/dev/shm"
-    return None
-
-
-def _path_hint(error: str, path: str, surroundings: Surroundings, mechanism: str) -> str | None:
-    if paths.is_within_any(path, surroundings.hidden_paths):
-        return f"{path} is hidden from tests; show it with --isolate-read={path}"
-    if error != "No such file or directory" and paths.is_within_any(path, surroundings.protected_paths):
-        return (
-            f"{path} is protected from writes by --isolate-protect, which covers .git and the pytest config"
-        )
-    if error == "Invalid cross-device link":
-        return f"the throwaway layer cannot rename {path}; use shutil.move, or --isolate-write on its parent"
-    if error.startswith("Value too large"):
-        return f"the layer cannot copy {path}, which has another group; chgrp it, or use --isolate-write"
-    if error == "Read-only file system":
-        return f"{path} is read-only for tests; allow writes with --isolate-write={path}"
-    if mechanism == "landlock" and error == "Permission denied":
-        return (
-            "without namespaces the project is read-only, and /tmp and the home folder are closed; "
-            f"allow this with --isolate-write={path} or --isolate-read={path}"
-        )
-    private = (*surroundings.homes, "/run", "/tmp", "/var/tmp", "/dev")
-    is_ours = paths.is_within(path, os.getcwd()) or path.startswith(f"{tempfile.gettempdir()}/pytest-of-")
-    if error == "No such file or directory" and paths.is_within_any(path, private) and not is_ours:
-        return f"tests get an empty home and temp folder; if the host has {path}, pass --isolate-read={path}"
     return None

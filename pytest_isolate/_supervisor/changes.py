@@ -18,10 +18,13 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
 class _Change(NamedTuple):
-    """`folder` holds the new content under the path's last name. It is open until the next change."""
+    """`folder` holds the new content under the path's last name. It is open until the next change.
+
+    None where the file lies at `path` itself.
+    """
 
     path: str
-    folder: int
+    folder: int | None
 
 
 def changed_files(files: Files) -> list[str]:
@@ -37,7 +40,9 @@ def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[
         if paths.is_within(path, project):
             copy = os.path.join(destination, os.path.relpath(path, project))
             try:
-                exporter.copy(folder, os.path.basename(path), copy, deletions=False)
+                parent = os.open(os.path.dirname(path), _FOLDER) if folder is None else os.dup(folder)
+                with export.closing(parent):
+                    exporter.copy(parent, os.path.basename(path), copy, deletions=False)
             except OSError as error:
                 failures.append(f"could not copy all changes to {destination}: {path}: {error.strerror}")
     return failures[:1]
@@ -47,6 +52,8 @@ def disk_bytes(files: Files) -> int:
     """The space that the sandbox's files take, apart from those that it writes straight to the host."""
     seen: set[tuple[int, int]] = set()
     used = sum(_bytes_beneath(storage, ".", seen, _MAX_DEPTH_MEASURED) for storage in files.storages.values())
+    made = files.scratch.journal.files().values() if files.scratch.journal else ()
+    used += sum({status.identity: status.stored_bytes for status in made}.values())
     return max(0, used - (files.view.copied_bytes if files.view else 0))
 
 
@@ -65,8 +72,30 @@ def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_lef
 
 
 def _changes(files: Files) -> Iterator[_Change]:
-    if files.view is None or files.layout is None or not files.storages:
-        return
+    if files.layout and files.storages:
+        yield from _layered_changes(files) if files.view else _changes_in_place(files)
+
+
+def _changes_in_place(files: Files) -> Iterator[_Change]:
+    assert files.layout is not None
+    for path, status in files.scratch.journal.files().items() if files.scratch.journal else ():
+        if stat.S_ISDIR(status.mode) or files.layout.access(path) is not Access.LAYER:
+            continue
+        if not any(map(export.is_bytecode, path.split("/"))) and not any(
+            one.covers(path) for one in files.kept
+        ):
+            yield _Change(path, None)
+    for home in files.layout.homes[:1]:
+        with (
+            contextlib.suppress(OSError),
+            export.closing(export.open_stored_folder(files.storages["scratch"], "shared/home")) as folder,
+        ):
+            changes = _stored_changes(files, folder, home, export.MAX_DEPTH)
+            yield from (change for change in changes if change.path not in files.home_links)
+
+
+def _layered_changes(files: Files) -> Iterator[_Change]:
+    assert files.view is not None and files.layout is not None
     for place, access in files.view.places.items():
         store = files.view.store(place)
         if store and (access in (Access.LAYER, Access.SPLIT) or place in files.layout.homes):

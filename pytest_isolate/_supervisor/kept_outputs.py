@@ -36,6 +36,8 @@ class KeptOutputs:
         `changes_folder`, a path without symlinks, receives the project files that were made or changed.
         """
         self._lines = changes.copy_out(self._files, changes_folder, self._exporter) if changes_folder else []
+        # First, as a test may have left anything on the way to an output.
+        self._lines += self._files.settle_placeholders()
         for one in self._files.kept:
             try:
                 self._keep(one)
@@ -43,7 +45,6 @@ class KeptOutputs:
                 continue  # the run did not write it
             except OSError as error:
                 self._lines.append(f"could not keep all of {one.path}: {error.strerror}")
-        self._files.settle_placeholders()
         return self._lines
 
     def _keep(self, one: Output) -> None:
