@@ -7,6 +7,7 @@ import sys
 
 import pytest
 from harness import Report, finish, wait_for
+from test_platforms import on
 
 
 def test_writes_look_real_are_discarded_and_are_named(sandboxed):
@@ -321,3 +322,32 @@ def test_overlapping_runs_keep_each_others_coverage_and_cache_entries(walled, ca
     assert entries == {"slow": "new", "quick": "new", "both": "later"}
     walled.run(sys.executable, "-m", "coverage", "report", "--fail-under=100").expect(0)
     assert [path.name for path in walled.path.glob(".coverage*")] == [".coverage"]
+
+
+# ramfs has no extended attributes, as tmpfs had none before Linux 6.6.
+OLD_TMPFS = """
+from pytest_isolate._linux import libc
+from pytest_isolate._sandbox import layer_storage
+mount = libc.mount
+libc.mount = lambda kind, *rest: mount("ramfs" if kind == "tmpfs" else kind, *rest)
+layer_storage.tmpfs_takes_attributes = lambda: False
+layer_storage._OTHER_TEMP_FOLDERS = {}
+"""
+
+
+@pytest.mark.parametrize("other_folder", ["tmpfs", "disk", None])
+def test_a_temp_folder_without_extended_attributes(sandboxed, as_root, other_folder):
+    disk = sandboxed.base / "disk"
+    disk.mkdir()
+    if other_folder != "tmpfs":
+        on(sandboxed, OLD_TMPFS.format([str(disk)] if other_folder else []))
+    sandboxed.write("data/deep/old", "")
+    sandboxed.tests("import shutil\ndef test_it(): shutil.rmtree('data'); os.mkdir('data')")
+    run = sandboxed.run(
+        "unshare", "--mount", "sh", "-c", 'mount -t ramfs none "$TMPDIR" && python -m pytest --isolate'
+    )
+    if other_folder:
+        assert "EIO" not in run.expect(0, "overlay", passed=1).output
+    else:
+        run.expect(1, "Input/output error", "fails with EIO unless TMPDIR", failed=1)
+    assert list(disk.iterdir()) == []

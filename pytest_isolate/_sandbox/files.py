@@ -11,7 +11,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
-from pytest_isolate._sandbox import patterns
+from pytest_isolate._sandbox import layer_storage, patterns
 from pytest_isolate._sandbox.layout import OURS, Layout
 from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
@@ -70,7 +70,10 @@ class Files:
 
     def use_mounts(self) -> View:
         assert self.layout is not None
-        self.view = View(self.layout, self.scratch.path)
+        storage = layer_storage.choose(self.scratch)
+        if storage.folder:
+            self.layout.hide(storage.folder)
+        self.view = View(self.layout, self.scratch.path, storage)
         for one in self.kept:
             # pytest removes its base temp folder, which it cannot do to a mount point or the way to one.
             if one.kind is Kind.BASETEMP and any(
@@ -122,6 +125,8 @@ class Files:
     def notices(self) -> list[str]:
         """What the header should say about these files."""
         lines = [*self.layout.notices, *self._unmatched] if self.layout else []
+        if self.view and self.view.storage.notice:
+            lines.append(self.view.storage.notice)
         if self.view and (too_large := self.view.too_large):
             named = too_large[0] + (f" and {len(too_large) - 1} more" if too_large[1:] else "")
             lines.append(

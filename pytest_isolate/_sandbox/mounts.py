@@ -8,6 +8,7 @@ from collections.abc import Container, Iterable
 
 from pytest_isolate._linux import host, libc, paths
 from pytest_isolate._sandbox import scratch
+from pytest_isolate._sandbox.layer_storage import LayerStorage
 from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
 CONTROL_FOLDER = "/dev/pytest-isolate"  # where the supervisor's socket appears
@@ -25,7 +26,8 @@ _DEVICE_LINKS = {
 class View:
     """The mounts of one sandbox. Whatever is written to a place lands in its store."""
 
-    def __init__(self, layout: Layout, scratch: str) -> None:
+    def __init__(self, layout: Layout, scratch: str, storage: LayerStorage) -> None:
+        self.storage = storage
         self.layout = layout
         self.scratch = scratch
         self.places = dict(layout.places)
@@ -139,11 +141,14 @@ class View:
 
     def _overlays(self) -> dict[str, int]:
         layered = [place for place, access in self.places.items() if access is Access.LAYER]
-        try:
-            return {place: self._overlay(place) for place in layered}
-        except OSError:
-            # The temp folder may be an overlay itself, or on a network.
-            libc.mount("tmpfs", f"{self.scratch}/layers", libc.MS_NOSUID | libc.MS_NODEV)
+        if self.storage.folder:
+            elsewhere = libc.clone_mounts(self.storage.folder)
+            libc.attach_mounts(elsewhere, f"{self.scratch}/layers")
+            os.close(elsewhere)
+        if not self.storage.in_memory:
+            with contextlib.suppress(OSError):  # overlayfs refuses some file systems, such as NFS
+                return {place: self._overlay(place) for place in layered}
+        libc.mount("tmpfs", f"{self.scratch}/layers", libc.MS_NOSUID | libc.MS_NODEV)
         trees = {}
         for place in layered:
             try:

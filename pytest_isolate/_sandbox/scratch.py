@@ -17,10 +17,11 @@ _JOURNAL, _HAS_SHORT_FOLDER = "made-files", "has-short-folder"
 
 
 class Scratch:
-    def __init__(self) -> None:
+    def __init__(self, parent: str | None = None) -> None:
+        self._extensions: list[Scratch] = []
         self.journal: Journal | None = None
         try:
-            self.parent = os.path.realpath(tempfile.gettempdir())
+            self.parent = os.path.realpath(parent or tempfile.gettempdir())
             locked_folders.clear_abandoned(self.parent, PREFIX, _remove)
             self.path, self.lock = locked_folders.claim(self.parent, PREFIX, 0o700)
         except OSError as error:
@@ -30,6 +31,11 @@ class Scratch:
     def folder(self, name: str) -> str:
         os.makedirs(f"{self.path}/{name}", exist_ok=True)
         return f"{self.path}/{name}"
+
+    def extend_into(self, parent: str) -> str:
+        """A folder on another file system, which is removed with this one."""
+        self._extensions.append(Scratch(parent))
+        return self._extensions[-1].path
 
     def short_folder(self) -> str:
         """A temp folder with a short path, as that of a Unix socket in it can have only 107 bytes."""
@@ -62,6 +68,9 @@ class Scratch:
         with contextlib.suppress(OSError):
             _remove(self.path)
         os.close(self.lock)
+        for extension in self._extensions:
+            with contextlib.suppress(OSError):  # the keeper has closed its lock
+                extension.remove()
 
 
 def _short_folder(scratch: str) -> str:
