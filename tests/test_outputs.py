@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -351,3 +352,10 @@ def test_a_temp_folder_without_extended_attributes(sandboxed, as_root, other_fol
     else:
         run.expect(1, "Input/output error", "fails with EIO unless TMPDIR", failed=1)
     assert list(disk.iterdir()) == []
+
+
+def test_a_read_only_tree_names_a_lost_report_but_not_a_lost_cache(sandboxed, as_root):
+    sandboxed.tests("def test_it(): pass")
+    script = "mount --bind -o ro . . && cd $PWD && pytest-isolate run -- pytest --log-file=log"
+    run = sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(0, passed=1)
+    assert re.findall(r"could not keep all of (.*):", run.output) == [str(sandboxed / "log")]

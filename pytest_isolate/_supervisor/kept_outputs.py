@@ -1,6 +1,7 @@
 """Bringing a run's outputs to the host."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import stat
@@ -44,6 +45,8 @@ class KeptOutputs:
             except (FileNotFoundError, NotADirectoryError):
                 continue  # the run did not write it
             except OSError as error:
+                if one.kind is Kind.CACHE and error.errno in (errno.EROFS, errno.EACCES):
+                    continue  # a read-only tree has no cache, and needs none
                 self._lines.append(f"could not keep all of {one.path}: {error.strerror}")
         return self._lines
 
