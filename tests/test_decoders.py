@@ -105,8 +105,9 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
     sandbox = SimpleNamespace(
         spec=SimpleNamespace(policy=options.resolve([])),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
-        files=SimpleNamespace(view=None, kept=()),
+        files=SimpleNamespace(layout=None, view=None, kept=()),
         mechanisms=levels.nothing("none needed"),
+        cgroup=None,
     )
     ours, theirs = packets.PacketSocket.pair(control_messages.Request, control_messages.Answer)
     server, client = control_server.ControlServer(sandbox), control_server.Client(ours)

@@ -62,16 +62,25 @@ def test_the_example_suite(tmp_path):
     ("code", "variables", "verdict"),
     [
         ("def test_it(): pass", {}, "passed"),
-        ("def test_it(): pytest.exit('not really', 69)", {}, "tests failed"),
-        ("os._exit(0)", {}, "ran away"),
-        ("def test_it(): pass", {"PYTEST_ISOLATE_NETWORK": "host"}, "could not isolate"),
+        ("def test_it(): pytest.exit('not really', 69)", {}, "failed"),
+        ("os._exit(0)", {}, "failed"),
+        ("def test_it(): pass", {"PYTEST_ISOLATE_NETWORK": "host"}, "not_isolated"),
     ],
 )
 def test_the_daemons_judge(sandboxed, code, variables, verdict):
     write_files(sandboxed, "docs/daemon.md")
     sandboxed.tests(code)
-    script = "import judge, pathlib; print('verdict:', judge.judge(pathlib.Path.cwd()))"
+    script = "import judge, pathlib; print('verdict:', *judge.judge(pathlib.Path.cwd(), ['test_it.py']))"
     sandboxed.run(sys.executable, "-c", script, env=variables).expect(0, f"verdict: {verdict}")
+
+
+def test_the_example_scorer(sandboxed):
+    sandboxed.tests("def test_it(): pass", "right/test_it.py")
+    sandboxed.tests("def test_it(): pytest.skip()", "skips/test_it.py")
+    (sandboxed / "pytest.ini").unlink()
+    sandboxed.run(sys.executable, ROOT / "examples/score.py", "right", "skips").expect(
+        0, "[2/2]", "1 failed, 1 passed"
+    )
 
 
 def test_troubleshooting_headings_are_texts_that_we_print():

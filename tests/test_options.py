@@ -16,9 +16,11 @@ EXAMPLES = {
     "network": "host",
     "cgroup": "off",
     "junit": "suite",
-    **dict.fromkeys(("mem", "session-mem"), "1G"),
+    **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),
-    **dict.fromkeys(("env", "write", "protect", "hide", "read"), "thing"),
+    **dict.fromkeys(
+        ("env", "write", "protect", "hide", "read", "layer", "json", "expect", "changes"), "thing"
+    ),
 }
 
 

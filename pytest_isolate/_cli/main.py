@@ -3,12 +3,12 @@
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from pytest_isolate._model import display, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
-from pytest_isolate._model.errors import EXIT_FAULT, EXIT_USAGE, BadValue, Fault
+from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED, EXIT_USAGE, BadValue, Fault
 from pytest_isolate._model.levels import Requirement
 
 _REQUIRE_HELP = "a level (process, sandbox, strict), or guarantees such as network,memory"
@@ -65,6 +65,8 @@ def _requirement(text: str) -> Requirement:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    if arguments[:1] == ["run"]:
+        return _run(arguments)
     parser = _parser()
     given = parser.parse_args(arguments)
     if given.version:
@@ -78,33 +80,66 @@ def _dispatch(arguments: list[str]) -> int:
         from pytest_isolate._cli import gate
 
         return gate.check(given.reports, _requirement(given.require), given.tests_only)
+    from pytest_isolate._cli import doctor
 
-    if given.command == "run" and (given.program[:1] != ["--"] or not given.program[1:]):
-        raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
+    settings = _settings(arguments, _working_folder(given))
+    required = Requirement() if given.require is None else _requirement(given.require)
+    return doctor.examine(settings, required, given.json)
+
+
+def _run(arguments: list[str]) -> int:
+    from pytest_isolate._cli import run
+    from pytest_isolate._supervisor.result_file import ResultFile
+
+    result_file = ResultFile()
+    with result_file.covering_failures():
+        try:
+            given = _parser().parse_args(arguments)
+            if given.program[:1] != ["--"] or not given.program[1:]:
+                raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
+            here = _working_folder(given)
+        except BadValue:
+            # A mistake in the command line is a result too.
+            here = enter_folder(os.curdir)
+            result_file.claim(_settings(arguments, here), here, is_unread=True)
+            raise
+        is_worker = given.worker_protocol is not None
+        return run.execute(_settings(arguments, here), given.program[1:], here, result_file, is_worker)
+
+
+def _working_folder(given: argparse.Namespace) -> str:
     if given.worker_protocol not in (None, WORKER_PROTOCOL):
         raise BadValue(f"this release speaks worker protocol {WORKER_PROTOCOL}, not {given.worker_protocol}")
-    if given.worker_folder:
-        os.chdir(given.worker_folder)
-    try:
-        here = os.getcwd()
-    except FileNotFoundError:
-        raise BadValue("the working folder no longer exists") from None
     if given.isolate is not None:
-        options.resolve([options.Setting("mode", given.isolate, "--isolate", here)])
-    settings = [*options.from_variables(os.environ, here), *options.from_arguments(arguments, here)]
-    if given.command == "doctor":
-        from pytest_isolate._cli import doctor
+        options.resolve([options.Setting("mode", given.isolate, "--isolate", "/")])
+    return enter_folder(given.worker_folder or os.curdir)
 
-        required = Requirement() if given.require is None else _requirement(given.require)
-        return doctor.examine(settings, required, given.json)
-    from pytest_isolate._cli import run
 
-    return run.execute(settings, given.program[1:], is_worker=given.worker_protocol is not None)
+def enter_folder(folder: str) -> str:
+    try:
+        if folder != os.curdir:
+            os.chdir(folder)
+            os.environ["PWD"] = folder
+        return os.getcwd()
+    except OSError as error:
+        if folder == os.curdir:
+            raise BadValue("the working folder no longer exists") from None
+        raise BadValue(f"cannot work in {folder}: {error.strerror}") from None
+
+
+def _settings(arguments: list[str], here: str) -> list[options.Setting]:
+    return [*options.from_variables(os.environ, here), *options.from_arguments(arguments, here)]
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    return with_errors_reported(lambda: _dispatch(list(sys.argv[1:] if arguments is None else arguments)))
+
+
+def with_errors_reported(command: Callable[[], int]) -> int:
     try:
-        return _dispatch(list(sys.argv[1:] if arguments is None else arguments))
+        return command()
+    except KeyboardInterrupt:
+        return EXIT_SESSION_ENDED
     except BadValue as error:
         display.say(display.printable(str(error), keep="\n"))
         return EXIT_USAGE

@@ -6,12 +6,15 @@ import shutil
 import signal
 import subprocess
 import tempfile
-from typing import NoReturn
+import time
 
-from pytest_isolate._model import display, levels, options
+from pytest_isolate._model import commands, display, levels, options
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._model.options import Policy, Setting
+from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._sandbox import outputs
+from pytest_isolate._supervisor import conclusion, junit
+from pytest_isolate._supervisor.result_file import ResultFile
 
 _DEFAULT_DEADLINE = "1h"
 _EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127  # as a shell
@@ -26,19 +29,23 @@ _CONFIG_FILES = (
 )
 
 
-def execute(settings: list[Setting], program: list[str], is_worker: bool) -> int:
-    here = os.getcwd()
+def execute(
+    settings: list[Setting], program: list[str], here: str, result_file: ResultFile, is_worker: bool = False
+) -> int:
+    result_file.claim(settings, here, is_unread=True)
     defaults = [Setting("mode", "auto", "the default", here)]
     if not is_worker:
         defaults.append(Setting("session-timeout", _DEFAULT_DEADLINE, "the default", here))
     policy = options.resolve([*defaults, *settings])
-    if policy.mode == "off":
-        _become(program)
-    if not levels.can_fork():
-        return _without_isolation(policy, program)
+    if policy.mode == "off" and not (result_file.is_wanted or policy.expect):
+        return _become(program).exit_status
+    if policy.mode == "off" or not levels.can_fork():
+        return _without_isolation(policy, program, result_file)
 
     from pytest_isolate._linux import processes
+    from pytest_isolate._protocol.control_messages import NotStarted
     from pytest_isolate._sandbox.layout import Needs
+    from pytest_isolate._supervisor import standalone
     from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
     found = shutil.which(program[0])
@@ -50,19 +57,35 @@ def execute(settings: list[Setting], program: list[str], is_worker: bool) -> int
     )
     # A worker sends its coverage and results to the controller, which writes the reports.
     named = [] if is_worker else [*outputs.from_command([*_added_options(), *program], here)]
-    outputs.refuse_links_of_the_tree(named, (*policy.write, *policy.read), here)
-    kept = outputs.distinct([*outputs.defaults(here, coverage=not is_worker), *named], here)
-    supervisor = Supervisor(
-        policy, Job(needs, kept, joinable=True, is_command=True, ends_with_input=is_worker)
+    outputs.refuse_links_of_the_tree(
+        named, (*policy.write, *policy.read, *policy.layer, *filter(None, [policy.changes])), here
     )
-    if supervisor.start() is None:
-        return supervisor.wait()
+    kept = outputs.distinct([*outputs.defaults(here, coverage=not is_worker), *named], here)
+    job = Job(
+        needs,
+        kept,
+        joinable=True,
+        is_command=True,
+        starts_pytest=commands.starts_pytest(program),
+        is_remote_worker=is_worker,
+        is_whole_program=True,
+    )
+    supervisor = Supervisor(policy, job, result_file)
+    status = _EXIT_NOT_EXECUTABLE
     try:
+        connection = supervisor.start()
+        if connection is None:
+            return supervisor.wait()
         if is_worker:
             os.environ["COVERAGE_FILE"] = os.path.join(tempfile.mkdtemp(), ".coverage")
-        _become(program)
+        else:
+            standalone.announce(commands.is_pytest(program))
+        _, why, status = _become(program)
+        connection.send(NotStarted(why, status))
     finally:
-        processes.exit_now(_EXIT_NOT_EXECUTABLE)
+        if not supervisor.is_outside:
+            processes.exit_now(status)
+    return status
 
 
 def _added_options() -> list[str]:
@@ -72,7 +95,8 @@ def _added_options() -> list[str]:
         return []  # pytest will report it
 
 
-def _become(program: list[str]) -> NoReturn:
+def _become(program: list[str]) -> conclusion.Refusal:
+    """Returns only if the program cannot be run."""
     # Python ignores these, and an ignored signal stays ignored across exec.
     for name in ("SIGPIPE", "SIGXFSZ"):
         if hasattr(signal, name):
@@ -80,13 +104,41 @@ def _become(program: list[str]) -> NoReturn:
     try:
         os.execvp(program[0], program)
     except (OSError, ValueError) as error:
-        display.say(display.printable(f"cannot run {program[0]!r}: {getattr(error, 'strerror', error)}"))
-        os._exit(_EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_NOT_EXECUTABLE)
+        return _cannot_run(program, error)
 
 
-def _without_isolation(policy: Policy, program: list[str]) -> int:
-    if policy.required.unmet(levels.WITHOUT_FORK):
-        display.say(display.refusal(policy.required, levels.WITHOUT_FORK))
-        return EXIT_NOT_ISOLATED
-    display.say("\n".join(["running at level none", *display.shortfalls(levels.WITHOUT_FORK)]))
-    return subprocess.call(program, env={**os.environ, "PYTEST_ISOLATE": "auto"})
+def _cannot_run(program: list[str], error: Exception) -> conclusion.Refusal:
+    why = display.printable(f"cannot run {program[0][:1000]!r}: {getattr(error, 'strerror', error)}")
+    display.say(why)
+    status = _EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_NOT_EXECUTABLE
+    return conclusion.Refusal("not_started", why, status)
+
+
+def _without_isolation(policy: Policy, program: list[str], result_file: ResultFile) -> int:
+    """With no supervisor to report to, a pytest's tests are unknown."""
+    is_off, none = policy.mode == "off", levels.Level.NONE
+    achieved = levels.Achieved(levels.nothing("--isolate=off was given")) if is_off else levels.WITHOUT_FORK
+    facts = conclusion.Facts(
+        junit.Stamp(achieved, policy.required, "session", "host", True, none, none),
+        is_command=True,
+        ran_pytest=commands.starts_pytest(program),
+        expected=policy.expect,
+    )
+    if not is_off and policy.required.unmet(achieved):
+        display.say(text := display.refusal(policy.required, achieved))
+        facts = facts._replace(refusal=conclusion.Refusal("not_isolated", text, EXIT_NOT_ISOLATED))
+    else:
+        if not is_off:
+            display.say("\n".join(["running at level none", *display.shortfalls(achieved)]))
+        started = time.monotonic()
+        try:
+            code = subprocess.call(program, env=None if is_off else {**os.environ, "PYTEST_ISOLATE": "auto"})
+            facts = facts._replace(code=code, usage=RunUsage(time.monotonic() - started))
+        except OSError as error:
+            facts = facts._replace(refusal=_cannot_run(program, error))
+    concluded = conclusion.conclude(facts)
+    if fault := result_file.write(concluded.result):
+        concluded = conclusion.conclude(facts._replace(fault=fault))
+    for line in concluded.lines:
+        display.say(display.printable(line))
+    return concluded.exit_status

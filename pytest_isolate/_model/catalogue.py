@@ -16,17 +16,23 @@ OPTIONS = {
     "session-pids": ("N", "task ceiling over everything (default: 4096)"),
     "session-cpu": ("CORES", "CPU ceiling over everything"),
     "session-timeout": ("TIME", "deadline for the whole run"),
+    "session-disk": ("SIZE", "ceiling on what the run's throwaway files take"),
+    "session-output": ("SIZE", "ceiling on what the run prints"),
     "env": ("NAME[=VALUE]", "also allow this variable or glob, or set it; repeatable"),
     "network": ("KIND", "private (default: own loopback only) or host"),
     "write": ("PATH", "writes here go straight to the host; repeatable"),
+    "layer": ("PATH", "writes to this folder are allowed and thrown away, as in the project; repeatable"),
     "protect": ("PATH", "writes here are refused, even under --isolate-write; repeatable"),
     "hide": ("PATH", "make this unreadable; repeatable"),
     "read": ("PATH", "undo a default hiding; repeatable"),
     "cgroup": ("PARENT", "auto (default), off, or the path of a delegated cgroup"),
     "junit": ("KIND", "full (default), or suite to leave out per-test properties"),
+    "json": ("PATH", "write the result of the run here, however it ends"),
+    "expect": ("NODEID", "these tests must run and pass; @FILE holds one a line; repeatable"),
+    "changes": ("FOLDER", "copy the project files that the run made or changed here"),
 }
 PATH_LISTS = ("write", "layer", "protect", "hide", "read")
-LISTS = ("env", *PATH_LISTS)
+LISTS = ("env", "expect", *PATH_LISTS)
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"

@@ -1,5 +1,6 @@
 """The three ways in which isolation itself goes wrong, and the exit statuses."""
 
+EXIT_TESTS_FAILED = 1
 EXIT_SESSION_ENDED = 2
 EXIT_FAULT = 3
 EXIT_USAGE = 4

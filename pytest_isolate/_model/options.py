@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -19,6 +20,8 @@ DEFAULT_TIMEOUT_SECONDS = 300.0
 DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit")
+# What concerns the result of the whole run, and so no remote worker.
+OF_RESULT = ("json", "expect", "changes")
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
@@ -34,6 +37,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "session-pids": parsing.count,
     "session-cpu": parsing.cores,
     "session-timeout": parsing.duration,
+    "session-disk": parsing.size,
+    "session-output": lambda text: parsing.size(text, least_bytes=2**10),
     "env": parsing.environment_entry,
     "network": lambda text: parsing.word(text, ("private", "host")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
@@ -66,6 +71,11 @@ class Policy(NamedTuple):
     read: tuple[str, ...]
     cgroup: str
     junit: str
+    session_disk: int | None
+    session_output: int | None
+    json: str | None
+    expect: tuple[str, ...]
+    changes: str | None
     settings: tuple[Setting, ...]
 
     def waives_requirement(self) -> bool:
@@ -79,10 +89,13 @@ class Policy(NamedTuple):
 def resolve(settings: Iterable[Setting]) -> Policy:
     """Later settings beat earlier ones, and lists add up."""
     settings = tuple(settings)
-    values: dict[str, Any] = dict.fromkeys(LISTS, ())
+    values: dict[str, Any] = {name: [] for name in LISTS}
     for setting in settings:
         value = _parse(setting)
-        values[setting.name] = (*values[setting.name], value) if setting.name in LISTS else value
+        if setting.name in LISTS:
+            values[setting.name] += value if isinstance(value, list) else [value]
+        else:
+            values[setting.name] = value
     mode = values.get("mode")
     mode_level = Level(mode) if mode in ("process", "sandbox", "strict") else Level.NONE
     timeout = values.get("timeout", DEFAULT_TIMEOUT_SECONDS)
@@ -100,15 +113,21 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         network=values.get("network", "private"),
         cgroup=values.get("cgroup", "auto"),
         junit=values.get("junit", "full"),
+        session_disk=values.get("session-disk"),
+        session_output=values.get("session-output"),
+        json=values.get("json"),
+        changes=values.get("changes"),
         settings=settings,
-        **{name: values[name] for name in LISTS},
+        **{name: tuple(values[name]) for name in LISTS},
     )
 
 
 def _parse(setting: Setting) -> object:
     try:
-        if setting.name in PATH_LISTS:
+        if setting.name in (*PATH_LISTS, "json", "changes"):
             return _path(setting)
+        if setting.name == "expect":
+            return _node_ids(setting)
         if setting.name == "cgroup":
             keyword = setting.text.strip().lower()
             return keyword if keyword in ("auto", "off") else _path(setting)
@@ -127,6 +146,23 @@ def _path(setting: Setting) -> str:
     if not text or "\0" in text:
         raise BadValue("expected a path")
     return os.path.normpath(os.path.join(setting.base, os.path.expanduser(text)))
+
+
+def _node_ids(setting: Setting) -> list[str]:
+    lines = [setting.text]
+    if setting.text.lstrip().startswith("@"):
+        path = _path(setting._replace(text=setting.text.lstrip()[1:]))
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                lines = file.readlines()
+        except (OSError, ValueError) as error:
+            raise BadValue(
+                f"expected a UTF-8 file of node ids ({getattr(error, 'strerror', error)})"
+            ) from None
+    found = [line.strip().partition("::") for line in lines if line.strip()]
+    if not found:
+        raise BadValue("expected at least one node id, such as tests/test_it.py::test_one")
+    return [posixpath.normpath(path) + separator + rest for path, separator, rest in found]
 
 
 def names_mode(argument: str) -> bool:

@@ -48,12 +48,13 @@ def _quantity(text: str, units: dict[str, int] | dict[str, float], accepted: str
     return (int(digits) if digits.isdigit() else float(digits)) * units[match[3]]
 
 
-def size(text: str) -> int:
+def size(text: str, least_bytes: int = MIN_MEMORY_BYTES) -> int:
     accepted = "a size such as 256M, 1.5G or 268435456"
     amount = _quantity(text, _BYTES, accepted)
     # A bare 256 is far more likely a forgotten unit than a limit under which nothing can run.
-    if not MIN_MEMORY_BYTES <= amount <= MAX_NUMBER:
-        raise BadValue(f"expected {accepted}, of at least 1M and at most {MAX_NUMBER >> 40}T")
+    if not least_bytes <= amount <= MAX_NUMBER:
+        least = f"{least_bytes >> 20}M" if least_bytes >> 20 else f"{least_bytes >> 10}K"
+        raise BadValue(f"expected {accepted}, of at least {least} and at most {MAX_NUMBER >> 40}T")
     return round(amount)
 
 

@@ -46,6 +46,8 @@ class Ending(StrEnum):
     PIDS = "pids"
     SIGNAL = "signal"
     EXIT = "exit"
+    DISK = "disk"  # this and the next end only a whole run
+    OUTPUT = "output"
 
 
 @dataclass(frozen=True)

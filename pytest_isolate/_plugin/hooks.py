@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
+import signal
 from collections.abc import Generator
 from types import ModuleType
 from typing import TYPE_CHECKING
@@ -89,8 +91,25 @@ def _refuse_late_flags(config: pytest.Config) -> None:
     """The sandbox is built before any conftest, and most plugins, can change pytest's options."""
     early = config.stash.get(_early_flags, {})
     late = {name: value for name, value in _flags_in(config.option).items() if value != early.get(name)}
+    if "expect" in early:
+        late.pop("expect", None)  # the first time, pytest took `--isolate-expect @FILE` for its own @FILE
     if late and not hasattr(config, "workerinput"):
         _startup().refuse_late_flags(config, late)
+
+
+def _before_conftests(config: pytest.Config, args: list[str]) -> int | None:
+    try:
+        with contextlib.ExitStack() as holding_interrupts:
+            # An import can swallow an interrupt, and until an older result is removed we cannot stop.
+            if hasattr(signal, "pthread_sigmask"):
+                mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+                holding_interrupts.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            status: int | None = _startup().before_conftests(
+                config, args, config.stash[_inherited], holding_interrupts.close
+            )
+            return status
+    except KeyboardInterrupt:
+        return pytest.ExitCode.INTERRUPTED
 
 
 # Both precede capture, pytest-cov and conftests. pluggy calls this one first, as its name sorts last.
@@ -102,7 +121,7 @@ def pytest_load_initial_conftests_outer(
     early_config.stash[_early_flags] = _flags_in(early_config.known_args_namespace)
     if _is_mentioned(early_config, early_config.known_args_namespace):
         early_config.stash[_is_set_up] = True
-        status = _startup().before_conftests(early_config, args, early_config.stash[_inherited])
+        status = _before_conftests(early_config, args)
         if status is not None:
             early_config.stash[_supervised_status] = status
             # This makes pytest stop parsing, as options that conftests define are unknown here.

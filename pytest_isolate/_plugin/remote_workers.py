@@ -14,7 +14,7 @@ import pytest
 from pytest_isolate._model import display, levels
 from pytest_isolate._model.catalogue import PATH_LISTS, WORKER_PROTOCOL, flag
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Mechanism, Requirement
-from pytest_isolate._model.options import Policy, Setting
+from pytest_isolate._model.options import OF_RESULT, Policy, Setting
 from pytest_isolate._model.results import Ending
 from pytest_isolate._session.summary import Summary
 
@@ -53,7 +53,8 @@ class RemoteWorkers:
     def __init__(self, config: pytest.Config, policy: Policy, summary: Summary) -> None:
         self._config, self._policy, self._summary = config, policy, summary
         self._started = time.monotonic()
-        self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, policy.settings)]
+        settings = (setting for setting in policy.settings if setting.name not in OF_RESULT)
+        self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, settings)]
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import pytest
@@ -16,6 +16,7 @@ from pytest_isolate._model.options import Policy
 from pytest_isolate._session import configuration
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._session.unsupervised import Recorder
+from pytest_isolate._supervisor.result_file import ResultFile
 
 _mode = pytest.StashKey[str | None]()
 _summary = pytest.StashKey[Summary]()
@@ -34,8 +35,14 @@ def _as_usage_error() -> Iterator[None]:
         raise pytest.UsageError(display.printable(f"pytest-isolate: {error}")) from None
 
 
-def _policy_of(config: pytest.Config) -> Policy:
-    policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+def _policy_of(config: pytest.Config, result_file: ResultFile) -> Policy:
+    settings = [*configuration.from_project(config), *configuration.from_caller(config)]
+    known = config.known_args_namespace
+    if not (
+        pytest_private.is_xdist_worker() or hasattr(config, "workerinput") or known.help or known.version
+    ):
+        result_file.claim(settings, str(config.rootpath))
+    policy = options.resolve(settings)
     config.stash[_mode] = policy.mode
     return policy
 
@@ -60,32 +67,41 @@ def _refuse_misfits() -> None:
         )
 
 
-def before_conftests(config: pytest.Config, arguments: list[str], inherited: Mapping[str, str]) -> int | None:
+def before_conftests(
+    config: pytest.Config,
+    arguments: list[str],
+    inherited: Mapping[str, str],
+    allow_interrupts: Callable[[], None],
+) -> int | None:
     """Returns an exit status if the whole run has taken place, and None if this pytest is to go on."""
     launching = import_what_this_platform_runs()
+    result_file = ResultFile()
     try:
-        with _as_usage_error():
-            configuration.give_back_path(config, arguments)
+        with _as_usage_error(), result_file.covering_failures():
             if launching and (control_folder := os.environ.get(SUPERVISOR_VARIABLE)):
                 _refuse_misfits()
+                configuration.give_back_path(config, arguments)
                 config.stash[_mode] = "auto"
                 launching.join(config, control_folder)
                 return None
-            policy = _policy_of(config)
+            policy = _policy_of(config, result_file)
+            allow_interrupts()
+            configuration.give_back_path(config, arguments)
             if policy.mode == "off":
+                _record_only(config, policy, result_file)
                 return None
             is_informational = config.known_args_namespace.help or config.known_args_namespace.version
             if policy.mode is None or not launching or pytest_private.is_xdist_worker():
-                _stay_on_host(config, policy, inherited)
+                _stay_on_host(config, policy, inherited, result_file)
                 return None
             _refuse_misfits()
             known_plugins.refuse_marker_rival(config)
             if configuration.has_remote_workers(config):
-                _control_remote_workers(config, policy)
+                _control_remote_workers(config, policy, result_file)
                 return None
             if (problem := known_plugins.ide_problem()) and not is_informational:
                 raise BadValue(problem)
-            status: int | None = launching.supervise(config, arguments, policy)
+            status: int | None = launching.supervise(config, arguments, policy, result_file)
             return status
     except Fault as fault:
         display.say(str(fault))
@@ -94,15 +110,37 @@ def before_conftests(config: pytest.Config, arguments: list[str], inherited: Map
 
 def without_supervisor(config: pytest.Config, inherited: Mapping[str, str]) -> None:
     try:
-        with _as_usage_error():
-            policy = _policy_of(config)
-            if policy.mode != "off":
-                _stay_on_host(config, policy, inherited)
+        result_file = ResultFile()
+        with _as_usage_error(), result_file.covering_failures():
+            policy = _policy_of(config, result_file)
+            if policy.mode == "off":
+                _record_only(config, policy, result_file)
+            else:
+                _stay_on_host(config, policy, inherited, result_file)
     except Fault as fault:
         pytest.exit(f"pytest-isolate: {fault}", EXIT_FAULT)
 
 
-def _stay_on_host(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
+def _record_only(config: pytest.Config, policy: Policy, result_file: ResultFile) -> None:
+    """Isolation is off, but a result was asked for all the same."""
+    if result_file.is_wanted or policy.expect:
+        waived = policy._replace(mode=None, required=levels.Requirement())
+        config.pluginmanager.register(
+            Recorder(config, waived, Summary(config, waived, None, []), result_file)
+        )
+
+
+def _refuse_changes(policy: Policy) -> None:
+    if policy.changes:
+        raise BadValue(
+            "--isolate-changes needs the whole run in one sandbox: pass --isolate, with no remote workers"
+        )
+
+
+def _stay_on_host(
+    config: pytest.Config, policy: Policy, inherited: Mapping[str, str], result_file: ResultFile
+) -> None:
+    _refuse_changes(policy)
     launching = import_what_this_platform_runs()
     _refuse_misfits()
     known_plugins.refuse_marker_rival(config)
@@ -111,21 +149,28 @@ def _stay_on_host(config: pytest.Config, policy: Policy, inherited: Mapping[str,
         config, policy, None if launching else levels.WITHOUT_FORK, notices
     )
     config.pluginmanager.register(summary)
-    config.pluginmanager.register(Recorder(config, policy, summary, can_isolate=launching is not None))
+    config.pluginmanager.register(
+        Recorder(config, policy, summary, result_file, can_isolate=launching is not None)
+    )
     if launching:
         launching.sandbox_each_child(config, policy, inherited)
 
 
-def _control_remote_workers(config: pytest.Config, policy: Policy) -> None:
+def _control_remote_workers(config: pytest.Config, policy: Policy, result_file: ResultFile) -> None:
     from pytest_isolate._plugin.remote_workers import RemoteWorkers
 
+    _refuse_changes(policy)
     if "socket" in configuration.gateway_kinds(config):
         raise BadValue(
             "a --tx socket= worker is running already, so it cannot be started inside a sandbox. "
             "Use --tx ssh=HOST, or -n for local workers"
         )
     summary = Summary(config, policy, None, [])
-    for plugin in (summary, Recorder(config, policy, summary), RemoteWorkers(config, policy, summary)):
+    for plugin in (
+        summary,
+        Recorder(config, policy, summary, result_file),
+        RemoteWorkers(config, policy, summary),
+    ):
         config.pluginmanager.register(plugin)
 
 

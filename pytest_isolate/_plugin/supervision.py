@@ -22,10 +22,13 @@ from pytest_isolate._session import configuration, planning, session
 from pytest_isolate._session.runner import Runner
 from pytest_isolate._session.sandbox_spawner import SandboxSpawner
 from pytest_isolate._session.supervision import NoSupervisor
+from pytest_isolate._supervisor.result_file import ResultFile
 from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
 
-def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> int | None:
+def supervise(
+    config: pytest.Config, arguments: list[str], policy: Policy, result_file: ResultFile
+) -> int | None:
     """Returns the run's exit status in the supervisor, and None in the session."""
     stand_ins = _stand_ins_for_streams()
     streams = [stand_ins.get(name) or getattr(sys, name) for name in ("stdin", "stdout", "stderr")]
@@ -37,30 +40,34 @@ def supervise(config: pytest.Config, arguments: list[str], policy: Policy) -> in
         ),
         configuration.kept_outputs(config, arguments),
         joinable=configuration.has_workers(config),
+        is_whole_program=pytest_private.is_whole_program(),
         collection="host" if configuration.has_imported_project(config) else "sandbox",
         open_descriptors=tuple(number for number in map(_descriptor, streams) if number is not None),
         rewrite=functools.partial(pytest_private.cache_rewritten, config),
         take_coverage=coverage.load if coverage.current() else None,
     )
     report = configuration.report_names(config)
-    supervisor = Supervisor(policy, job)
+    supervisor = Supervisor(policy, job, result_file)
     inheritance.age_all_objects()
     try:
         connection = supervisor.start()
         if connection is None:
             return supervisor.wait()
-    finally:
-        if supervisor.is_outside:
-            _empty_into_streams(stand_ins)
-            if pytest_private.is_whole_program():
-                gc.freeze()  # no test runs here, and the exit need not walk the heap
-    try:
         for name, file in stand_ins.items():
             setattr(sys, name, file)
         session.ForkedSession(config, policy, ControlClient(connection, is_worker=False, report=report))
-    except BaseException:
-        sys.excepthook(*sys.exc_info())
+    except BaseException as error:
+        if supervisor.is_outside:
+            raise
+        # The session must not unwind into the caller's frames.
+        if not isinstance(error, KeyboardInterrupt):
+            sys.excepthook(*sys.exc_info())
         processes.exit_now(EXIT_FAULT)
+    finally:
+        if supervisor.is_outside:
+            _empty_into_streams(stand_ins)
+            if job.is_whole_program:
+                gc.freeze()  # no test runs here, and the exit need not walk the heap
     return None
 
 

@@ -47,7 +47,9 @@ class ControlClient:
         self.pid = os.getpid()
         welcome, descriptors = self._ask(messages.Hello(self.pid, is_worker, report), messages.Welcome)
         self.surroundings, self.settings = welcome.surroundings, welcome.settings
-        self.has_cgroups, self.keeps_report = welcome.has_cgroups, welcome.keeps_report
+        self.has_cgroups = welcome.has_cgroups
+        self.takes_report, self.lists_tests = welcome.takes_report, welcome.lists_tests
+        self.keeps_report = self.takes_report or self.lists_tests
         files = messages.SharedFiles(*descriptors)
         self.trace, self.journal, self.report, self.coverage = (
             files.trace,

@@ -35,7 +35,8 @@ class Welcome(NamedTuple):
     surroundings: Surroundings
     settings: list[Setting]
     has_cgroups: bool
-    keeps_report: bool
+    takes_report: bool
+    lists_tests: bool
 
 
 class SharedFiles(NamedTuple):
@@ -137,6 +138,52 @@ class Finished(NamedTuple):
     pass
 
 
+class NotStarted(NamedTuple):
+    """From our own code inside the walls, in place of Hello: the command could not be executed."""
+
+    why: str
+    exit_status: int
+
+
+# `_standalone/plugin.py` writes and reads the next five, Hello, Admit and Finished by position.
+
+
+class Standalone(NamedTuple):
+    """The sender has only the one-file plugin, and leaves the judging of its tests to the supervisor."""
+
+
+class Terms(NamedTuple):
+    """The answer to Standalone."""
+
+    limits: Limits
+    timeout_seconds: float | None
+    has_cgroups: bool
+    takes_report: bool
+    trace_signal: int
+
+
+class Assess(NamedTuple):
+    """A phase of a test has ended."""
+
+    ticket: int
+    is_last_phase: bool
+
+
+class Died(NamedTuple):
+    """A test ended its process. `status` is the wait status, where the sender knows it."""
+
+    ticket: int
+    status: int | None
+    was_overdue: bool
+
+
+class Assessment(NamedTuple):
+    """The answer to Assess and Died. `explanation` is empty unless the test is to fail."""
+
+    explanation: str
+    properties: list[tuple[str, str]]
+
+
 Request = (
     Hello
     | Chose
@@ -149,5 +196,9 @@ Request = (
     | Refusing
     | Starved
     | Finished
+    | NotStarted
+    | Standalone
+    | Assess
+    | Died
 )
-Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded
+Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded | Terms | Assessment

@@ -1,34 +1,58 @@
-"""A pytest notes each result in a file as it comes, because it writes its own report only at the end."""
+"""A pytest notes each result in a file as it comes, because it writes its own report only at the end.
+
+`Journal` in `_standalone/plugin.py` writes the entries, for every kind of pytest.
+"""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from pytest_isolate._protocol import codec, packets
+from pytest_isolate._model.run_result import Outcome
+from pytest_isolate._protocol import codec
 
 MAX_JOURNAL_BYTES = 1024 * 2**20
+MAX_ENTRY_BYTES = 256 * 2**20
 
 
 class Case(NamedTuple):
-    """One test of a report that we write ourselves. `outcome` is a JUnit tag, or empty for a pass."""
+    """A test that has finished, or a file that could not be collected."""
 
     nodeid: str
-    outcome: Literal["", "failure", "error", "skipped"] = ""
-    text: str = ""
+    outcome: Outcome
+    message: str = ""
+    details: str = ""
     seconds: float = 0.0
     properties: tuple[tuple[str, str], ...] = ()
 
 
-_DECODER: codec.Decoder[Case] = codec.Decoder(Case)
+class Collected(NamedTuple):
+    selected: list[str]
+    deselected: list[str]
 
 
-def line_of(entry: Case) -> bytes:
-    """It starts a line of its own, whatever a test has written to the file."""
-    return b"\n" + packets.line_of(entry)
+class Unfinished(NamedTuple):
+    """A test that had started when the session ended."""
+
+    nodeid: str
 
 
-def read(descriptor: int) -> Iterator[Case]:
+class Broke(NamedTuple):
+    """pytest gave up on the session, for a cause that is not a test's result."""
+
+    why: str
+    was_interrupted: bool
+
+
+Entry = Case | Collected | Unfinished | Broke
+_DECODER: codec.Decoder[Entry] = codec.Decoder(Entry)
+
+
+def entry_of(line: bytes) -> Entry | None:
+    return _DECODER.decode_or_none(line)
+
+
+def read(descriptor: int) -> Iterator[Entry]:
     with open(descriptor, "rb", closefd=False) as journal:
         journal.seek(0)
-        while journal.tell() < MAX_JOURNAL_BYTES and (line := journal.readline(packets.MAX_MESSAGE_BYTES)):
-            if (entry := _DECODER.decode_or_none(line)) is not None:
+        while journal.tell() < MAX_JOURNAL_BYTES and (line := journal.readline(MAX_ENTRY_BYTES)):
+            if line != b"\n" and (entry := entry_of(line)) is not None:
                 yield entry

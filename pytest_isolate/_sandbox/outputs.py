@@ -2,11 +2,10 @@
 
 import os
 import re
-import shlex
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_isolate._linux import paths
-from pytest_isolate._model import options
+from pytest_isolate._model import commands, options
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.outputs import Kind as Kind
 from pytest_isolate._model.outputs import Output as Output
@@ -100,15 +99,8 @@ def _is_report_path(value: str, is_attached: bool) -> bool:
 
 def from_command(command: Sequence[str], project: str) -> Iterator[Output]:
     """The same for any command, which may hold pytest's as one argument of a shell."""
-    for argument in command:
-        if " " in argument:
-            try:
-                lexer = shlex.shlex(argument, posix=True, punctuation_chars=True)
-                lexer.whitespace_split = True
-                yield from from_arguments(list(lexer), project) if not argument.startswith("--") else ()
-            except ValueError:
-                continue
-    yield from from_arguments(command, project)
+    for words in commands.command_lines(command):
+        yield from from_arguments(words, project)
 
 
 def distinct(found: Iterable[Output], project: str) -> tuple[Output, ...]:

@@ -21,10 +21,21 @@ from pytest_isolate._sandbox.outputs import Kind, Output
 _COVERAGE_OUTPUTS = ("html:directory", "xml:output", "json:output", "lcov:output")
 
 
+def _with_expectations_attached(arguments: list[str]) -> list[str]:
+    """After a space, pytest would take all but the first line of @FILE for tests to run."""
+    attached: list[str] = []
+    for argument in arguments:
+        if argument.startswith("@") and attached[-1:] == ["--isolate-expect"]:
+            attached[-1] += f"={argument}"
+        else:
+            attached.append(argument)
+    return attached
+
+
 def _expanded(arguments: list[str]) -> list[str]:
     """With the lines of each @file in its place, as pytest reads them."""
     expanded = []
-    for argument in arguments:
+    for argument in _with_expectations_attached(arguments):
         lines = [argument]
         if argument.startswith("@"):
             with contextlib.suppress(OSError, UnicodeError):
@@ -68,8 +79,9 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
         if 0 < end < len(arguments) and arguments[end - 1] == "--isolate":
             arguments[end - 1] = "--isolate=auto"
             pytest_private.parse_known_again(config, arguments)
-    if "--isolate" in (expanded := _expanded(arguments)):
+    if "--isolate" in (expanded := _expanded(arguments)) or "--isolate-expect" in arguments:
         arguments[:] = expanded
+        pytest_private.parse_known_again(config, arguments)
     for _, following in options.scan(arguments, ["--isolate"]):
         if not following or options.names_mode(following) or f"--isolate={following}" in arguments:
             continue

@@ -1,5 +1,6 @@
 """What the caller does to a run: signals, which we pass on, pausing, and going away."""
 
+import os
 import select
 import signal
 
@@ -8,6 +9,7 @@ from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._supervisor.result_file import Caller
 from pytest_isolate._supervisor.run import Intervention, Run
 from pytest_isolate._supervisor.signals import Signals
 
@@ -34,6 +36,15 @@ class Cancellation:
         hang_up = Intervention(verdict, signal_number=signal.SIGHUP)
         self._run.loop.every(
             POLL_SECONDS, lambda: self._run.end(hang_up, _HANG_UP_GRACE_SECONDS) if poller.poll(0) else None
+        )
+
+    def end_with_caller(self, caller: Caller) -> None:
+        """It cancels by ending its side of the connection, which a fork may hold open if it dies."""
+        verdict = Verdict(Ending.SIGNAL, "was cancelled by its caller.")
+        cancelled = Intervention(verdict, signal_number=signal.SIGTERM)
+        self._run.loop.watch(caller.connection, lambda: self._run.end(cancelled))
+        self._run.loop.every(
+            POLL_SECONDS, lambda: None if os.getppid() == caller.pid else self._run.end(cancelled)
         )
 
     def _pass_on_signals(self) -> None:

@@ -66,5 +66,4 @@ class Connections:
         client.connection.close()
         has_more_to_give = not client.has_finished or client.report_path or client.pid == self._sandbox.pid
         if not (client.pid and has_more_to_give):
-            self._server.clients.remove(client)
-            client.close()
+            self._server.forget(client)

@@ -13,6 +13,7 @@ from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import control_messages as messages
+from pytest_isolate._protocol import endings, journal
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_messages import SharedFiles, Surroundings
@@ -20,6 +21,7 @@ from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervisor import changes, junit
 from pytest_isolate._supervisor.sandbox import Sandbox
+from pytest_isolate._supervisor.standalone import Assessor
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
@@ -34,6 +36,8 @@ class Client:
         self.connection = connection
         self.pid = 0
         self.is_worker = False
+        self.is_launched = False  # whether it is the connection that the sandbox was started with
+        self.assessor: Assessor | None = None
         self.is_connected = True
         self.has_finished = False
         self.report_path: str | None = None
@@ -50,6 +54,9 @@ class Client:
         news = self.activity_file.news() if self.activity_file else None
         self.activity = news or self.activity
         return news is not None
+
+    def entries(self) -> list[journal.Entry]:
+        return list(journal.read(self.files.journal)) if self.files else []
 
     def close(self) -> None:
         self.connection.close()
@@ -85,10 +92,13 @@ def _answering(packet: Packet) -> Iterator[PacketSocket]:
 
 
 class ControlServer:
-    """Answers clients, and keeps the record of what they were granted."""
+    """Answers clients, and keeps the record of what they were granted.
 
-    def __init__(self, sandbox: Sandbox) -> None:
-        self._sandbox = sandbox
+    With `lists_tests`, each pytest notes which tests it selected and how each one ended.
+    """
+
+    def __init__(self, sandbox: Sandbox, lists_tests: bool = False) -> None:
+        self._sandbox, self.lists_tests = sandbox, lists_tests
         policy = sandbox.spec.policy
         self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
         self.clients: list[Client] = []
@@ -96,9 +106,27 @@ class ControlServer:
         self.sources: dict[str, bool] = {}
         self.named_as_discarded: set[str] = set()
         self.a_child_ran_out_of_pids = False
-        self.was_refused = self.has_had_clients = False
+        self.was_refused = self.has_had_clients = self.has_had_standalone = False
+        self.not_started: messages.NotStarted | None = None
+        self._entries_of_forgotten: list[journal.Entry] = []
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[ResourceGroup] = []
+
+    @property
+    def achieved(self) -> Achieved:
+        return Achieved(self._sandbox.mechanisms, self.cpu_limited or bool(self.without_cpu_cgroup))
+
+    def entries(self) -> list[journal.Entry]:
+        """What every pytest of the run has noted."""
+        return [
+            *self._entries_of_forgotten,
+            *(entry for client in self.clients for entry in client.entries()),
+        ]
+
+    def forget(self, client: Client) -> None:
+        self._entries_of_forgotten += client.entries()
+        self.clients.remove(client)
+        client.close()
 
     def serve(self, client: Client) -> bool:
         """Handle one read. Returns False if there was nothing to read."""
@@ -118,6 +146,9 @@ class ControlServer:
         return bool(received)
 
     def _handle(self, client: Client, packet: Packet) -> None:
+        if isinstance(packet.message, messages.NotStarted) and client.is_launched and not client.pid:
+            self.not_started = packet.message
+            return
         if isinstance(packet.message, messages.Hello) == bool(client.pid):
             raise ProtocolError("Hello comes first, and only once")
         match packet.message:
@@ -134,7 +165,8 @@ class ControlServer:
             case messages.Retire(tickets):
                 self._retire(client, tickets)
             case messages.Dismiss(ticket):
-                self._dismiss(client, ticket)
+                self._destroy(client, ticket)
+                client.connection.send(messages.Dismissed())
             case messages.ListDiscarded():
                 self._list_discarded(client)
             case messages.Sources(sources, rewritten):
@@ -147,6 +179,12 @@ class ControlServer:
                 client.starved_in = activity
             case messages.Finished():
                 client.has_finished = True
+            case messages.Standalone():
+                self._give_terms(client)
+            case messages.Assess(ticket, is_last) if client.assessor:
+                client.connection.send(client.assessor.after_phase(client.children.get(ticket), is_last))
+            case messages.Died() as died:
+                self._assess_death(client, died)
             case _:
                 raise ProtocolError
 
@@ -184,9 +222,31 @@ class ControlServer:
             surroundings(self._sandbox, self.cpu_limited),
             settings,
             has_cgroups=self._sandbox.cgroup is not None,
-            keeps_report=client.report_path is not None,
+            takes_report=client.report_path is not None,
+            lists_tests=self.lists_tests,
         )
         client.connection.send(welcome, client.files)
+
+    def _give_terms(self, client: Client) -> None:
+        policy, sandbox = self._sandbox.spec.policy, self._sandbox
+        self.has_had_standalone = True
+        client.policy = policy._replace(scope="session")
+        client.assessor = Assessor(policy.limits, sandbox.resources.ceilings, self.achieved.level)
+        terms = messages.Terms(
+            policy.limits,
+            policy.limits.timeout_seconds,
+            has_cgroups=sandbox.cgroup is not None,
+            takes_report=client.report_path is not None,
+            trace_signal=endings.TRACE_SIGNAL,
+        )
+        client.connection.send(terms)
+
+    def _assess_death(self, client: Client, died: messages.Died) -> None:
+        if not (client.assessor and client.files):
+            raise ProtocolError
+        assessment = client.assessor.after_death(client.children.get(died.ticket), died, client.files.trace)
+        self._destroy(client, died.ticket)
+        client.connection.send(assessment)
 
     def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""
@@ -250,11 +310,10 @@ class ControlServer:
                     processes.send(pid, signal.SIGKILL)
                 self._lingering.append(cgroup)
 
-    def _dismiss(self, client: Client, ticket: int) -> None:
+    def _destroy(self, client: Client, ticket: int) -> None:
         if child := client.children.pop(ticket, None):
             self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
             child.destroy()
-        client.connection.send(messages.Dismissed())
 
     def _list_discarded(self, client: Client) -> None:
         found = changes.changed_files(self._sandbox.files)

@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
@@ -17,6 +17,8 @@ from pytest_isolate._protocol.journal import Case
 PREFIX = "isolation."
 LEVEL = "isolation.level"
 TEST_PROPERTIES = (LEVEL, "isolation.ending", "isolation.peak_memory_bytes", "isolation.cpu_seconds")
+_TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}
+_COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 MAX_NESTING = 64
 MAX_OWN_REPORT_BYTES = 1024 * 2**20
 
@@ -33,6 +35,12 @@ class Stamp(NamedTuple):
     unclaimed: Level
     ending: Ending = Ending.COMPLETED
     lowered: frozenset[tuple[str, str]] = frozenset()
+
+    def level_of(self, address: tuple[str, str], claimed: Iterable[tuple[str, str]]) -> Level:
+        """The level to record for a test that has these properties."""
+        named = [Level(value) for name, value in claimed if name == LEVEL and value in _LEVELS]
+        lowered = [Level.SANDBOX] if address in self.lowered else []
+        return lowest(self.ceiling, *(named or [self.unclaimed]), *lowered)
 
 
 def parse(file: IO[bytes], max_bytes: int) -> Element:
@@ -120,13 +128,40 @@ def add_cases(root: Element, cases: Iterable[Case]) -> None:
         element = ElementTree.SubElement(suite, "testcase", classname=classname, name=name)
         element.set("time", f"{case.seconds:.3f}")
         _replace_properties(element, case.properties)
-        if case.outcome:
-            text = printable(case.text, keep="\n\t")
-            ElementTree.SubElement(element, case.outcome, message=text.partition("\n")[0]).text = text
-        for counter in ("tests", {"failure": "failures", "error": "errors"}.get(case.outcome, case.outcome)):
-            with contextlib.suppress(ValueError):
-                if counter:
-                    suite.set(counter, str(int(suite.get(counter, "0")) + 1))
+        if tag := _TAGS.get(case.outcome):
+            entry = ElementTree.SubElement(element, tag, message=printable(case.message, keep="\n\t"))
+            entry.text = printable(case.details or case.message, keep="\n\t")
+            if case.outcome == "xfailed":
+                entry.set("type", "pytest.xfail")
+            _add_to_count(suite, _COUNTERS[tag], 1)
+        _add_to_count(suite, "tests", 1)
+
+
+def _add_to_count(suite: Element, counter: str, amount: int) -> None:
+    with contextlib.suppress(ValueError):
+        suite.set(counter, str(int(suite.get(counter, "0")) + amount))
+
+
+def _address_of(case: Element) -> tuple[str, str]:
+    return case.get("classname", ""), case.get("name", "")
+
+
+def completed(root: Element, errors: Sequence[Case], stamp: Stamp) -> bytes:
+    """The report with our errors and properties.
+
+    pytest writes a test that it did not finish as a pass, and counts it only if it has a name.
+    """
+    blamed = {address(case.nodeid) for case in errors}
+    for suite in root.iter("testsuite") if errors else ():
+        for case in suite.findall("testcase"):
+            is_pass = not any(child.tag in _COUNTERS for child in case)
+            if is_pass and (not case.get("name") or _address_of(case) in blamed):
+                suite.remove(case)
+                _add_to_count(suite, "tests", -bool(case.get("name")))
+    if errors:
+        add_cases(root, errors)
+    apply(stamp, root)
+    return serialise(root)
 
 
 def apply(stamp: Stamp, root: Element) -> None:
@@ -137,10 +172,7 @@ def apply(stamp: Stamp, root: Element) -> None:
         claimed = [(name, value) for name, value in ours if name in TEST_PROPERTIES]
         recorded = dict(claimed)
         if claimed or not is_skipped(case):
-            named = [Level(value) for name, value in claimed if name == LEVEL and value in _LEVELS]
-            own = lowest(stamp.ceiling, *(named or [stamp.unclaimed]))
-            if (case.get("classname", ""), case.get("name", "")) in stamp.lowered:
-                own = lowest(own, Level.SANDBOX)
+            own = stamp.level_of(_address_of(case), claimed)
             recorded[LEVEL] = own.value
             level = lowest(level, own)
         stamped = [*recorded.items()] if stamp.per_test else []

@@ -50,6 +50,11 @@ class Signals:
         signal.raise_signal(signal.SIGTSTP)
         signal.signal(signal.SIGTSTP, self._note)
 
+    def exit_on_later_interrupt(self, status: int) -> None:
+        """After `restore`, pytest would only print a traceback, or swallow the interrupt."""
+        if signal.SIGINT in self._handlers:
+            self._handlers[signal.SIGINT] = lambda *_: os._exit(status)
+
     def restore(self) -> None:
         for number, handler in self._handlers.items():
             signal.signal(number, handler)

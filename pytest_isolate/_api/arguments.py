@@ -1,0 +1,81 @@
+"""From Python's keyword arguments to the settings that flags would have given."""
+
+import os
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Literal, TypedDict
+
+from pytest_isolate._model import options, parsing
+from pytest_isolate._model.catalogue import LISTS, OPTIONS
+from pytest_isolate._model.options import Setting
+from pytest_isolate._protocol.job_messages import JobRequest
+
+StrPath = str | os.PathLike[str]
+_Paths = StrPath | Iterable[StrPath] | None
+
+
+class Options(TypedDict, total=False):
+    """The flags' names, without `--isolate-`. None leaves an option at its default."""
+
+    mode: Literal["auto", "process", "sandbox", "strict", "off"] | None
+    require: str | Iterable[str] | None
+    scope: Literal["test", "class", "module", "session"] | None
+    mem: str | int | None
+    pids: int | None
+    cpu: float | None
+    timeout: str | float | None
+    session_mem: str | int | None
+    session_pids: int | None
+    session_cpu: float | None
+    session_timeout: str | float | None
+    session_disk: str | int | None
+    session_output: str | int | None
+    env: str | Iterable[str] | Mapping[str, str] | None
+    network: Literal["private", "host"] | None
+    write: _Paths
+    layer: _Paths
+    protect: _Paths
+    hide: _Paths
+    read: _Paths
+    cgroup: StrPath | None
+    junit: Literal["full", "suite"] | None
+    json: StrPath | None
+    expect: str | Iterable[str] | None
+    changes: StrPath | None
+
+
+def request_for(command: Sequence[StrPath], cwd: StrPath | None, given: Mapping[str, object]) -> JobRequest:
+    """Raises TypeError or ValueError for a bad argument."""
+    if isinstance(command, str | bytes | os.PathLike):
+        raise TypeError(f"command must be a list such as ['pytest', '-x'], not {command!r}")
+    program = [os.fsdecode(word) for word in command]
+    folder = os.path.abspath(os.fsdecode(os.curdir if cwd is None else cwd))
+    if not program or any(b"\0" in os.fsencode(word) for word in (*program, folder)):
+        raise ValueError("command must name a program, and neither it nor cwd may hold a null character")
+    settings = [setting for keyword, value in given.items() for setting in _settings(keyword, value, folder)]
+    options.resolve(settings)
+    return JobRequest(os.getpid(), folder, program, settings)
+
+
+def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:
+    name = keyword.replace("_", "-")
+    if name not in OPTIONS:
+        known = (option.replace("-", "_") for option in OPTIONS)
+        raise TypeError(f"there is no option {keyword!r}{parsing.suggestion(keyword, known)}")
+    if value is None:
+        return
+    if name == "env" and isinstance(value, Mapping):
+        value = [f"{variable}={_text(keyword, text)}" for variable, text in value.items()]
+    is_several = name in (*LISTS, "require") and not isinstance(value, str | bytes)
+    texts = [
+        _text(keyword, one) for one in (value if is_several and isinstance(value, Iterable) else [value])
+    ]
+    for text in [",".join(texts)] if name == "require" and texts else texts:
+        yield Setting(name, text, f"the argument {keyword}", folder)
+
+
+def _text(keyword: str, value: object) -> str:
+    if isinstance(value, str | bytes | os.PathLike):
+        return os.fsdecode(value)
+    if isinstance(value, int | float):
+        return str(value)
+    raise TypeError(f"{keyword} takes text, a number or a path, not {value!r}")

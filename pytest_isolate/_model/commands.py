@@ -1,0 +1,37 @@
+"""What the words of a command tell of it."""
+
+import contextlib
+import itertools
+import os
+import re
+import shlex
+from collections.abc import Iterator, Sequence
+
+_PYTEST = ("pytest", "py.test")
+# What may stand before the name of a program: `a && b`, `python -m b`, `uv run b`, `A=1 b`, `timeout 9 b`.
+_BEFORE_PROGRAM = re.compile(r"|[;&|(]+|-m|--|exec|env|run|\w+=.*|\d+[smh]?")
+
+
+def command_lines(command: Sequence[str]) -> Iterator[Sequence[str]]:
+    """The words of each argument that may be a shell's script, and then the command itself."""
+    for argument in command:
+        if " " in argument and not argument.startswith("--"):
+            with contextlib.suppress(ValueError):
+                lexer = shlex.shlex(argument, posix=True, punctuation_chars=True)
+                lexer.whitespace_split = True
+                yield list(lexer)
+    yield command
+
+
+def is_pytest(command: Sequence[str]) -> bool:
+    program = os.path.basename(command[0])
+    return program in _PYTEST or (program.startswith("python") and [*command[1:3]] == ["-m", "pytest"])
+
+
+def starts_pytest(command: Sequence[str]) -> bool:
+    return is_pytest(command) or any(
+        os.path.basename(word) in _PYTEST
+        and (_BEFORE_PROGRAM.fullmatch(before) or (before, word) == ("-c", command[-1]))
+        for words in command_lines(command)
+        for before, word in itertools.pairwise(["", *words])
+    )

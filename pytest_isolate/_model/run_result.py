@@ -1,0 +1,98 @@
+"""The result of a run, and JSON format 1."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from pytest_isolate._model.levels import Achieved, Level
+from pytest_isolate._model.results import Ending
+
+FORMAT = 1
+Status = Literal["passed", "failed", "ran_away", "not_isolated", "not_started", "cancelled"]
+Outcome = Literal["passed", "failed", "error", "skipped", "xfailed", "xpassed"]
+
+
+class Guarantee(NamedTuple):
+    """What held one guarantee and, unless it is the best there is, why and how to do better."""
+
+    mechanism: str
+    reason: str | None
+    remedy: str | None
+
+
+class RunUsage(NamedTuple):
+    """None stands where the host has no such counter."""
+
+    wall_seconds: float = 0.0
+    cpu_seconds: float | None = None
+    peak_memory_bytes: int | None = None
+    disk_bytes: int | None = None
+
+
+class ReportedTest(NamedTuple):
+    """`properties` are the test's `isolation.*` properties without the prefix. Each is an attribute too."""
+
+    id: str
+    outcome: Outcome
+    message: str | None
+    seconds: float
+    properties: Mapping[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return self.properties[name]
+        except KeyError:
+            raise AttributeError(f"the test {self.id!r} has no property {name!r}") from None
+
+    def as_json(self) -> dict[str, Any]:
+        fields = self._asdict()
+        properties = fields.pop("properties")
+        return fields | {name: value for name, value in properties.items() if name not in fields}
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class RunResult:
+    """What became of a run. Each attribute but `output`, its last 64 KiB, is a key of the JSON file."""
+
+    format: int = FORMAT
+    status: Status
+    reason: str | None
+    exit_code: int | None
+    ending: Ending
+    level: Level
+    guarantees: Mapping[str, Guarantee]
+    usage: RunUsage = dataclasses.field(default_factory=RunUsage)
+    tests: tuple[ReportedTest, ...] = ()
+    changed_files: tuple[str, ...] = ()
+    refused_connections: tuple[str, ...] = ()
+    output: str = dataclasses.field(default="", repr=False)
+
+
+def guarantees_of(achieved: Achieved) -> dict[str, Guarantee]:
+    return {
+        name: Guarantee(held.name, held.reason or None, held.remedy or None)
+        for name, held in achieved.mechanisms.items()
+    }
+
+
+def to_json(result: RunResult) -> dict[str, Any]:
+    keys = {name: value for name, value in vars(result).items() if name != "output"}
+    return keys | {
+        "guarantees": {name: held._asdict() for name, held in result.guarantees.items()},
+        "usage": result.usage._asdict(),
+        "tests": [test.as_json() for test in result.tests],
+    }
+
+
+def from_json(keys: dict[str, Any]) -> RunResult:
+    own = ReportedTest._fields[:-1]
+    typed: dict[str, Any] = {
+        "ending": Ending(keys["ending"]),
+        "level": Level(keys["level"]),
+        "guarantees": {name: Guarantee(**held) for name, held in keys["guarantees"].items()},
+        "usage": RunUsage(**keys["usage"]),
+        "tests": tuple(ReportedTest._make([*map(test.pop, own), test]) for test in map(dict, keys["tests"])),
+        "changed_files": tuple(keys["changed_files"]),
+        "refused_connections": tuple(keys["refused_connections"]),
+    }
+    return RunResult(**keys | typed)

@@ -1,0 +1,14 @@
+"""What `pytest_isolate.run` sends to the supervisor that it starts. The answer is the result, as JSON."""
+
+from typing import NamedTuple
+
+from pytest_isolate._model.options import Setting
+
+
+class JobRequest(NamedTuple):
+    """It does not go on the command line, which is short and which every user can read."""
+
+    caller: int
+    folder: str
+    program: list[str]
+    settings: list[Setting]

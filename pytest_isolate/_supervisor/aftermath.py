@@ -1,0 +1,143 @@
+"""Stopping the sandbox, keeping what is to be kept, and gathering the facts by which the run is judged."""
+
+import os
+
+from pytest_isolate._linux import paths
+from pytest_isolate._model import display, errors
+from pytest_isolate._model.catalogue import flag
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.options import PER_CHILD, Policy
+from pytest_isolate._model.run_result import RunUsage
+from pytest_isolate._supervisor import bytecode, changes, junit, post_mortem
+from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
+from pytest_isolate._supervisor.conclusion import Facts, Refusal
+from pytest_isolate._supervisor.connections import Connections
+from pytest_isolate._supervisor.job import Job
+from pytest_isolate._supervisor.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.record import JUnitReports
+from pytest_isolate._supervisor.run import Run
+
+
+def folder_for_changes(policy: Policy, project: str) -> str | None:
+    """Symlinks are resolved before the run, so that those which a test plants lead nowhere."""
+    if policy.changes is None:
+        return None
+    folder, project = os.path.realpath(policy.changes), os.path.realpath(project)
+    if paths.is_within(project, folder):
+        raise BadValue(f"--isolate-changes={policy.changes} holds the project; name a folder of its own")
+    if policy.mode == "process" or paths.is_within_any(project, map(os.path.realpath, policy.write)):
+        raise BadValue(
+            "--isolate-changes needs a project whose changes are held back, and this one is writable"
+        )
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        raise BadValue(f"cannot create --isolate-changes={policy.changes}: {error.strerror}") from None
+    return folder
+
+
+class Aftermath:
+    """`lines` are for the user, to be shown once the host is clean."""
+
+    def __init__(self, run: Run, job: Job, reports: JUnitReports, changes_folder: str | None) -> None:
+        self._run, self._job, self._reports, self._changes_folder = run, job, reports, changes_folder
+        self._sandbox, self._server, self._policy = run.sandbox, run.server, run.sandbox.spec.policy
+        self.outputs = KeptOutputs(run.sandbox.files)
+        self.lines: list[str] = []
+
+    def of_refusal(self, text: str) -> Facts:
+        self._sandbox.stop()
+        self.outputs.collect()
+        self._reports.start_empty()
+        self.lines.append(text)
+        refusal = Refusal("not_isolated", text, errors.EXIT_NOT_ISOLATED)
+        return Facts(self._stamp(), is_command=self._job.is_command, refusal=refusal)
+
+    def of_run(self, connections: Connections, disk: DiskMeter, output: OutputMeter | None) -> Facts:
+        run, sandbox, server, job = self._run, self._sandbox, self._server, self._job
+        counted, wall_seconds = post_mortem.by_counters(run), run.loop.now()
+        sandbox.stop()
+        connections.drain()
+        if output:
+            output.finish(run)
+        if server.lists_tests or self._policy.session_disk:
+            disk.measure()
+        usage = self._usage(wall_seconds, disk.peak_bytes)
+        self.lines += self.outputs.collect(self._changes_folder)
+        changed = changes.changed_files(sandbox.files)
+        mishap = post_mortem.mishap(
+            run, counted, job.is_command, self._reports.lacks_any(server.awaited_reports)
+        )
+        self._reports.gather(server)
+        self._add_notices(changed)
+        self._take_coverage()
+        if mishap is None and sandbox.files.layout:
+            bytecode.compile_installed(server.sources, sandbox.files.layout.write, job.rewrite)
+        project = os.path.join(os.path.realpath(job.needs.project), "")
+        has_status = sandbox.status is not None and not server.not_started
+        return Facts(
+            self._stamp(),
+            code=os.waitstatus_to_exitcode(sandbox.status or 0) if has_status else None,
+            is_command=job.is_command,
+            ran_pytest=job.starts_pytest or server.has_had_clients,
+            was_ended_by_us=run.intervention is not None,
+            signal_number=run.intervention.signal_number if run.intervention else 0,
+            mishap=mishap,
+            refusal=self._late_refusal(),
+            entries=server.entries(),
+            expected=self._policy.expect,
+            usage=usage,
+            changed_files=[path.removeprefix(project) for path in changed],
+            refused_connections=sorted(run.refused_connections),
+        )
+
+    def _usage(self, wall_seconds: float, disk_bytes: int) -> RunUsage:
+        tree, reaped = self._sandbox.resources.tree, self._sandbox.usage
+        group = tree.root if tree else self._sandbox.cgroup
+        counted = group.usage() if group and self._server.lists_tests else reaped
+        cpu_seconds = max(counted.cpu_seconds or 0, reaped.cpu_seconds or 0)
+        peak_bytes = counted.peak_memory_bytes or reaped.peak_memory_bytes
+        return RunUsage(round(wall_seconds, 3), round(cpu_seconds, 3) or None, peak_bytes, disk_bytes)
+
+    def _late_refusal(self) -> Refusal | None:
+        if self._server.not_started:
+            return Refusal("not_started", *self._server.not_started)
+        if not (self._server.was_refused or self._policy.required.unmet(self._server.achieved)):
+            return None
+        # The operator's own requirement was met before the command started, so this is the tree's doing.
+        text = "pytest or one of its tests asked for more isolation than this host offers"
+        return Refusal("failed" if self._job.is_command else "not_isolated", text, errors.EXIT_NOT_ISOLATED)
+
+    def _stamp(self) -> junit.Stamp:
+        server, policy = self._server, self._policy
+        ceiling = Achieved(self._sandbox.mechanisms, server.cpu_limited).level
+        return junit.Stamp(
+            server.achieved,
+            policy.required,
+            "session" if self._job.is_command else policy.scope,
+            self._job.collection,
+            per_test=policy.junit == "full",
+            ceiling=ceiling,
+            unclaimed=ceiling,
+            lowered=frozenset(server.without_cpu_cgroup),
+        )
+
+    def _add_notices(self, changed: list[str]) -> None:
+        server, policy = self._server, self._policy
+        unnamed = [path for path in changed if path not in server.named_as_discarded]
+        if unnamed and not self._changes_folder:
+            self.lines.append(display.discarded(unnamed, len(unnamed), os.getcwd()))
+        if not server.has_had_clients and (unused := [name for name in PER_CHILD if policy.gives(name)]):
+            self.lines.append(
+                f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
+            )
+        if server.has_had_standalone and policy.gives("scope") and policy.scope != "session":
+            self.lines.append(
+                "this pytest lacks pytest-isolate, so its tests shared a process despite --isolate-scope"
+            )
+
+    def _take_coverage(self) -> None:
+        for client in self._server.clients:
+            if client.pid == self._sandbox.pid and self._job.take_coverage and client.files:
+                self._job.take_coverage(client.files.coverage)
