@@ -350,7 +350,7 @@ def test_a_temp_folder_without_extended_attributes(sandboxed, as_root, other_fol
     if other_folder:
         assert "EIO" not in run.expect(0, "overlay", passed=1).output
     else:
-        run.expect(1, "Input/output error", "fails with EIO unless TMPDIR", failed=1)
+        run.expect(1, "Input/output error", "fails with EIO unless TMPDIR", "1 failed")
     assert list(disk.iterdir()) == []
 
 
