@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import pytest
 
 from pytest_isolate._child.inheritance import Inheritance
+from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
@@ -14,7 +15,7 @@ Wanted = tuple[str, int]  # a fixture's name, and its position among the definit
 class SessionSetUp(NamedTuple):
     """The part of a test's set-up that the session has done, so that its child does not do it again."""
 
-    hooks: list[Impl]
+    replaced_hooks: dict[Impl, Impl | None]
     error: BaseException | None
     seconds: float
 
@@ -33,3 +34,4 @@ class Assignment(NamedTuple):
     wide_fixtures: Collection[pytest.FixtureDef[Any]]
     is_the_sessions: Callable[[pytest.Item, pytest.FixtureDef[Any]], bool]
     inheritance: Inheritance
+    snapshot: Snapshot | None

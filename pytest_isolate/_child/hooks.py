@@ -86,7 +86,7 @@ class ChildHooks:
         __tracebackhide__ = True
         done, self._set_up = self._set_up, None
         if done:
-            impls = [impl for impl in impls if impl not in done.hooks]
+            impls = [*filter(None, (done.replaced_hooks.get(impl, impl) for impl in impls))]
         if done and done.error:
             impls = [
                 pytest_private.implementation(_raiser(done.error)),
@@ -121,12 +121,15 @@ class ChildHooks:
 
     def _on_report(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
         report, item, is_live = arguments["report"], self.item, self._assignment.is_live
+        snapshot = self._assignment.snapshot
         # Fixtures compare this before and after, to learn whether their test has failed.
         item.session.testsfailed += report.failed and not hasattr(report, "wasxfail")
         event = messages.Reported(
             serialisation.pack_report(self._config, report),
             pytest_private.expected_failure(item) if report.when == "setup" else None,
             pytest_private.failed_subtests(item) if report.when == "call" else 0,
+            # An observer in the session may look for what a hook has just stored.
+            snapshot.take_changes(item) if snapshot and is_live and report.when != "teardown" else None,
             *(self._recorded_for_junit() if self._junit else ()),
         )
         frame = channel.frame(event)

@@ -94,6 +94,7 @@ class _Child:
             str(self._session.shouldstop or ""),
             str(self._session.shouldfail or ""),
             pages.own_pages() if self._surveys_pages else None,
+            self._assignment.snapshot.take_changes(self._item) if self._assignment.snapshot else None,
         )
 
     def _start_over(self, wanted: Wanted) -> NoReturn:

@@ -16,6 +16,11 @@ _UNDERSTOOD = frozenset(
         *("pytest_rerunfailures", "pytest_subtests", "pytest_forked", "_hypothesis_pytestplugin"),
     }
 )
+# Their hooks gather nothing in a child that a later test, or the summary, needs.
+_KEEP_NOTHING = _UNDERSTOOD | {
+    *("pytest", "pluggy", "pytest_asyncio", "anyio", "pytest_django", "pytest_mock", "pytest_socket"),
+    *("pytest_randomly", "pyfakefs", "typeguard", "faker", "pytest_html", "pytest_metadata", "syrupy"),
+}
 # They write each report that they are given into a record of the run, and do nothing else with it.
 _RECORDERS = frozenset({"pytest_isolate", "xdist", "__channelexec__", "pytest_html", "pytest_reportlog"})
 _OBSERVING_HOOKS = (
@@ -35,6 +40,10 @@ _SOCKET_REPORTERS = {
 
 def is_understood(impl: Impl) -> bool:
     return pytest_private.package_of(impl) in _UNDERSTOOD
+
+
+def keeps_nothing(module_name: str) -> bool:
+    return module_name.partition(".")[0] in _KEEP_NOTHING
 
 
 def is_unknown_wrapper(impl: Impl) -> bool:

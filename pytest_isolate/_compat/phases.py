@@ -50,6 +50,16 @@ def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestRepor
     return report
 
 
+def call_teardown_hooks(
+    item: pytest.Item, nextitem: pytest.Item | None, first: Callable[[], None], hooks: list[Impl]
+) -> None:
+    """With no fixtures, and with their output thrown away."""
+    for steps in ([pytest_private.implementation(first)], hooks):
+        pytest_private.prepare_log_capture(item)
+        _captured(item, "pytest_runtest_teardown", steps, nextitem=nextitem)
+    pytest_private.take_sections(item)
+
+
 def _makes_outcomes(impl: Impl) -> bool:
     return impl.plugin_name in ("runner", "skipping")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import copy
+import functools
 import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -36,6 +37,18 @@ _NEEDED = {
 
 def _private(module: str) -> Any:
     return sys.modules.get(f"_pytest.{module}") or importlib.import_module(f"_pytest.{module}")
+
+
+@functools.cache
+def attribute_names(kind: type) -> frozenset[str]:
+    """What pytest's own code gives a class and its instances, as far as its methods mention."""
+    own = [vars(base) for base in kind.__mro__ if base.__module__.startswith(("_pytest", "pluggy"))]
+    codes = (getattr(member, "__code__", None) for members in own for member in members.values())
+    return frozenset().union(*own, *(code.co_names for code in codes if code))
+
+
+def stash_contents(stash: pytest.Stash) -> dict[Any, object]:
+    return stash._storage
 
 
 def misfits() -> list[str]:
@@ -85,6 +98,12 @@ def is_wrapper(impl: Impl) -> bool:
 
 def package_of(impl: Impl) -> str:
     return str(getattr(impl.function, "__module__", "")).partition(".")[0]
+
+
+def with_function(impl: Impl, function: Callable[..., object]) -> Impl:
+    twin = copy.copy(impl)
+    decorate(twin, lambda _: function)
+    return twin
 
 
 def decorate(impl: Impl, decorator: Callable[[Callable[..., object]], Callable[..., object]]) -> None:

@@ -1,8 +1,10 @@
 """What a session orders a child to do, and the events that the child sends back."""
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pytest_isolate._model.results import Usage
+
+Operation = Literal["set", "delete", "add", "append", "clear"]
 
 
 class Run(NamedTuple):
@@ -38,12 +40,30 @@ class RoundFinished(NamedTuple):
     pass
 
 
+class StateChange(NamedTuple):
+    """To a plugin's container or namespace, which is given by its place in the snapshot of the fork."""
+
+    holder: int
+    operation: Operation
+    key: Any
+    value: Any
+
+
+class StateChanges(NamedTuple):
+    """`on_item` holds an item, key and value for each new attribute or stash entry. `lost` names plugins."""
+
+    changes: list[StateChange]
+    on_item: list[tuple[Any, Any, Any]]
+    lost: list[str]
+
+
 class Reported(NamedTuple):
     """A serialised report, and what pytest keeps beside its reports. `excuse` is an xfail's reason."""
 
     report: Any
     excuse: str | None = None
     failed_subtests: int = 0
+    state: StateChanges | None = None
     junit_attributes: tuple[tuple[str, str], ...] = ()
     suite_properties: tuple[tuple[str, str], ...] = ()
 
@@ -96,6 +116,7 @@ class Effects(NamedTuple):
     stop_reason: str = ""
     fail_reason: str = ""
     pages: list[int] | None = None
+    state: StateChanges | None = None
 
 
 class Done(NamedTuple):

@@ -32,7 +32,7 @@ class ChildMonitor:
         item: pytest.Item,
         attempt: Attempt,
         deadline: Deadline,
-        show: Callable[[], None] | None,
+        show: Callable[["ChildMonitor"], None] | None,
         on_debugger: Callable[[], None],
     ) -> None:
         self._child, self._item, self._attempt, self._deadline = child, item, attempt, deadline
@@ -42,6 +42,7 @@ class ChildMonitor:
         self.conclusion: messages.Conclusion | None = None
         self.warnings: list[warnings.WarningMessage] = []
         self.late_teardowns: list[pytest.TestReport] = []
+        self.state_changes: list[messages.StateChanges] = []
         self.counters = Usage()
 
     def follow(self) -> None:
@@ -101,6 +102,8 @@ class ChildMonitor:
             case messages.Done() | messages.NeedsFixture() | messages.Exited() | messages.Interrupted():
                 self.conclusion = event
                 self._child.final_usage = event.effects.usage
+                if event.effects.state:
+                    self.state_changes.append(event.effects.state)
             case messages.RoundStarted():
                 attempt.on_round(Round.START)
                 self._show_and_answer()
@@ -136,11 +139,13 @@ class ChildMonitor:
             pytest_private.failed_subtests(item, event.failed_subtests)
         if event.junit_attributes or event.suite_properties:
             pytest_private.add_to_junit(item, event.junit_attributes, event.suite_properties)
+        if event.state:
+            self.state_changes.append(event.state)
         self._attempt.on_report(report)
 
     def _show_and_answer(self) -> None:
         if self._show:
-            self._show()
+            self._show(self)
             self._answer()
 
     def _answer(self) -> None:

@@ -12,6 +12,7 @@ from pytest_isolate._child import main
 from pytest_isolate._child.assignment import Assignment, SessionSetUp, Wanted
 from pytest_isolate._child.inheritance import Inheritance
 from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
 from pytest_isolate._protocol import child_messages as messages
@@ -32,6 +33,7 @@ class ForkedChild(NamedTuple):
     plan: Plan
     teardowns: int
     lost_threads: list[Thread]
+    snapshot: Snapshot | None
     is_preforked: bool = False
 
 
@@ -60,17 +62,18 @@ class ChildPool:
         protocol: Sequence[Impl],
         set_up: SessionSetUp | None,
         requested: Sequence[Wanted],
+        snapshot: Snapshot | None,
     ) -> ForkedChild:
         # pytest empties a base temp folder that the user named, so that one is made only once it is used.
         if any(one.argname == "tmp_path_factory" for one in self._wide.built):
             pytest_private.base_temp(self._config)
         pytest_private.flush_terminal(self._config)
-        child_main = self._main(item, plan, protocol, set_up, requested)
+        child_main = self._main(item, plan, protocol, set_up, requested, snapshot)
         with self.inheritance.handing_over():
             handle = self._spawner.spawn_patiently(plan, item, child_main)
             # Only now, as a library may stop its threads in a fork handler.
             lost_threads = self._threads.of_the_project()
-        return ForkedChild(handle, item, plan, self._wide.teardowns, lost_threads)
+        return ForkedChild(handle, item, plan, self._wide.teardowns, lost_threads, snapshot)
 
     def fork_ahead(
         self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int
@@ -78,8 +81,13 @@ class ChildPool:
         """None is forked while the session has another thread, which could change what they inherit."""
         with self.inheritance.handing_over():
             if self._threads.is_alone() and not self.inheritance.has_pending_exceptions():
-                handles = self._spawner.spawn(plan, item, self._main(item, plan, protocol, None, ()), count)
-                return [ForkedChild(handle, item, plan, self._wide.teardowns, [], True) for handle in handles]
+                handles = self._spawner.spawn(
+                    plan, item, self._main(item, plan, protocol, None, (), None), count
+                )
+                return [
+                    ForkedChild(handle, item, plan, self._wide.teardowns, [], None, True)
+                    for handle in handles
+                ]
             self.inheritance.take_back()
         return []
 
@@ -90,6 +98,7 @@ class ChildPool:
         protocol: Sequence[Impl],
         set_up: SessionSetUp | None,
         requested: Sequence[Wanted],
+        snapshot: Snapshot | None,
     ) -> child_handle.Main:
         def is_the_sessions(test: pytest.Item, fixture: pytest.FixtureDef[object]) -> bool:
             # A child that was forked ahead may get any test with its limits.
@@ -108,6 +117,7 @@ class ChildPool:
             wide_fixtures=self._wide.built,
             is_the_sessions=is_the_sessions,
             inheritance=self.inheritance,
+            snapshot=snapshot,
         )
 
         def child_main(*given: Any) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Literal, TypeVar
@@ -16,6 +17,7 @@ from pytest_isolate._compat import (
     pytest_private,
     rerunfailures,
 )
+from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model import display
@@ -23,13 +25,14 @@ from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Ending, Result
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import hints, report_log
+from pytest_isolate._session import hints, notices, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_monitor import ChildMonitor
 from pytest_isolate._session.child_pool import ChildPool, ForkedChild
 from pytest_isolate._session.deadline import Deadline
 from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.plugin_bridge import PluginBridge
 from pytest_isolate._session.prefork import Prefork
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor
@@ -52,6 +55,8 @@ class Turn:
     requested: list[Wanted] = dataclasses.field(default_factory=list)
     late_teardowns: list[pytest.TestReport] = dataclasses.field(default_factory=list)
     caught_warnings: list[warnings.WarningMessage] = dataclasses.field(default_factory=list)
+    state_changes: list[tuple[Snapshot, messages.StateChanges]] = dataclasses.field(default_factory=list)
+    notices: list[str] = dataclasses.field(default_factory=list)
     result: Result | None = None
     notes: dict[str, object] = dataclasses.field(default_factory=dict)
 
@@ -76,6 +81,7 @@ class ForkedTests:
         threads = SessionThreads(pytest_private.is_xdist_worker() or hasattr(config, "workerinput"))
         self._pool = ChildPool(config, spawner, planner, self._wide, threads)
         self.prefork = Prefork(self._pool, spawner, planner, self._wide)
+        self._plugins = PluginBridge()
         self._coverage = coverage.Measurements()
         self._is_prepared = self._preforks = False
         config.pluginmanager.register(self._wide)
@@ -89,7 +95,11 @@ class ForkedTests:
         prints_as_it_goes = option("capture", "no") != "fd" or pytest_private.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self._pool.is_live = prints_as_it_goes or is_followed or known_plugins.has_unknown_observers(config)
-        self._preforks = not self._pool.is_live and not known_plugins.has_unknown_protocol_wrappers(config)
+        # What a plugin gathers or wraps for one test, the next test's child has to see.
+        has_stateful_plugins = self._plugins.discover(config) or known_plugins.has_unknown_protocol_wrappers(
+            config
+        )
+        self._preforks = not self._pool.is_live and not has_stateful_plugins
 
     def close(self) -> None:
         self.prefork.drop()
@@ -139,6 +149,7 @@ class ForkedTests:
         self._log.discard(turn.item, attempt)
         self._pool.inheritance.take_back()
         turn.caught_warnings.clear()
+        turn.state_changes.clear()
 
     def _attempt(self, turn: Turn) -> tuple[Attempt, messages.Conclusion | None]:
         __tracebackhide__ = True
@@ -154,7 +165,7 @@ class ForkedTests:
         )
         if self._preforks and not child.lost_threads:
             self.prefork.top_up(item, turn.nextitem, turn.protocol)
-        show = (lambda: self._show(item, attempt)) if pool.is_live else None
+        show = functools.partial(self._show, turn, child, attempt) if pool.is_live else None
         monitor = self._follow(child, item, attempt, Deadline(turn.plan.limits.timeout_seconds), show)
         conclusion = monitor.conclusion
         if isinstance(conclusion, messages.Exited | messages.Interrupted):
@@ -176,9 +187,11 @@ class ForkedTests:
                 hints.add(report, child.handle.surroundings, [thread.name for thread in child.lost_threads])
         return attempt, conclusion
 
-    def _show(self, item: pytest.Item, attempt: Attempt) -> None:
+    def _show(self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor) -> None:
+        _take_state_changes(turn, child, monitor)
+        _apply_state_changes(turn)
         self._log.hold_back_recorders()
-        self._log.log_up_to_teardown(item, attempt)
+        self._log.log_up_to_teardown(turn.item, attempt)
 
     def _find_child(self, turn: Turn) -> ForkedChild:
         __tracebackhide__ = True
@@ -195,10 +208,22 @@ class ForkedTests:
             if is_its_test or self._planner.sharing_after(plan, item, most=1):
                 self._close_shared(turn)
         if needs_set_up:
-            turn.set_up = self._in_session(turn, lambda: wide.set_up(plan, item, turn.requested, turn.set_up))
+            self._set_up(turn)
         if wide.needs_set_up_ahead(plan, item):
             self._in_session(turn, lambda: wide.set_up_ahead(plan, item))
-        return pool.fork(item, plan, turn.protocol, turn.set_up, turn.requested)
+        snapshot = self._plugins.snapshot([item, *self._planner.sharing_after(plan, item)])
+        return pool.fork(item, plan, turn.protocol, turn.set_up, turn.requested, snapshot)
+
+    def _set_up(self, turn: Turn) -> None:
+        __tracebackhide__ = True
+        earlier = turn.set_up or SessionSetUp({}, None, 0.0)
+        hooks = None if turn.set_up else self._plugins.hooks_for(turn.item)
+        call = self._in_session(turn, lambda: self._wide.set_up(turn.plan, turn.item, turn.requested, hooks))
+        turn.set_up = SessionSetUp(
+            hooks.replacements() if hooks else earlier.replaced_hooks,
+            call.excinfo.value if call.excinfo else None,
+            earlier.seconds + call.duration,
+        )
 
     def _in_session(self, turn: Turn, action: Callable[[], _T]) -> _T:
         """Run project code here, under the warning filters and timers that the test itself has."""
@@ -237,7 +262,7 @@ class ForkedTests:
         item: pytest.Item,
         attempt: Attempt,
         deadline: Deadline,
-        show: Callable[[], None] | None,
+        show: Callable[[ChildMonitor], None] | None,
     ) -> ChildMonitor:
         monitor = ChildMonitor(child.handle, item, attempt, deadline, show, self._supervisor.on_debugger)
         monitor.follow()
@@ -249,6 +274,7 @@ class ForkedTests:
     def _release(self, child: ForkedChild, monitor: ChildMonitor, turn: Turn, is_well: bool) -> list[str]:
         """Close a child that has no more to do. Returns the files that were discarded with it."""
         turn.late_teardowns += monitor.late_teardowns
+        _take_state_changes(turn, child, monitor)
         if child is self._pool.shared:
             if isinstance(monitor.conclusion, messages.Done):
                 # The counters of one that passed a limit would condemn the next test too.
@@ -287,6 +313,8 @@ class ForkedTests:
     def _finish(self, turn: Turn, attempt: Attempt) -> None:
         __tracebackhide__ = True
         item = turn.item
+        self._undo_set_up_hooks(turn)
+        _apply_state_changes(turn)
         if attempt.has_failed or any(report.failed for report in turn.late_teardowns):
             self.prefork.drop()  # they were forked from a session that had not seen this failure
         elif self._preforks and turn.result:
@@ -294,13 +322,19 @@ class ForkedTests:
         self._log.log_up_to_teardown(item, attempt)
         if self._pool.working is None:
             self._tear_down(turn)
+        _apply_state_changes(turn)  # of a shared child that has just closed
         for report in turn.late_teardowns:
             attempt.merge_teardown(report)
         if turn.result:
             item.ihook.pytest_isolate_result(item=item, result=turn.result)
         attempt.phases["teardown"].__dict__.update(turn.notes)
+        notices.attach(attempt.phases["teardown"], turn.notices)
         self._log.finish(item, attempt, turn.caught_warnings)
         pytest_private.forget_request(item)
+
+    def _undo_set_up_hooks(self, turn: Turn) -> None:
+        if due := self._plugins.take_due(turn.item, turn.nextitem):
+            self._in_session(turn, lambda: self._plugins.undo(due, turn.item, turn.nextitem))
 
     def _start_next_early(self, turn: Turn, attempt: Attempt) -> None:
         """This test has passed and its child is gone, so the next can run while its reports are logged."""
@@ -333,3 +367,16 @@ def _not_run(turn: Turn, outcome: Literal["failed", "skipped"], why: str) -> Att
     attempt.conclude(time.time())
     turn.result = None
     return attempt
+
+
+def _take_state_changes(turn: Turn, child: ForkedChild, monitor: ChildMonitor) -> None:
+    if child.snapshot:
+        turn.state_changes += ((child.snapshot, changes) for changes in monitor.state_changes)
+    monitor.state_changes.clear()
+
+
+def _apply_state_changes(turn: Turn) -> None:
+    for snapshot, changes in turn.state_changes:
+        snapshot.apply(changes)
+        turn.notices += map(notices.lost_state, changes.lost)
+    turn.state_changes.clear()

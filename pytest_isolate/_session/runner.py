@@ -11,6 +11,7 @@ from pytest_isolate._model.options import Policy
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.forked_tests import ForkedTests, Turn
 from pytest_isolate._session.in_session import InSessionTests
+from pytest_isolate._session.notices import Notices
 from pytest_isolate._session.planning import Planner
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor, Supervision
@@ -32,6 +33,7 @@ class Runner:
         self._in_session = (
             InSessionTests(config, policy, supervisor, log) if isinstance(supervisor, Supervision) else None
         )
+        config.pluginmanager.register(Notices())
         pytest_private.intercept(config.hook.pytest_runtest_protocol, self._on_protocol)
 
     @pytest.hookimpl(wrapper=True, trylast=True)

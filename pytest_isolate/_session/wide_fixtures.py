@@ -8,11 +8,11 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._child.assignment import SessionSetUp, Wanted
+from pytest_isolate._child.assignment import Wanted
 from pytest_isolate._compat import phases, pytest_private
-from pytest_isolate._compat.pytest_private import Impl, Node
-from pytest_isolate._session import footprints
+from pytest_isolate._compat.pytest_private import Node
 from pytest_isolate._session.planning import Plan, Planner, scope_node
+from pytest_isolate._session.setup_hooks import SetUpHooks
 
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 
@@ -25,7 +25,6 @@ class WideFixtures:
         self._watch = watch
         self.built: set[pytest.FixtureDef[Any]] = set()
         self.teardowns = 0
-        self._owed_teardown_hooks: list[Impl] = []
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -87,29 +86,14 @@ class WideFixtures:
         return any(self._unbuilt(plan, item))
 
     def set_up(
-        self, plan: Plan, item: pytest.Item, requested: list[Wanted], earlier: SessionSetUp | None
-    ) -> SessionSetUp:
+        self, plan: Plan, item: pytest.Item, requested: list[Wanted], hooks: SetUpHooks | None
+    ) -> pytest.CallInfo[None]:
         """`requested` are fixtures that a child found it needed only as it ran."""
-        hooks = [] if earlier else _hooks_that_may_skip(item)
-        before: dict[Impl, object] = {}
-
-        def note_state() -> None:
-            paired = (impl for impl in hooks if hasattr(impl.plugin, "pytest_runtest_teardown"))
-            before.update({impl: footprints.take(impl.plugin) for impl in paired})
-
-        def note_what_hooks_changed() -> None:
-            changed = [
-                impl.plugin for impl, footprint in before.items() if footprints.take(impl.plugin) != footprint
-            ]
-            before.clear()
-            teardowns = item.ihook.pytest_runtest_teardown.get_hookimpls()
-            self._owed_teardown_hooks += (
-                impl for impl in teardowns if impl.plugin in changed and not pytest_private.is_wrapper(impl)
-            )
 
         def build() -> None:
             __tracebackhide__ = True
-            note_what_hooks_changed()
+            if hooks:
+                hooks.note_changes()
             with current_test(item, "setup"):
                 pytest_private.set_up_collectors(self._collectors(plan, item)[-1])
                 # Built ones count too: one may hold an error, or depend on a parameter that changes.
@@ -120,19 +104,17 @@ class WideFixtures:
                     with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                         pytest_private.build_fixture(item, *wanted)
 
-        call = phases.set_up(item, [*hooks, pytest_private.implementation(note_state)], build)
-        note_what_hooks_changed()  # a hook may have raised
+        call = phases.set_up(
+            item, [*hooks.plain, pytest_private.implementation(hooks.begin_wrappers)] if hooks else [], build
+        )
+        if hooks:
+            hooks.note_changes()  # one of them may have raised
         for fixture in self.built:
             # Otherwise every child would write out the same buffer again.
             if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
                 with contextlib.suppress(OSError, ValueError):
                     value.flush()
-        error = call.excinfo.value if call.excinfo else None
-        return (
-            SessionSetUp(earlier.hooks, error, earlier.seconds + call.duration)
-            if earlier
-            else SessionSetUp(hooks, error, call.duration)
-        )
+        return call
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
         for later in self._planner.sharing_after(plan, item):
@@ -173,21 +155,12 @@ class WideFixtures:
                 pytest_private.forget_fixture(fixture)
 
     def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
-        if self._owed_teardown_hooks:
-            return True
         active = pytest_private.active_nodes(item.session)
         return bool(active) and (nextitem is None or next(reversed(active)) not in nextitem.listchain())
 
     def tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
         def finalise() -> None:
             __tracebackhide__ = True
-            # Its set-up hook left a mark here. The child has run this one too, and reported any error.
-            while self._owed_teardown_hooks:
-                with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
-                    hook, arguments = self._owed_teardown_hooks.pop(), {"item": item, "nextitem": nextitem}
-                    pytest_private.hook_executor(item.config)(
-                        "pytest_runtest_teardown", [hook], arguments, False
-                    )
             with current_test(item, "teardown"):
                 pytest_private.tear_down_to(item.session, nextitem)
 
@@ -207,18 +180,6 @@ def _does_set_up(node: Node) -> bool:
     return (
         type(node).setup is not pytest.Collector.setup or type(node).teardown is not pytest.Collector.teardown
     )
-
-
-def _hooks_that_may_skip(item: pytest.Item) -> list[Impl]:
-    """The set-up hooks that pytest calls before fixtures. A skipped test must not build any."""
-    impls = item.ihook.pytest_runtest_setup.get_hookimpls()
-    first = next(position for position, impl in enumerate(impls) if impl.plugin_name == "runner") + 1
-    return [impl for impl in impls[first:] if not pytest_private.is_wrapper(impl) and not _is_paired(impl)]
-
-
-def _is_paired(impl: Impl) -> bool:
-    """An installed plugin with a teardown hook too changes something for one test, so for its child."""
-    return hasattr(impl.plugin, "pytest_runtest_teardown") and not impl.plugin_name.endswith("conftest.py")
 
 
 def _set_variable(name: str, value: str | None) -> None:

@@ -1,0 +1,138 @@
+"""Finding where a plugin keeps its state, from the names that the code of its hooks mentions."""
+
+import contextlib
+import dataclasses
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+import pytest
+
+from pytest_isolate._compat import known_plugins
+from pytest_isolate._compat.pytest_private import Impl
+
+# These run in a child. The first kind prepares it, and the second learns how its test did.
+_PREPARING_HOOKS = """
+    pytest_runtest_setup pytest_runtest_call pytest_runtest_teardown pytest_pyfunc_call
+    pytest_fixture_setup pytest_fixture_post_finalizer
+"""
+_OUTCOME_HOOKS = "pytest_runtest_makereport pytest_exception_interact pytest_assertion_pass"
+_REPORTING_HOOKS = """
+    pytest_runtest_protocol pytest_runtest_logreport pytest_runtest_logfinish pytest_report_teststatus
+    pytest_runtestloop pytest_sessionfinish pytest_terminal_summary pytest_unconfigure
+"""
+_STDLIB = sysconfig.get_path("stdlib")
+
+
+@dataclasses.dataclass
+class Plugin:
+    """`namespaces` are the modules' globals and the classes in which its hooks may look up a name."""
+
+    name: str
+    instance: object
+    packages: set[str] = dataclasses.field(default_factory=set)
+    namespaces: dict[int, dict[str, Any] | type] = dataclasses.field(default_factory=dict)
+    closures: dict[str, object] = dataclasses.field(default_factory=dict)
+    preparing_names: set[str] = dataclasses.field(default_factory=set)
+    outcome_names: set[str] = dataclasses.field(default_factory=set)
+    reporting_names: set[str] = dataclasses.field(default_factory=set)
+
+    def names(self) -> list[str]:
+        return sorted(self.preparing_names | self.outcome_names | self.reporting_names)
+
+    def is_read_later(self, name: object) -> bool:
+        return name in self.reporting_names or (name in self.outcome_names and name in self.preparing_names)
+
+    def only_prepares_with(self, name: object) -> bool:
+        """A flag such as `is_patched` is true of one process only."""
+        return name in self.preparing_names and name not in self.outcome_names | self.reporting_names
+
+    def owns(self, module_name: object) -> bool:
+        """Its own package, and the project's code."""
+        if str(module_name).partition(".")[0] in self.packages:
+            return True
+        file = getattr(sys.modules.get(str(module_name)), "__file__", None)
+        is_installed = not file or file.startswith(_STDLIB) or "-packages/" in file
+        return not is_installed and not known_plugins.keeps_nothing(str(module_name))
+
+
+def unknown_plugins(config: pytest.Config) -> list[Plugin]:
+    """Those that may gather something in a child."""
+    found: dict[int, Plugin] = {}
+    for hooks, kind in (
+        (_PREPARING_HOOKS, "preparing_names"),
+        (_OUTCOME_HOOKS, "outcome_names"),
+        (_REPORTING_HOOKS, "reporting_names"),
+    ):
+        for impl in _implementations(config, hooks):
+            function = inspect.unwrap(getattr(impl.function, "__func__", impl.function))
+            if isinstance(function, FunctionType) and not known_plugins.keeps_nothing(function.__module__):
+                plugin = found.setdefault(id(impl.plugin), Plugin(_name_of(config, impl), impl.plugin))
+                plugin.packages.add(function.__module__.partition(".")[0])
+                getattr(plugin, kind).update(_follow(function, plugin))
+    return list(found.values())
+
+
+def _implementations(config: pytest.Config, hooks: str) -> Iterator[Impl]:
+    for hook in hooks.split():
+        yield from getattr(config.hook, hook).get_hookimpls()
+
+
+def _name_of(config: pytest.Config, impl: Impl) -> str:
+    if isinstance(impl.plugin, ModuleType):
+        return impl.plugin_name.removeprefix(f"{config.rootpath}/")
+    return f"{type(impl.plugin).__module__}.{type(impl.plugin).__name__}"
+
+
+def _mentioned(code: CodeType) -> Iterator[str]:
+    yield from (*code.co_names, *code.co_freevars)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _mentioned(constant)
+        elif isinstance(constant, str) and constant.isidentifier():  # for getattr and setattr
+            yield constant
+
+
+def _follow(hook: FunctionType, plugin: Plugin) -> set[str]:
+    """The names in a hook, and in the plugin's own functions and methods that it may call."""
+    names: set[str] = set()
+    seen: set[FunctionType] = set()
+    waiting = [hook]
+    if not isinstance(plugin.instance, ModuleType):
+        _add_class(type(plugin.instance), plugin)
+    while waiting:
+        for function in waiting:
+            seen.add(function)
+            names.update(_mentioned(function.__code__))
+            plugin.namespaces[id(function.__globals__)] = function.__globals__
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+                with contextlib.suppress(ValueError):  # it is still empty
+                    plugin.closures[name] = cell.cell_contents
+        waiting = [function for function in _reachable_functions(names, plugin) if function not in seen]
+    return names
+
+
+def _reachable_functions(names: set[str], plugin: Plugin) -> set[FunctionType]:
+    functions, known = set(), -1
+    while known != len(plugin.namespaces):
+        known = len(plugin.namespaces)
+        for namespace in list(plugin.namespaces.values()):
+            members = vars(namespace) if isinstance(namespace, type) else namespace
+            for value in (members[name] for name in names & members.keys()):
+                # By type(), as isinstance would wake a lazy proxy.
+                kind = type(value)
+                value = value.__func__ if kind in (classmethod, staticmethod) else value
+                if type(value) is FunctionType:
+                    functions |= {value} if plugin.owns(value.__module__) else set()
+                elif kind is not ModuleType:
+                    _add_class(value if issubclass(kind, type) else kind, plugin)
+                elif plugin.owns(value.__name__):
+                    plugin.namespaces[id(vars(value))] = vars(value)
+    return functions
+
+
+def _add_class(kind: type, plugin: Plugin) -> None:
+    plugin.namespaces |= {id(base): base for base in kind.__mro__ if plugin.owns(base.__module__)}

@@ -1,0 +1,39 @@
+"""Lines for the summary on where isolation changed what tests saw or did."""
+
+from collections import Counter
+from collections.abc import Iterable
+
+import pytest
+
+from pytest_isolate._model import display
+
+_ATTRIBUTE = "isolation_notices"
+_MAX_LINES = 20
+
+
+def attach(report: pytest.TestReport, notices: Iterable[str]) -> None:
+    """A test's last report is all that reaches an xdist controller. A notice follows a count of tests."""
+    if distinct := list(dict.fromkeys(notices)):
+        report.__dict__[_ATTRIBUTE] = distinct
+
+
+def lost_state(plugin: str) -> str:
+    return f"changed state of {plugin} that a fork loses; to keep it, pass --isolate-scope=session"
+
+
+class Notices:
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if type(notices := report.__dict__.get(_ATTRIBUTE)) is list:
+            self._counts.update(map(str, notices))
+
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        shown = self._counts.most_common(None if terminalreporter.config.get_verbosity() > 0 else _MAX_LINES)
+        for notice, tests in shown:
+            terminalreporter.write_line(
+                display.printable(f"isolation: {display.counted(tests, 'test')} {notice}")
+            )
+        if hidden := len(self._counts) - len(shown):
+            terminalreporter.write_line(f"isolation: -v shows {hidden} more of these")
