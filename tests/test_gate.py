@@ -149,3 +149,10 @@ def test_shards_merged_by_junitparser(strict):
 )
 def test_reports_stored_by_earlier_releases_still_open(name, status):
     assert main(["gate", str(STORED / name), "--require=strict"]) == status
+
+
+def test_each_allowed_service_has_to_be_named(gate):
+    stored = (STORED / "format-1-allowed.xml").read_bytes()
+    assert gate("strict", "--allow=5432", reports=[stored])[0] == 69
+    assert gate("strict", "--allow=5432", "--allow=redis://db.invalid", reports=[stored])[0] == 0
+    assert gate("strict", reports=[stored.replace(b"localhost:5432", b"\\")])[0] == 4

@@ -161,6 +161,19 @@ def test_a_lost_connection_leaves_nothing_running(strict, workers):
     wait_for(lambda: not strict.processes(), 10)
 
 
+def test_each_worker_opens_the_allowed_services(strict, workers, server):
+    ports = [server(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)).getsockname()[1] for _ in range(2)]
+    strict.tests(f"""
+    import socket
+    def test_it():
+        assert [socket.socket().connect_ex(("127.0.0.1", port)) == 0 for port in {ports}] == [True, False]
+    """)
+    allow = f"--isolate-allow=redis://:made-up@localhost:{ports[0]}"
+    run = strict.isolated(*workers(IN_CONTAINER)[1:], "--dist=each", "-v", allow).expect(0, passed=2)
+    assert strict.report.suite["network.allowed"] == f'["localhost:{ports[0]}"]'
+    assert "made-up" not in run.output
+
+
 def test_a_socket_gateway_is_a_usage_error(project):
     project.isolated("-p", "xdist.plugin", "-d", "--tx=2*socket=127.0.0.1:1").expect(4, "--tx ssh=")
 

@@ -31,6 +31,7 @@ class Options(TypedDict, total=False):
     session_output: str | int | None
     env: str | Iterable[str] | Mapping[str, str] | None
     network: Literal["private", "host"] | None
+    allow: int | StrPath | Iterable[int | StrPath] | None
     write: _Paths
     layer: _Paths
     protect: _Paths

@@ -1,12 +1,17 @@
 """`pytest-isolate gate`: did every test in these reports have the isolation that is required?"""
 
-from collections.abc import Iterator
+import json
+import os
+import shlex
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 from xml.etree.ElementTree import Element
 
-from pytest_isolate._model import display, levels
+from pytest_isolate._model import display, endpoints, levels
+from pytest_isolate._model.endpoints import Endpoint
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Mechanism, Requirement
+from pytest_isolate._model.network import ALLOWED_PROPERTY
 from pytest_isolate._supervisor import junit
 
 MAX_REPORT_BYTES = 256 * 2**20
@@ -90,9 +95,19 @@ def _was_refused(suite: _Suite) -> bool:
     ) or any(suite.mechanism(name).name == "none" for name in GUARANTEES if name in wanted)
 
 
+def _allowed_services(suite: _Suite) -> tuple[Endpoint, ...]:
+    try:
+        texts = json.loads(suite.recorded.get(ALLOWED_PROPERTY, "[]"))
+    except (ValueError, RecursionError):
+        texts = None
+    if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+        raise BadValue(f"its {ALLOWED_PROPERTY} is not a JSON list of strings")
+    return endpoints.parse_all(texts, ALLOWED_PROPERTY, "/")
+
+
 class _Findings:
-    def __init__(self, required: Requirement, tests_only: bool) -> None:
-        self._required, self._tests_only = required, tests_only
+    def __init__(self, required: Requirement, tests_only: bool, allowed: Sequence[Endpoint]) -> None:
+        self._required, self._tests_only, self._allowed = required, tests_only, allowed
         self.tests = self.short_tests = 0
         self.lines: list[str] = []
 
@@ -130,13 +145,18 @@ class _Findings:
                 yield f"    and {len(cases) - _MAX_TESTS_NAMED} more"
         if not by_cause and reasons[suite.level] and (not suite.cases or _was_refused(suite)):
             yield f"  the run was not isolated: {reasons[suite.level]}"
-        needs_walls = levels.rank(self._required.level) >= levels.rank(Level.SANDBOX) and not self._tests_only
+        is_walled = levels.rank(self._required.level) >= levels.rank(Level.SANDBOX)
+        if is_walled or "network" in self._required.guarantees:
+            for service in _allowed_services(suite):
+                if not service.is_within(self._allowed):
+                    yield f"  tests could reach {service}; --allow {shlex.quote(str(service))} accepts that"
+        needs_walls = is_walled and not self._tests_only
         if ran and needs_walls and suite.recorded.get(f"{junit.PREFIX}collection") != "sandbox":
             yield "  collection ran on the host, outside the sandbox; --tests-only accepts that"
 
 
-def check(reports: list[str], required: Requirement, tests_only: bool) -> int:
-    findings = _Findings(required, tests_only)
+def check(reports: list[str], required: Requirement, tests_only: bool, allowed: Sequence[str] = ()) -> int:
+    findings = _Findings(required, tests_only, endpoints.parse_all(allowed, "--allow", os.getcwd()))
     for path in reports:
         findings.read(path)
     for line in findings.lines:

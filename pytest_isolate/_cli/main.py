@@ -44,11 +44,20 @@ def _parser() -> argparse.ArgumentParser:
     doctor.add_argument("--require", metavar="X", help=f"exit 69 without {_REQUIRE_HELP}")
     _add_isolation_options(doctor, listed=False)
     gate = command(
-        "gate", "check the isolation that JUnit reports record", "REPORT... --require X [--tests-only]"
+        "gate",
+        "check the isolation that JUnit reports record",
+        "REPORT... --require X [--tests-only] [--allow ENDPOINT]",
     )
     gate.add_argument("reports", metavar="REPORT", nargs="+", help="a JUnit file")
     gate.add_argument("--require", metavar="X", required=True, help=_REQUIRE_HELP)
     gate.add_argument("--tests-only", action="store_true", help="accept collection outside the sandbox")
+    gate.add_argument(
+        "--allow",
+        metavar="ENDPOINT",
+        action="append",
+        default=[],
+        help="accept that tests could reach this service; repeatable",
+    )
     run = command(
         "run", "build the sandbox, then execute a command in it", "[--isolate... options] -- COMMAND"
     )
@@ -79,7 +88,7 @@ def _dispatch(arguments: list[str]) -> int:
     if given.command == "gate":
         from pytest_isolate._cli import gate
 
-        return gate.check(given.reports, _requirement(given.require), given.tests_only)
+        return gate.check(given.reports, _requirement(given.require), given.tests_only, given.allow)
     from pytest_isolate._cli import doctor
 
     settings = _settings(arguments, _working_folder(given))

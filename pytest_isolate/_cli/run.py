@@ -57,8 +57,9 @@ def execute(
     )
     # A worker sends its coverage and results to the controller, which writes the reports.
     named = [] if is_worker else [*outputs.from_command([*_added_options(), *program], here)]
+    sockets = [one.path for one in policy.allow if one.path]
     outputs.refuse_links_of_the_tree(
-        named, (*policy.write, *policy.read, *policy.layer, *filter(None, [policy.changes])), here
+        named, (*policy.write, *policy.read, *policy.layer, *sockets, *filter(None, [policy.changes])), here
     )
     kept = outputs.distinct([*outputs.defaults(here, coverage=not is_worker), *named], here)
     job = Job(

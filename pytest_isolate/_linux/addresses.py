@@ -1,10 +1,14 @@
 """Socket addresses as system calls take them. Every IP address is 16 bytes, IPv4 in its mapped form."""
 
-import struct
-from typing import NamedTuple
+from __future__ import annotations
 
-from pytest_isolate._linux.notifications import Call
+import struct
+from typing import TYPE_CHECKING, NamedTuple
+
 from pytest_isolate._linux.unpatched import os, socket
+
+if TYPE_CHECKING:
+    from pytest_isolate._linux.notifications import Call
 
 MAPPED = bytes(10) + b"\xff\xff"
 ANY_V4, ANY_V6 = MAPPED + bytes(4), bytes(16)
@@ -17,7 +21,7 @@ class Internet(NamedTuple):
     port: int
 
     @classmethod
-    def of(cls, host: str, port: int) -> "Internet":
+    def of(cls, host: str, port: int) -> Internet:
         if ":" in host:
             return cls(socket.inet_pton(socket.AF_INET6, host.partition("%")[0]), port)
         return cls(MAPPED + socket.inet_pton(socket.AF_INET, host), port)
@@ -25,6 +29,10 @@ class Internet(NamedTuple):
     @property
     def is_v4(self) -> bool:
         return self.ip.startswith(MAPPED)
+
+    @property
+    def family(self) -> int:
+        return socket.AF_INET if self.is_v4 else socket.AF_INET6
 
     @property
     def is_loopback(self) -> bool:
@@ -36,7 +44,7 @@ class Internet(NamedTuple):
             return socket.inet_ntop(socket.AF_INET, self.ip[len(MAPPED) :])
         return socket.inet_ntop(socket.AF_INET6, self.ip)
 
-    def as_destination(self) -> "Internet":
+    def as_destination(self) -> Internet:
         """To the kernel, a connection to any address is one to loopback."""
         return self._replace(ip={ANY_V4: LOOPBACK_V4, ANY_V6: LOOPBACK_V6}.get(self.ip, self.ip))
 

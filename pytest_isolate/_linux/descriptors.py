@@ -4,7 +4,8 @@ import contextlib
 import fcntl
 import resource
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os, socket
@@ -59,14 +60,28 @@ def is_network_socket(descriptor: int) -> bool:
     """Any socket but one end of a nameless pair, such as an event loop wakes itself with."""
     if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
         return False
+    with _borrowed(descriptor) as wrapped, contextlib.suppress(OSError):
+        return wrapped.family != socket.AF_UNIX or bool(wrapped.getsockname() or wrapped.getpeername())
+    return True
+
+
+def peer(descriptor: int) -> Any:
+    """The address that it is connected to, or None."""
+    with contextlib.suppress(OSError), _borrowed(descriptor) as wrapped:
+        return wrapped.getpeername()
+    return None
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
     # Under a default timeout, wrapping the socket would make it non-blocking for its owner too.
     default_timeout = socket.getdefaulttimeout()
     socket.setdefaulttimeout(None)
-    wrapped = socket.socket(fileno=descriptor)
     try:
-        with contextlib.suppress(OSError):
-            return wrapped.family != socket.AF_UNIX or bool(wrapped.getsockname() or wrapped.getpeername())
-        return True
+        wrapped = socket.socket(fileno=descriptor)
+    finally:
+        socket.setdefaulttimeout(default_timeout)
+    try:
+        yield wrapped
     finally:
         wrapped.detach()
-        socket.setdefaulttimeout(default_timeout)

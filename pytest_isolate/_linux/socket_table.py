@@ -32,6 +32,12 @@ def receivers(protocol: int, destination: Internet) -> list[int]:
     return [inode for inodes in ranked for inode in inodes]
 
 
+def has_listener(destination: Internet) -> bool:
+    """True only where that is certain: a listener on :: may or may not take IPv4."""
+    ips = (destination.ip, ANY_V4 if destination.is_v4 else ANY_V6)
+    return any(entry.address.ip in ips for entry in bound(socket.IPPROTO_TCP, destination.port))
+
+
 def bound(protocol: int, port: int = 0) -> list[Entry]:
     """TCP listeners or UDP sockets, on one port or on all."""
     entries: list[Entry] = []

@@ -20,6 +20,7 @@ OPTIONS = {
     "session-output": ("SIZE", "ceiling on what the run prints"),
     "env": ("NAME[=VALUE]", "also allow this variable or glob, or set it; repeatable"),
     "network": ("KIND", "private (default: own loopback only) or host"),
+    "allow": ("ENDPOINT", "open one service to tests: 5432, db:5432, a URL or a Unix socket; repeatable"),
     "write": ("PATH", "writes here go straight to the host; repeatable"),
     "layer": ("PATH", "writes to this folder are allowed and thrown away, as in the project; repeatable"),
     "protect": ("PATH", "writes here are refused, even under --isolate-write; repeatable"),
@@ -32,7 +33,7 @@ OPTIONS = {
     "changes": ("FOLDER", "copy the project files that the run made or changed here"),
 }
 PATH_LISTS = ("write", "layer", "protect", "hide", "read")
-LISTS = ("env", "expect", *PATH_LISTS)
+LISTS = ("env", "allow", "expect", *PATH_LISTS)
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"

@@ -46,11 +46,15 @@ def lowest(*levels: Level) -> Level:
 
 
 class Mechanism(NamedTuple):
-    """What holds a guarantee and, unless it is the best there is, why and how to do better."""
+    """What holds a guarantee and, unless it is the best there is, why and how to do better.
+
+    `allowed` names the exceptions to it, which for the network are endpoints.
+    """
 
     name: str
     reason: str = ""
     remedy: str = ""
+    allowed: tuple[str, ...] = ()
 
 
 Mechanisms = Mapping[str, Mechanism]
@@ -61,10 +65,14 @@ def nothing(reason: str, remedy: str = "") -> dict[str, Mechanism]:
 
 
 def weakest(first: Mechanisms, second: Mechanisms) -> dict[str, Mechanism]:
-    return {
-        guarantee: max(first[guarantee], second[guarantee], key=lambda held: _BEST_FIRST.index(held.name))
-        for guarantee in GUARANTEES
-    }
+    return {guarantee: _weaker(first[guarantee], second[guarantee]) for guarantee in GUARANTEES}
+
+
+def _weaker(first: Mechanism, second: Mechanism) -> Mechanism:
+    weaker = max(first, second, key=lambda held: _BEST_FIRST.index(held.name))
+    if first.allowed == second.allowed:
+        return weaker
+    return weaker._replace(allowed=tuple(dict.fromkeys(first.allowed + second.allowed)))
 
 
 def lacking(level: Level, mechanisms: Mechanisms, cpu_limited: bool) -> list[str]:
@@ -106,7 +114,11 @@ class Achieved(NamedTuple):
         mechanisms, cpu_limited = plain
         if not isinstance(mechanisms, dict):
             raise ValueError("mechanisms must be a mapping")
-        return cls({name: Mechanism(*mechanisms[name]) for name in GUARANTEES}, bool(cpu_limited))
+        held = {name: Mechanism(*mechanisms[name]) for name in GUARANTEES}
+        # JSON has no tuples.
+        return cls(
+            {name: one._replace(allowed=(*one.allowed,)) for name, one in held.items()}, bool(cpu_limited)
+        )
 
 
 WITHOUT_FORK = Achieved(nothing("this platform has no fork", "run on Linux, or in WSL2"))

@@ -2,11 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_isolate._model import parsing
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.results import Limits
+
+if TYPE_CHECKING:
+    from pytest_isolate._model.endpoints import Endpoint
 
 _LIMIT_FIELDS = {"mem": "memory_bytes", "pids": "pids", "cpu": "cpu_cores", "timeout": "timeout_seconds"}
 # Names from other plugins and from our own results, too far from ours to be guessed by spelling.
@@ -20,6 +23,7 @@ class Request(NamedTuple):
     env: tuple[str, ...] = ()
     network: bool | None = None
     scope: str | None = None
+    services: tuple["Endpoint", ...] = ()
 
 
 def _environment(value: object) -> tuple[str, ...]:
@@ -33,10 +37,19 @@ def _environment(value: object) -> tuple[str, ...]:
     return tuple(map(parsing.environment_entry, entries))
 
 
-def _network(value: object) -> bool:
-    if not isinstance(value, bool):
-        raise BadValue("expected True or False")
-    return value
+def _network(value: object) -> bool | tuple[str, ...]:
+    if isinstance(value, bool):
+        return value
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple | set | frozenset):
+        raise BadValue('expected True, False, or a list of services such as ["db:5432"]')
+    return tuple(map(str, entries)) or False
+
+
+def _services(entries: tuple[str, ...], base: str) -> tuple["Endpoint", ...]:
+    from pytest_isolate._model import endpoints
+
+    return endpoints.parse_all(entries, "@pytest.mark.isolated(network=)", base)
 
 
 _PARSERS: dict[str, Callable[[object], object]] = {
@@ -50,8 +63,13 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 }
 
 
-def read(markers: Iterable[tuple[tuple[object, ...], Mapping[str, object]]], defaults: Limits) -> Request:
-    """`markers` holds each marker's positional and keyword arguments, nearest first."""
+def read(
+    markers: Iterable[tuple[tuple[object, ...], Mapping[str, object]]], defaults: Limits, base: str = "/"
+) -> Request:
+    """`markers` holds each marker's positional and keyword arguments, nearest first.
+
+    Relative paths start from `base`.
+    """
     values: dict[str, Any] = {}
     for positional, keywords in markers:
         if positional:
@@ -73,5 +91,7 @@ def read(markers: Iterable[tuple[tuple[object, ...], Mapping[str, object]]], def
                 raise BadValue(
                     f"invalid value {value!r} for @pytest.mark.isolated({name}=): {error}"
                 ) from None
+    if isinstance(values.get("network"), tuple):
+        values["services"] = _services(values.pop("network"), base)
     overrides = {field: values.pop(name) for name, field in _LIMIT_FIELDS.items() if name in values}
     return Request(dataclasses.replace(defaults, **overrides), **values)

@@ -2,6 +2,7 @@
 
 from pytest_isolate._model.levels import Mechanism
 
+ALLOWED_PROPERTY = "isolation.network.allowed"
 NO_LOOPBACK = "tests cannot use loopback"
 
 

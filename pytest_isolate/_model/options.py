@@ -8,13 +8,16 @@ import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from pytest_isolate._model import parsing
 from pytest_isolate._model.catalogue import LISTS, OPTIONS, PATH_LISTS, flag, ini_key, variable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import Level, Requirement
 from pytest_isolate._model.results import Limits
+
+if TYPE_CHECKING:
+    from pytest_isolate._model.endpoints import Endpoint
 
 DEFAULT_TIMEOUT_SECONDS = 300.0
 DEFAULT_SESSION_PIDS = 4096
@@ -64,6 +67,7 @@ class Policy(NamedTuple):
     ceilings: Limits
     env: tuple[str, ...]
     network: str
+    allow: tuple[Endpoint, ...]
     write: tuple[str, ...]
     layer: tuple[str, ...]
     protect: tuple[str, ...]
@@ -88,7 +92,7 @@ class Policy(NamedTuple):
 
 def resolve(settings: Iterable[Setting]) -> Policy:
     """Later settings beat earlier ones, and lists add up."""
-    settings = tuple(settings)
+    settings = tuple(map(_without_password, settings))
     values: dict[str, Any] = {name: [] for name in LISTS}
     for setting in settings:
         value = _parse(setting)
@@ -122,7 +126,20 @@ def resolve(settings: Iterable[Setting]) -> Policy:
     )
 
 
+def _without_password(setting: Setting) -> Setting:
+    """Settings travel into the sandbox, and to remote workers."""
+    return setting._replace(text=str(_endpoint(setting))) if setting.name == "allow" else setting
+
+
+def _endpoint(setting: Setting) -> Endpoint:
+    from pytest_isolate._model import endpoints
+
+    return endpoints.parse_all([setting.text], setting.origin, setting.base)[0]
+
+
 def _parse(setting: Setting) -> object:
+    if setting.name == "allow":
+        return _endpoint(setting)
     try:
         if setting.name in (*PATH_LISTS, "json", "changes"):
             return _path(setting)
@@ -137,7 +154,8 @@ def _parse(setting: Setting) -> object:
 
 
 def _rejection(value: object, origin: str, why: object) -> BadValue:
-    shown = repr(value)
+    # What is given for a service may hold a password.
+    shown = "..." if origin.startswith((ini_key("allow"), variable("allow"))) else repr(value)
     return BadValue(f"invalid value {shown if len(shown) < 200 else shown[:200] + '...'} for {origin}: {why}")
 
 

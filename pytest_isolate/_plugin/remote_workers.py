@@ -124,16 +124,14 @@ class RemoteWorkers:
             )
         try:
             guarantees = json.loads(output)["guarantees"]
-            fields = ("mechanism", "reason", "remedy")
-            held = {
-                name: Mechanism(*(guarantees[name][field] or "" for field in fields)) for name in GUARANTEES
-            }
+            held = {name: _mechanism(guarantees[name]) for name in GUARANTEES}
         except (ValueError, LookupError, TypeError):
             said = errors.decode(errors="replace").strip().partition("\nusage:")[0].splitlines()
             return _unusable(
                 f"pytest-isolate is missing there or cannot serve us ({said[-1] if said else 'no answer'})",
                 _INSTALL,
             )
+        held["network"] = held["network"]._replace(allowed=tuple(dict.fromkeys(map(str, self._policy.allow))))
         return _Host(
             Achieved(held, bool(self._policy.limits.cpu_cores or self._policy.ceilings.cpu_cores)),
             python,
@@ -159,6 +157,10 @@ class RemoteWorkers:
         # A worker that believes it shares our disk leaves its coverage there, too late for us to read.
         if "cov_master_host" in node.workerinput:
             node.workerinput["cov_master_host"] = ""
+
+
+def _mechanism(shown: dict[str, Any]) -> Mechanism:
+    return Mechanism(shown["mechanism"] or "", shown["reason"] or "", shown["remedy"] or "")
 
 
 def _unusable(reason: str, remedy: str) -> _Host:

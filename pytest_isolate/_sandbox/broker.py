@@ -77,7 +77,7 @@ class Broker:
             Watch("sendmsg", seccomp.differs(2, _HANDOVER_FLAGS)) if watch.name == "sendmsg" else watch
             for watch in self._watches
         ]
-        if self._handlers.keys() & {"socket", "bind", "connect"}:
+        if self._handlers.keys() & {"bind", "connect"}:
             watches.append(Watch("socketcall"))
         self._ours.close()
         listener = seccomp.Filter().listen(watches)

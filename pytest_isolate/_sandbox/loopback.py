@@ -2,12 +2,14 @@
 
 The broker makes each internet socket and ties it to the loopback device, which cannot be undone without
 a capability. So even a caller that changes an address after we have read it stays on this machine.
+Where a service on another machine is allowed, a TCP socket is tied once it is used for anything else.
 """
 
 import errno
 import stat
 import struct
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import addresses, paths, socket_table
 from pytest_isolate._linux.addresses import Abstract, Address, Internet, SocketFile
@@ -16,32 +18,38 @@ from pytest_isolate._linux.seccomp import SOCKET_TYPE_MASK, Watch, differs
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._sandbox.broker import Answer, Descriptor
 
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.services import Services
+
 _NETLINK_ROUTE, _NETLINK_SOCK_DIAG = 0, 4
 _MSG_FASTOPEN = 0x20000000
 _DNS_PORT, _FIRST_UNPRIVILEGED_PORT = 53, 1024
-_REMEMBERED_SOCKETS = 50_000
+_REMEMBERED_SOCKETS, _UNDECIDED_SOCKETS = 50_000, 256
 
 
 class Loopback:
     """A handler. Unix sockets at or beneath `open_paths` may be reached, whoever made them."""
 
-    watches: Sequence[Watch] = (
-        Watch("socket", differs(0, socket.AF_UNIX)),
-        Watch("socketpair", differs(0, socket.AF_UNIX)),
-        Watch("sendto", differs(4, 0)),
-        *map(Watch, ("bind", "connect", "sendmsg", "sendmmsg")),
-    )
-
-    def __init__(self, open_paths: Sequence[str]) -> None:
-        self._open_paths = open_paths
-        self._own_inodes: dict[int, None] = {}  # oldest first
+    def __init__(self, open_paths: Sequence[str], services: "Services | None" = None) -> None:
+        self._open_paths, self._services = open_paths, services
+        self._allowed = services.addresses if services else set()
+        self._has_remote = not all(address.is_loopback for address in self._allowed)
+        self._own_inodes: dict[int, bool] = {}  # oldest first, with whether each is tied to loopback
+        self._undecided: dict[int, socket.socket] = {}
         self._own_abstract: set[int] = set()
         self._own_files: set[str] = set()
+        self.watches = (
+            Watch("socket", differs(0, socket.AF_UNIX)),
+            Watch("socketpair", differs(0, socket.AF_UNIX)),
+            Watch("sendto", differs(4, 0)),
+            *map(Watch, ("bind", "connect", "sendmsg", "sendmmsg")),
+            *([Watch("listen")] if self._has_remote else []),
+        )
 
     def answer(self, call: Call) -> Answer:
         if call.name in ("socket", "socketpair"):
             return self._make(call)
-        if call.name == "bind":
+        if call.name in ("bind", "listen"):
             self._note_binding(call)
             return None
         for destination in addresses.destinations(call):
@@ -64,19 +72,37 @@ class Loopback:
         if call.name == "socketpair":
             return None  # the kernel has none for these families
         made = socket.socket(family, kind, protocol)
-        made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
-        self._remember(os.fstat(made.fileno()).st_ino)
-        return Descriptor(made.detach(), bool(kind & socket.SOCK_CLOEXEC))
+        inode = os.fstat(made.fileno()).st_ino
+        self._remember(inode)
+        number = os.dup(made.fileno())
+        self._undecided[inode] = made
+        if not self._has_remote or kind & SOCKET_TYPE_MASK == socket.SOCK_DGRAM:
+            self._decide(inode, stays=True)
+        elif len(self._undecided) > _UNDECIDED_SOCKETS:
+            self._decide(next(iter(self._undecided)), stays=True)
+        return Descriptor(number, bool(kind & socket.SOCK_CLOEXEC))
+
+    def _decide(self, inode: int, stays: bool) -> None:
+        """Let go of our copy of a new socket, or it would stay open after its owner has closed it."""
+        if made := self._undecided.pop(inode, None):
+            self._own_inodes[inode] = stays
+            if stays:
+                made.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
+            made.close()
 
     def _remember(self, inode: int) -> None:
-        self._own_inodes[inode] = None
+        self._own_inodes[inode] = True
         if len(self._own_inodes) > 2 * _REMEMBERED_SOCKETS:
             waiting = [*socket_table.bound(socket.IPPROTO_TCP), *socket_table.bound(socket.IPPROTO_UDP)]
-            kept = [entry.inode for entry in waiting if entry.inode in self._own_inodes]
-            self._own_inodes = dict.fromkeys([*kept, *list(self._own_inodes)[-_REMEMBERED_SOCKETS:]])
+            kept = {entry.inode for entry in waiting}.union(list(self._own_inodes)[-_REMEMBERED_SOCKETS:])
+            self._own_inodes = {one: is_tied for one, is_tied in self._own_inodes.items() if one in kept}
 
     def _note_binding(self, call: Call) -> None:
-        address = addresses.read(call, call.arguments[1], call.arguments[2])
+        if self._has_remote:
+            self._decide(inode := _status(call).st_ino, stays=True)
+            if not self._own_inodes.get(inode, True):
+                raise OSError(errno.EINVAL, "a socket that has dialled a service cannot serve")
+        address = addresses.read(call, call.arguments[1], call.arguments[2]) if call.name == "bind" else None
         if isinstance(address, Abstract):
             self._own_abstract.add(_status(call).st_ino)
         elif isinstance(address, SocketFile):
@@ -96,12 +122,20 @@ class Loopback:
         path = addresses.real_path(call, destination.path)
         if path in self._own_files or paths.is_within_any(path, self._open_paths):
             return 0
+        if self._services and self._services.has_socket(path):
+            return 0
         return errno.EACCES if stat.S_ISSOCK(os.stat(path).st_mode) else errno.ECONNREFUSED
 
     def _objection_to_port(self, call: Call, destination: Internet) -> int:
         protocol = protocol_of(call)
         if protocol is None or (protocol == socket.IPPROTO_TCP and not opens_connection(call)):
             return 0  # the kernel ignores the address, or refuses it
+        is_allowed = protocol == socket.IPPROTO_TCP and destination in self._allowed
+        if self._has_remote and (is_allowed or destination.is_loopback):
+            self._decide(inode := _status(call).st_ino, stays=destination.is_loopback)
+            is_allowed &= destination.is_loopback or not self._own_inodes.get(inode)
+        if is_allowed:
+            return 0
         if not destination.is_loopback:
             return errno.ENETUNREACH
         if destination.port and (receivers := socket_table.receivers(protocol, destination)):

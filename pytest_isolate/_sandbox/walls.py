@@ -19,7 +19,9 @@ from pytest_isolate._sandbox.outputs import Kind
 
 if TYPE_CHECKING:
     from pytest_isolate._sandbox.broker import Broker
+    from pytest_isolate._sandbox.services import Services
 
+LISTENERS = "listeners"  # among what `build` returns: the socket that holds the relay's listeners
 HELD_BY_WALLS = ("network", "filesystem", "processes")
 _HOST_NETWORK = Mechanism("none", "the host's network was asked for", "leave --isolate-network at private")
 
@@ -51,13 +53,24 @@ class Namespaces(Walls):
     uses_namespaces = True
 
     def __init__(
-        self, policy: Policy, files: Files, run_cgroup: Cgroup | None, control_folder: str | None
+        self,
+        policy: Policy,
+        files: Files,
+        run_cgroup: Cgroup | None,
+        control_folder: str | None,
+        services: "Services | None" = None,
     ) -> None:
         assert files.layout is not None
         self._files, self._layout, self._control_folder = files, files.layout, control_folder
         self._private_network = policy.network == "private"
         self._unified = run_cgroup.folders.get("core") if run_cgroup else None
         self.variables = _bytecode_variables(policy)
+        self._services, self._service_mounts = services, None
+        if services:
+            from pytest_isolate._sandbox.service_mounts import ServiceMounts
+
+            self._service_mounts = ServiceMounts(services, self._layout, files.scratch.path)
+            self.broker = self._service_mounts.broker
         if self._private_network:
             self._layout.hide_host_sockets()
         for mount in host.mounts() if self._unified else ():
@@ -80,11 +93,14 @@ class Namespaces(Walls):
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
         kept = self._files.kept
         carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE)]
-        storages = self._view.build(
-            carried, [os.path.dirname(one.path) for one in kept], self._control_folder
-        )
+        with (
+            self._service_mounts.building() if self._service_mounts else contextlib.nullcontext() as listeners
+        ):
+            storages = self._view.build(
+                carried, [os.path.dirname(one.path) for one in kept], self._control_folder
+            )
         libc.drop_privileges()
-        return storages
+        return storages if listeners is None else storages | {LISTENERS: listeners}
 
     def enter(self) -> dict[str, Mechanism]:
         if self._guard_terminal:
@@ -93,12 +109,18 @@ class Namespaces(Walls):
                 rules.deny_typing()
                 rules.enforce()
         if self._private_network:
-            landlock.forbid_outside_sockets([mounts.CONTROL_FOLDER, *_named_sockets(self._files)])
+            landlock.forbid_outside_sockets(
+                [mounts.CONTROL_FOLDER, *_named_sockets(self._files, self._services)]
+            )
+        if self._service_mounts:
+            self._service_mounts.enter()
         apart = {kind for kind, outside in self._outside.items() if namespaces.identity(kind) != outside}
         if "pid" not in apart or not os.statvfs("/").f_flag & os.ST_RDONLY:
             raise Unavailable("the kernel does not show the namespaces that it accepted")
         return {
-            "network": Mechanism("namespace") if "net" in apart else _HOST_NETWORK,
+            "network": Mechanism("namespace", allowed=_names(self._services))
+            if "net" in apart
+            else _HOST_NETWORK,
             "filesystem": Mechanism("overlay"),
             "processes": Mechanism("namespace"),
         }
@@ -107,7 +129,15 @@ class Namespaces(Walls):
 class Filters(Walls):
     """Landlock and seccomp, for hosts without user namespaces."""
 
-    def __init__(self, policy: Policy, files: Files, control_folder: str | None, why: Unavailable) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        files: Files,
+        control_folder: str | None,
+        why: Unavailable,
+        services: "Services | None" = None,
+    ) -> None:
+        self._services = services
         self._files, self._control_folder, self._why = files, control_folder, why
         self._private_network = policy.network == "private"
         self._missing: dict[str, Unavailable] = {}
@@ -133,7 +163,7 @@ class Filters(Walls):
         from pytest_isolate._sandbox.landlocked_files import LandlockedFiles
 
         self._guarded = LandlockedFiles(
-            files, control_folder, self._open_sockets(), self._private_network, self.broker
+            files, control_folder, self._open_sockets(self._services), self._private_network, self.broker
         )
         self.variables |= self._guarded.variables
 
@@ -145,15 +175,23 @@ class Filters(Walls):
         if obstacle := notifications.obstacle():
             return obstacle
         self.broker = broker.Broker()
+        if self._services:
+            from pytest_isolate._sandbox.service_handlers import ClosedServices, HostsFile
+
+            self.broker.add(ClosedServices(self._services))
+            if self._services.hosts_file:
+                self.broker.add(HostsFile(self._services.hosts_file))
         if self._private_network:
             own = [self._files.scratch.folder("shared"), self._files.temp_folder]
-            self.broker.add(loopback.Loopback([*own, *map(os.path.realpath, self._open_sockets())]))
+            self.broker.add(
+                loopback.Loopback([*own, *map(os.path.realpath, self._open_sockets(None))], self._services)
+            )
         if 0 < self._abi < landlock.ABI_SCOPES:
             self.broker.add(signal_scope.SignalScope())
         return None
 
-    def _open_sockets(self) -> list[str]:
-        return [*filter(None, [self._control_folder]), *_named_sockets(self._files)]
+    def _open_sockets(self, services: "Services | None") -> list[str]:
+        return [*filter(None, [self._control_folder]), *_named_sockets(self._files, services)]
 
     def build(self) -> dict[str, int]:
         super().build()
@@ -188,6 +226,9 @@ class Filters(Walls):
             reason = f"{self._why.reason}; {self._no_broker.reason}, so {NO_LOOPBACK}{unix}"
             held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy)
         held["filesystem"] = self._filesystem()
+        if self.broker or self._abi >= landlock.ABI_UNIX_SOCKETS:
+            allowed = _names(self._services, only_unix=not self.broker)
+            held["network"] = held["network"]._replace(allowed=allowed)
         for guarantee, missing in self._missing.items():
             held[guarantee] = Mechanism("none", f"{self._why.reason}; {missing.reason}", missing.remedy)
         return held if self._private_network else held | {"network": _HOST_NETWORK}
@@ -224,9 +265,14 @@ def _bytecode_variables(policy: Policy) -> dict[str, str]:
     return {"PYTHONDONTWRITEBYTECODE": "1"} if policy.write else {}
 
 
-def _named_sockets(files: Files) -> list[str]:
+def _named_sockets(files: Files, services: "Services | None") -> list[str]:
     assert files.layout is not None
-    return [path for path in (*files.layout.revealed, *files.layout.write) if not os.path.isdir(path)]
+    named = [path for path in (*files.layout.revealed, *files.layout.write) if not os.path.isdir(path)]
+    return named + (services.paths if services else [])
+
+
+def _names(services: "Services | None", only_unix: bool = False) -> tuple[str, ...]:
+    return tuple(str(one) for one in (services.endpoints if services else ()) if one.path or not only_unix)
 
 
 def _can_type_into_terminal() -> bool:
@@ -238,7 +284,7 @@ def _can_type_into_terminal() -> bool:
 
 def _can_leave_loopback() -> bool:
     try:
-        with contextlib.closing(unpatched.socket.socket(socket.AF_INET)) as probe:
+        with contextlib.closing(unpatched.socket.socket(socket.AF_INET, socket.SOCK_DGRAM)) as probe:
             return not probe.getsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, 16).startswith(b"lo\0")
     except OSError:
         return False

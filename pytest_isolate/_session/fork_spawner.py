@@ -11,7 +11,7 @@ import pytest
 from pytest_isolate._linux import descriptors, processes, rlimits, seccomp
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
-from pytest_isolate._model.levels import CGROUPS, RESOURCES
+from pytest_isolate._model.levels import CGROUPS, RESOURCES, Mechanism
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import Broke, ChildEvent, Order, Ready
@@ -162,10 +162,8 @@ class ForkSpawner(Spawner):
         reserve = child_handle.reserve(achieved)
         if fallbacks := child_handle.by_rlimit(achieved):
             rlimits.apply(child_handle.explicit(plan.limits, ceilings), fallbacks)
-        if plan.network is False and achieved.mechanisms["network"].name == "none":
-            rules = seccomp.Filter()
-            rules.deny_network()
-            rules.enforce()
+        if plan.network is False:
+            _close_network(achieved.mechanisms["network"])
         slot.theirs.send(Ready(grant))
         return reserve
 
@@ -177,3 +175,14 @@ class ForkSpawner(Spawner):
         for process in self.open[:]:
             process.close()
         self.settle()
+
+
+def _close_network(network: Mechanism) -> None:
+    if network.name == "none":
+        rules = seccomp.Filter()
+        rules.deny_network()
+        rules.enforce()
+    elif network.allowed:
+        from pytest_isolate._sandbox.service_handlers import close_services
+
+        close_services(network.allowed)

@@ -7,14 +7,10 @@ import pytest
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._model.display import printable
 from pytest_isolate._protocol.control_client import Surroundings
-from pytest_isolate._session import file_hints
+from pytest_isolate._session import file_hints, network_hints
 
 _SEARCHED_CHARACTERS = 20_000
 _MAX_THREADS_NAMED = 5
-_UNREACHABLE = re.compile(
-    "Network is unreachable|Connection refused|Connect call failed|Temporary failure in name resolution"
-    "|Name or service not known|Cannot assign requested address"
-)
 
 
 def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: list[str]) -> None:
@@ -25,7 +21,9 @@ def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: lis
         else text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
     )
     cause = (
-        _variable(text, surroundings) or _network(text, surroundings) or file_hints.find(text, surroundings)
+        _variable(text, surroundings)
+        or network_hints.hint(text, surroundings.achieved.mechanisms["network"])
+        or file_hints.find(text, surroundings)
     )
     for line in filter(None, (cause, _threads(lost_threads))):
         pytest_private.append_to_failure(report, printable(f"pytest-isolate: {line}"))
@@ -46,15 +44,3 @@ def _variable(text: str, surroundings: Surroundings) -> str | None:
     hidden = set(surroundings.hidden_variables)
     name = next((word for word in quoted if word in hidden), None)
     return name and f"the variable {name} is hidden from tests; allow it with --isolate-env={name}"
-
-
-def _network(text: str, surroundings: Surroundings) -> str | None:
-    mechanism = surroundings.achieved.mechanisms["network"].name
-    grant = "allow the host's network with --isolate-network=host"
-    if mechanism == "namespace" and _UNREACHABLE.search(text):
-        return f"tests reach only their own loopback; {grant}"
-    if mechanism == "seccomp" and (
-        _UNREACHABLE.search(text) or ("not permitted" in text and "socket" in text)
-    ):
-        return f"without namespaces, seccomp refuses all network sockets, even on loopback; {grant}"
-    return None

@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
@@ -14,6 +14,9 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits
 from pytest_isolate._sandbox import environment
+
+if TYPE_CHECKING:
+    from pytest_isolate._model.endpoints import Endpoint
 
 _SCOPE_TYPES: dict[str, Node] = {"class": pytest.Class, "module": pytest.File}
 
@@ -27,6 +30,7 @@ class Plan(NamedTuple):
     network: bool | None = None
     in_session: bool = False
     error: str = ""
+    services: tuple["Endpoint", ...] = ()
 
     def has_terms_of(self, other: "Plan | None") -> bool:
         """Whether a child that was made for one would do for the other."""
@@ -96,7 +100,11 @@ class Planner:
         markers = [(mark.args, mark.kwargs) for mark in item.iter_markers("isolated")]
         if not markers and policy.mode is None:
             return None
-        request = marker.read(markers, self._defaults) if markers else marker.Request(self._defaults)
+        request = (
+            marker.read(markers, self._defaults, str(item.config.rootpath))
+            if markers
+            else marker.Request(self._defaults)
+        )
         if markers and self._vet:
             self._vet(request)
         limits = request.limits
@@ -113,7 +121,14 @@ class Planner:
         # The session carries the per-child limits only if the whole run asked for its scope.
         session_fits = policy.scope == "session" or not any(_without_timeout(limits))
         in_session = scope == "session" and self._vet is not None and session_fits and not differs
-        return Plan(limits, scope_node(item, scope), request.env, request.network, in_session)
+        return Plan(
+            limits,
+            scope_node(item, scope),
+            request.env,
+            request.network,
+            in_session,
+            services=request.services,
+        )
 
     def _tests_under(self, node: Node) -> list[pytest.Item]:
         if not self._members:
@@ -153,6 +168,11 @@ def vet_against_session(
         raise BadValue(
             "this test asks for network=True, but the session has none; pass --isolate-network=host"
         )
+    for service in request.services:
+        if not has_network and not service.is_within(policy.allow):
+            raise BadValue(
+                f"this test asks for {service}, which the session lacks; pass --isolate-allow={service}"
+            )
     for entry in request.env:
         if "=" in entry or entry in os.environ:
             continue

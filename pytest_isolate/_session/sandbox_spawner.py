@@ -66,8 +66,9 @@ class SandboxSpawner(Spawner):
         self._resources = self._resources or Resources(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
         shared = tuple(map(str, filter(None, [pytest_private.base_temp(config, create=False)])))
+        allow = () if plan.network is False else self._policy.allow + plan.services
         policy = self._policy._replace(
-            env=self._policy.env + plan.env, network=network, write=self._policy.write + shared
+            env=self._policy.env + plan.env, network=network, allow=allow, write=self._policy.write + shared
         )
         arguments = [str(argument) for argument in config.invocation_params.args]
         needs = Needs(
@@ -80,14 +81,16 @@ class SandboxSpawner(Spawner):
         spared = rerunfailures.own_sockets(config)
 
         def keeps(descriptor: int) -> bool:
-            """Fixtures' files and pipes stay usable. Folders and sockets would lead out."""
+            """Fixtures' files and pipes stay usable. Folders and sockets would lead out, but to a service."""
             if descriptor <= 2 or descriptor in spared:
+                return True
+            if sandbox.services and sandbox.services.is_connected(descriptor):
                 return True
             return not descriptors.is_folder(descriptor) and (
                 network == "host" or not descriptors.is_network_socket(descriptor)
             )
 
-        sandbox = Sandbox(
+        sandbox: Sandbox = Sandbox(
             SandboxSpec(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
         )
         ours, theirs = channel.pair()

@@ -216,7 +216,7 @@ class ControlServer:
             if setting.name == "env"
             else setting
             for setting in self._sandbox.spec.policy.settings
-            if setting.name in (*PER_CHILD, "mode", "require", "network", "env")
+            if setting.name in (*PER_CHILD, "mode", "require", "network", "allow", "env")
         ]
         welcome = messages.Welcome(
             surroundings(self._sandbox, self.cpu_limited),

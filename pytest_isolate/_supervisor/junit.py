@@ -1,6 +1,7 @@
 """Reading, stamping and writing JUnit files. Whatever is read is untrusted."""
 
 import contextlib
+import json
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, NamedTuple
@@ -11,6 +12,7 @@ from xml.parsers import expat
 from pytest_isolate._model.display import printable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Requirement, lowest
+from pytest_isolate._model.network import ALLOWED_PROPERTY
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol.journal import Case
 
@@ -190,6 +192,8 @@ def apply(stamp: Stamp, root: Element) -> None:
         on_suite.append((PREFIX + guarantee, held.name))
         if held.reason:
             on_suite.append((f"{PREFIX}{guarantee}.reason", held.reason))
+        if held.allowed:
+            on_suite.append((ALLOWED_PROPERTY, json.dumps(held.allowed)))
     _replace_properties(root, ())
     for suite in root.iter("testsuite"):
         _replace_properties(suite, on_suite)

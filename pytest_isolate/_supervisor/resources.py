@@ -37,9 +37,9 @@ class Resources:
 
     def _mechanism(self, name: str, missing: Unavailable | None, policy: Policy) -> Mechanism:
         if missing is None and self.tree:
-            return Mechanism(
-                self.tree.root.mechanism, *(self.tree.root.swap_gap() if name == "memory" else ())
-            )
+            gap = self.tree.root.swap_gap() if name == "memory" else ()
+            reason, remedy = gap or ("", "")
+            return Mechanism(self.tree.root.mechanism, reason, remedy)
         assert missing is not None
         if name != "cpu" and processes.has_own_proc():
             return Mechanism("watchdog", missing.reason, missing.remedy)

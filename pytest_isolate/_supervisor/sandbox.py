@@ -4,7 +4,7 @@ import contextlib
 import selectors
 import signal
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from pytest_isolate._linux import host, namespaces, processes
 from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
@@ -23,6 +23,9 @@ from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._sandbox.outputs import Output
 from pytest_isolate._sandbox.scratch import Scratch
 from pytest_isolate._supervisor.resources import Resources
+
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.services import Services
 
 _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
@@ -52,6 +55,8 @@ class Sandbox:
         self.status: int | None = None
         self.usage = Usage()
         self._is_running = self._closes_resources = False
+        self.services = _find_services(spec.policy)
+        self._relay_cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as cleanup:
             # The keeper goes last, so that it can finish the job if we are killed in the middle of it.
             self._keeper_cleanup = cleanup.enter_context(contextlib.ExitStack())
@@ -105,7 +110,7 @@ class Sandbox:
         run_cgroup = self.resources.tree.root if self.resources.tree else None
         try:
             with handshake.trying_walls():
-                chosen = walls.Namespaces(policy, self.files, run_cgroup, self.control_folder)
+                chosen = walls.Namespaces(policy, self.files, run_cgroup, self.control_folder, self.services)
             return self._launch(chosen)
         except Unavailable as error:
             why = namespaces.diagnose(error)
@@ -113,7 +118,7 @@ class Sandbox:
         self.files.close()
         self._keeper_cleanup.close()
         try:
-            return self._launch(walls.Filters(policy, self.files, self.control_folder, why))
+            return self._launch(walls.Filters(policy, self.files, self.control_folder, why, self.services))
         except (Unavailable, OSError) as error:
             raise Fault(f"{why.reason}, and the fallback failed: {error}") from None
 
@@ -184,6 +189,10 @@ class Sandbox:
         self._go_on_in(self._init_cgroup, packet.pid or started.pid)
         built, packet = self._expect(messages.Built)
         self.files.storages |= dict(zip(built.storages, packet.descriptors, strict=True))
+        if (listeners := self.files.storages.pop(walls.LISTENERS, None)) is not None:
+            from pytest_isolate._supervisor.relay import Relay
+
+            self._relay_cleanup.callback(Relay(listeners).close)
         ready, packet = self._expect(messages.Ready)
         self.pid = packet.pid or ready.pid
         self.mechanisms = {
@@ -191,6 +200,10 @@ class Sandbox:
             **ready.mechanisms,
             **self.resources.mechanisms,
         }
+        if self.services:
+            from pytest_isolate._supervisor import service_notices
+
+            service_notices.say_at_start(self.services, self.mechanisms["network"])
 
     def _go_on_in(self, cgroup: ResourceGroup | None, pid: int) -> None:
         with contextlib.ExitStack() as closing:
@@ -241,6 +254,7 @@ class Sandbox:
         self._ask_keeper(messages.Stop(), 2 * processes.PATIENCE_SECONDS)
         if self.cgroup:
             self.cgroup.kill()
+        self._relay_cleanup.close()
 
     def _clean_up_for_good(self) -> None:
         self.files.settle_placeholders()
@@ -250,6 +264,19 @@ class Sandbox:
     def close(self, resources_too: bool) -> None:
         self._closes_resources = resources_too
         self._cleanup.close()
+        if self.services and self.status:
+            from pytest_isolate._supervisor import service_notices
+
+            service_notices.say_after_failure(self.services)
+
+
+def _find_services(policy: Policy) -> "Services | None":
+    """None where there are none, or no wall to let them through."""
+    if not policy.allow or policy.network == "host" or policy.mode == "process" or not host.is_linux():
+        return None
+    from pytest_isolate._sandbox.services import Services
+
+    return Services(policy.allow)
 
 
 def _is_readable(connection: PacketSocket, seconds: float) -> bool:
