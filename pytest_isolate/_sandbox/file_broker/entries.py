@@ -19,6 +19,7 @@ _AT_REMOVEDIR, _AT_SYMLINK_FOLLOW, _AT_EMPTY_PATH = 0x200, 0x400, 0x1000
 _NAMELESS = os.O_TMPFILE & ~os.O_DIRECTORY
 _NEEDS_NO_HELP = os.O_PATH | os.O_DIRECTORY  # every folder may be listed
 _EXCLUSIVE = os.O_CREAT | os.O_EXCL
+_CHANGING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
 _MAX_TRIES = 3
 
 
@@ -64,6 +65,8 @@ class Entries:
         if flags & _NEEDS_NO_HELP and not flags & _NAMELESS:
             return None
         path = _path(call, at, 0)
+        if not flags & _CHANGING and self._operations.zones.is_library(path):
+            return None
         if flags & _NAMELESS:
             return self._open_nameless(path)
         # Another process may make the file between our two looks.

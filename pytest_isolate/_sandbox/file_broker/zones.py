@@ -1,5 +1,7 @@
 """What the broker may do at each real path."""
 
+import os
+import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
 
@@ -37,6 +39,7 @@ class Zones:
         guarded = [place for place, zone in self.places.items() if zone in (Zone.CLOSED, Zone.HIDDEN)]
         self._pinned = {folder for place in guarded for folder in paths.ancestors(place)}
         self.places |= dict.fromkeys(outputs, Zone.OUTPUT) | dict.fromkeys(private, Zone.PRIVATE)
+        self._libraries: tuple[str, ...] = ()
         self._readable: set[str] = set()
         self._writable: set[str] = set()
 
@@ -62,11 +65,24 @@ class Zones:
         """Landlock's rules for the session. What they allow needs no help."""
         self._readable = {path for path, rights in rules.items() if landlock.allows_reading(rights)}
         self._writable = {path for path, rights in rules.items() if landlock.allows_writing(rights)}
+        self._libraries = tuple(
+            f"{folder}/"
+            for folder in (f"{sys.prefix}/lib", f"{sys.base_prefix}/lib", "/lib", "/usr/lib")
+            if self._is_closed_and_readable(os.path.realpath(folder))
+        )
+
+    def _is_closed_and_readable(self, folder: str) -> bool:
+        has_places = any(paths.is_within(place, folder) for place in self.places)
+        return self.of(folder) is Zone.CLOSED and not has_places and self.landlock_reads(f"{folder}/file")
 
     def forget_rule(self, path: str) -> None:
         """A rule belongs to an inode, so the next folder of this name will have none."""
         self._readable.discard(path)
         self._writable.discard(path)
+
+    def is_library(self, path: str) -> bool:
+        """Most files that are opened are these. Tests can add no symlink there, so the name tells enough."""
+        return path.startswith(self._libraries) and "/../" not in path
 
     def landlock_reads(self, path: str) -> bool:
         return _is_beneath(path, self._readable)
