@@ -2,6 +2,7 @@
 
 import os
 import signal
+import stat
 import subprocess
 import sys
 from pathlib import Path
@@ -200,6 +201,52 @@ def test_it():
     finish(process).expect(0, passed=1)
     assert [(container / name).read_text() for name in theirs] == ["theirs"] * len(theirs)
     assert os.listdir(container / "folder") == ["theirs"]
+
+
+def test_the_removal_follows_no_symlink_of_a_tests(container):
+    container.tests(
+        WAIT
+        + """
+import socket
+def test_it():
+    os.mkdir("folder"), socket.socket(socket.AF_UNIX).bind("folder/s")
+    os.rename("folder", "aside")
+    os.symlink("theirs", "folder")
+    wait()
+"""
+    )
+    (container / "theirs").mkdir()
+    process = container.start_pytest(*WAITING)
+    wait_for((container / "out/ready").exists)
+    os.mknod(container / "theirs/s", stat.S_IFSOCK | 0o600)
+    (container / "out/go").touch()
+    finish(process).expect(0, passed=1)
+    assert (container / "theirs/s").exists() and not (container / "aside").exists()
+
+
+@pytest.mark.parametrize("way", ["marker", "workers", "run"])
+def test_each_way_of_isolating_lets_tests_add_files_and_keeps_coverage(container, way):
+    container.write("lib.py", "def here(): return 1\nif __name__ == '__main__':\n    here()\n")
+    container.tests("""
+    import lib
+    @pytest.mark.isolated
+    @pytest.mark.parametrize("name", ["one", "/tmp/two"])
+    def test_it(name):
+        open(name, "x").close()
+        subprocess.run([sys.executable, "-m", "coverage", "run", "-p", "lib.py"], env={}, check=True)
+    """)
+    container.environment["PYTHONDONTWRITEBYTECODE"] = "1"
+    before, flags = everything(container), ["-p", "pytest_cov.plugin", "--cov=lib", "--cov-report="]
+    if way == "run":
+        run = container.command("run", "--", "pytest", *flags)
+    else:
+        run = container.pytest(*flags, *["--isolate", "-p", "xdist.plugin", "-n2"] * (way == "workers"))
+    run.expect(0, "discarded changes to 1 file: one", passed=2)
+    container.run(
+        "sh", "-c", "coverage combine -a; coverage report --include=lib.py --fail-under=100"
+    ).expect(0)
+    added = {name for name in everything(container).keys() - before.keys() if "pytest-of-" not in name}
+    assert added == {"project/.coverage"}
 
 
 def test_a_folder_that_two_runs_use_goes_with_the_last(container):

@@ -6,6 +6,7 @@ name is left alone. Each step is noted before it is taken, as the broker may be 
 
 import contextlib
 import errno
+import functools
 import stat
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
@@ -97,10 +98,12 @@ class Journal:
     def _find(self, unlock: bool) -> dict[str, FileStatus]:
         self._catch_up()
         found = {}
+        # A folder of an earlier name may have become a symlink that leads anywhere.
+        is_real = functools.cache(lambda folder: os.path.realpath(folder) == folder)
         for path in sorted(set(self._pending).union(*self._names.values())):
             with contextlib.suppress(OSError):
                 status = libc.file_status(path)
-                if self.owns(path, status):
+                if self.owns(path, status) and is_real(os.path.dirname(path)):
                     found[path] = status
                     if unlock and stat.S_ISDIR(status.mode) and status.mode & 0o700 != 0o700:
                         os.chmod(path, stat.S_IMODE(status.mode) | 0o700)

@@ -142,7 +142,8 @@ class Attributes:
 
     def _check(self, file: File) -> None:
         status = file.status()
-        has_no_name = not status.links or not file.path.startswith("/")  # as a pipe or a memfd
+        is_deleted = not status.links and file.path.endswith(" (deleted)")
+        has_no_name = is_deleted or not file.path.startswith("/")  # as a pipe
         if not has_no_name and not self._operations.may_change(file.path, status):
             raise refusal()
 
