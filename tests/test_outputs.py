@@ -359,3 +359,12 @@ def test_a_read_only_tree_names_a_lost_report_but_not_a_lost_cache(sandboxed, as
     script = "mount --bind -o ro . . && cd $PWD && pytest-isolate run -- pytest --log-file=log"
     run = sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(0, passed=1)
     assert re.findall(r"could not keep all of (.*):", run.output) == [str(sandboxed / "log")]
+
+
+def test_changes_are_copied_out_of_a_folder_that_a_test_has_locked(walled):
+    if not walled.prefix and os.geteuid() == 0:
+        walled.prefix = ["unshare", "--map-user=1000", "--map-group=1000"]  # no mode keeps root out
+    script = "mkdir -p a/b && echo new > a/b/c && chmod 0 a/b/c a/b"
+    walled.command("run", f"--isolate-changes={walled.base}/changes", "--", "sh", "-c", script).expect(0)
+    assert (walled.base / "changes/a/b/c").read_text() == "new\n"
+    assert not (walled / "a").exists()

@@ -91,9 +91,12 @@ class Journal:
             path in self._pending and self._pending[path].explains(status)
         )
 
-    def files(self) -> dict[str, FileStatus]:
-        """What the tests have left, folders before their content. `remove_all` does not change the answer."""
-        return self._removed or self._find(unlock=False)
+    def files(self, unlock: bool = False) -> dict[str, FileStatus]:
+        """What the tests have left, folders before their content. `remove_all` does not change the answer.
+
+        With `unlock`, folders whose mode keeps us out are opened, which tests would notice.
+        """
+        return self._removed or self._find(unlock)
 
     def _find(self, unlock: bool) -> dict[str, FileStatus]:
         self._catch_up()

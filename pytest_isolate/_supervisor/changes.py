@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_isolate._linux import paths
+from pytest_isolate._linux import locked_folders, paths
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervisor import export
@@ -36,7 +36,7 @@ def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[
     """Copy the project files that were made or changed. Returns a line if some could not be."""
     project = files.layout.project if files.layout else ""
     failures = []
-    for path, folder in _changes(files):
+    for path, folder in _changes(files, unlock=True):
         if paths.is_within(path, project):
             copy = os.path.join(destination, os.path.relpath(path, project))
             try:
@@ -71,14 +71,15 @@ def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_lef
     return total
 
 
-def _changes(files: Files) -> Iterator[_Change]:
+def _changes(files: Files, unlock: bool = False) -> Iterator[_Change]:
+    """`unlock` opens folders whatever their mode, so it is for when the sandbox has stopped."""
     if files.layout and files.storages:
-        yield from _layered_changes(files) if files.view else _changes_in_place(files)
+        yield from _layered_changes(files, unlock) if files.view else _changes_in_place(files, unlock)
 
 
-def _changes_in_place(files: Files) -> Iterator[_Change]:
+def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:
     assert files.layout is not None
-    for path, status in files.scratch.journal.files().items() if files.scratch.journal else ():
+    for path, status in files.scratch.journal.files(unlock).items() if files.scratch.journal else ():
         if stat.S_ISDIR(status.mode) or files.layout.access(path) is not Access.LAYER:
             continue
         if not any(map(export.is_bytecode, path.split("/"))) and not any(
@@ -90,11 +91,11 @@ def _changes_in_place(files: Files) -> Iterator[_Change]:
             contextlib.suppress(OSError),
             export.closing(export.open_stored_folder(files.storages["scratch"], "shared/home")) as folder,
         ):
-            changes = _stored_changes(files, folder, home, export.MAX_DEPTH)
+            changes = _stored_changes(files, folder, home, export.MAX_DEPTH, unlock)
             yield from (change for change in changes if change.path not in files.home_links)
 
 
-def _layered_changes(files: Files) -> Iterator[_Change]:
+def _layered_changes(files: Files, unlock: bool) -> Iterator[_Change]:
     assert files.view is not None and files.layout is not None
     for place, access in files.view.places.items():
         store = files.view.store(place)
@@ -103,10 +104,10 @@ def _layered_changes(files: Files) -> Iterator[_Change]:
                 contextlib.suppress(OSError),
                 export.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as folder,
             ):
-                yield from _stored_changes(files, folder, place, export.MAX_DEPTH)
+                yield from _stored_changes(files, folder, place, export.MAX_DEPTH, unlock)
 
 
-def _stored_changes(files: Files, folder: int, path: str, depth_left: int) -> Iterator[_Change]:
+def _stored_changes(files: Files, folder: int, path: str, depth_left: int, unlock: bool) -> Iterator[_Change]:
     with os.scandir(folder) as listing:
         for entry in listing:
             inner = f"{path}/{entry.name}"
@@ -117,8 +118,15 @@ def _stored_changes(files: Files, folder: int, path: str, depth_left: int) -> It
             if not entry.is_dir(follow_symlinks=False) or not depth_left:
                 yield _Change(inner, folder)
                 continue
-            with (
-                contextlib.suppress(OSError),
-                export.closing(os.open(entry.name, _FOLDER, dir_fd=folder)) as subfolder,
-            ):
-                yield from _stored_changes(files, subfolder, inner, depth_left - 1)
+            try:
+                if unlock:
+                    subfolder = locked_folders.open_folder(entry.name, folder)
+                else:
+                    subfolder = os.open(entry.name, _FOLDER, dir_fd=folder)
+            except PermissionError:
+                yield _Change(inner, folder)
+            except OSError:
+                continue  # a test has just removed it
+            else:
+                with export.closing(subfolder):
+                    yield from _stored_changes(files, subfolder, inner, depth_left - 1, unlock)
