@@ -110,8 +110,9 @@ class View:
         control_tree = libc.clone_mounts(control_folder) if control_folder else None
         for path in (*self._copies, *(path for path in carried if self.access(path) in OURS)):
             self._carry(path)
+        # Mounts of their own stay writable, so that the supervisor can open a folder that a test has locked.
         storages = {
-            name: os.open(f"{self.scratch}/{name}", os.O_RDONLY) for name in ("layers", "memory", "folders")
+            name: libc.clone_mounts(f"{self.scratch}/{name}") for name in ("layers", "memory", "folders")
         }
         kinds = {place: os.path.isdir(f"/proc/self/fd/{tree}") for place, tree in trees.items()}
 
