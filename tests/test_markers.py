@@ -37,9 +37,11 @@ def test_the_marker_alone_works_in_a_locked_down_container(locked_down):
     @pytest.mark.isolated
     def test_it(tmp_path):
         (tmp_path / "fine").write_text("x")
-        with pytest.raises(PermissionError): open("scribble", "w")
+        open("scribble", "w").close()
+        with pytest.raises(PermissionError): open(__file__, "a")
     """)
     locked_down.pytest("--junitxml=r.xml").expect(0, passed=1)
+    assert not (locked_down / "scribble").exists()
     assert locked_down.report.levels() == {"test_it": "sandbox"}
 
 
