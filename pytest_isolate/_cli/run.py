@@ -52,7 +52,7 @@ def execute(
     needs = Needs(
         here,
         is_unread=True,
-        programs=(os.path.abspath(found),) if found else (),
+        programs=(*([os.path.abspath(found)] if found else []), *commands.programs_of_environments(program)),
         config_files=tuple(f"{here}/{name}" for name in _CONFIG_FILES),
     )
     # A worker sends its coverage and results to the controller, which writes the reports.

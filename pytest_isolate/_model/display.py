@@ -89,5 +89,11 @@ def say(text: str) -> None:
             with contextlib.suppress(OSError, ValueError):
                 if not select.select([], [sys.stderr], [], _READER_PATIENCE_SECONDS)[1]:
                     return
-            sys.stderr.write(text[start : start + _CHARACTERS_PER_WRITE])
-            sys.stderr.flush()
+            try:
+                sys.stderr.write(text[start : start + _CHARACTERS_PER_WRITE])
+                sys.stderr.flush()
+            except OSError:
+                # Python would try again as it exits, and replace our exit status with 120.
+                with open(os.devnull, "wb") as nowhere:
+                    os.dup2(nowhere.fileno(), sys.stderr.fileno())
+                return

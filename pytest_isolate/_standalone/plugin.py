@@ -69,6 +69,7 @@ class Journal:
     def __init__(self, config: Any, write: Callable[[bytes], object], lists_tests: bool) -> None:
         self._config, self._write, self._lists_tests = config, write, lists_tests
         self._collected: list[Any] = []
+        self._started: set[str] = set()
         self._running: dict[str, list[Any]] = {}
 
     def note(self, *entry: object) -> None:
@@ -110,7 +111,15 @@ class Journal:
         elif report.skipped and self.is_ours_to_note(report):
             self.note("Case", report.nodeid, "skipped", _headline(report)[:_TEXT_CHARACTERS], "", 0, [])
 
+    def pytest_runtest_logstart(self, nodeid: str) -> None:
+        self._started.add(nodeid)
+
+    def pytest_runtest_logfinish(self, nodeid: str) -> None:
+        self._started.discard(nodeid)
+
     def pytest_runtest_logreport(self, report: Any) -> None:
+        if report.when not in ("setup", "call"):
+            self._started.discard(report.nodeid)
         if not self.is_ours_to_note(report):
             return
         if report.when == "setup":
@@ -140,8 +149,8 @@ class Journal:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self) -> None:
-        while self._running:
-            self.note("Unfinished", self._running.popitem()[0])
+        for nodeid in sorted(self._started.union(self._running)):
+            self.note("Unfinished", nodeid)
 
 
 class ReportHandover:

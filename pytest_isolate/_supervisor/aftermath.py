@@ -9,6 +9,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
+from pytest_isolate._protocol import journal
 from pytest_isolate._supervisor import bytecode, changes, junit, post_mortem
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.conclusion import Facts, Refusal
@@ -85,12 +86,20 @@ class Aftermath:
             signal_number=run.intervention.signal_number if run.intervention else 0,
             mishap=mishap,
             refusal=self._late_refusal(),
-            entries=server.entries(),
+            entries=self._entries(),
             expected=self._policy.expect,
             usage=usage,
             changed_files=[path.removeprefix(project) for path in changed],
             refused_connections=sorted(run.refused_connections),
         )
+
+    def _entries(self) -> list[journal.Entry]:
+        entries = self._server.entries()
+        finished = {entry.nodeid for entry in entries if isinstance(entry, journal.Case)}
+        return [
+            *entries,
+            *(journal.Unfinished(one) for one in self._run.interrupted_tests if one not in finished),
+        ]
 
     def _usage(self, wall_seconds: float, disk_bytes: int) -> RunUsage:
         tree, reaped = self._sandbox.resources.tree, self._sandbox.usage

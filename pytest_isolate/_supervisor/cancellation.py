@@ -52,11 +52,21 @@ class Cancellation:
             if number == signal.SIGTSTP:
                 self._pause()
                 continue
+            if number == signal.SIGINT and not self._interrupts:
+                self._note_running_tests()
             processes.send(-self._run.sandbox.pid, number)
             self._interrupts += number == signal.SIGINT
             is_left_to_session = number == signal.SIGINT and self._interrupts < _INTERRUPTS_BEFORE_KILL
             if number != signal.SIGWINCH and not is_left_to_session:
                 self._run.end(_stopped_by(number), _TERMINATION_GRACE_SECONDS)
+
+    def _note_running_tests(self) -> None:
+        """A session may log nothing of a test until it has ended, and an interrupted one never does."""
+        for client in self._run.server.clients:
+            if client.read_activity():
+                client.busy_since = self._run.loop.now()
+            if client.activity.words.startswith("running "):
+                self._run.interrupted_tests.append(client.activity.name)
 
     def _pause(self) -> None:
         inside = processes.descendants(self._run.sandbox.keeper)

@@ -22,6 +22,7 @@ class Run:
     def __init__(self, sandbox: Sandbox, server: ControlServer, loop: EventLoop) -> None:
         self.sandbox, self.server, self.loop = sandbox, server, loop
         self.intervention: Intervention | None = None
+        self.interrupted_tests: list[str] = []
         self.refused_connections: set[str] = set()
 
     def end(self, intervention: Intervention, grace_seconds: float = 0) -> None:

@@ -1,6 +1,7 @@
 """Our side of the plugin for a pytest that lacks this package: installing it, and judging tests."""
 
 import os
+import re
 
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
@@ -104,4 +105,5 @@ class Assessor:
             "cpu_seconds": f"{usage.cpu_seconds:.3f}",
         }
         properties = [(junit.PREFIX + name, value) for name, value in values.items()]
+        explanation = re.sub(r"@pytest\.mark\.isolated\S* or ", "", explanation)  # it has no such marker
         return Assessment(explanation and f"the test {explanation}".strip(), properties)
