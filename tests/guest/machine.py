@@ -61,7 +61,18 @@ def play(release, names, scratch):
     (packages,) = root.glob("usr/local/lib/python3*/dist-packages")
     run(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", packages, CHECKOUT)
     run("chroot", root, "python3", "-m", "compileall", "-q", Path("/", packages.relative_to(root)))
-    shutil.copy(HERE / "scenarios.py", root / "opt")
+    for script in ("scenarios.py", "in_container.py"):
+        shutil.copy(HERE / script, root / "opt")
+    # The scenarios that need Docker start it.
+    run(
+        "systemctl",
+        f"--root={root}",
+        "--quiet",
+        "mask",
+        "docker.service",
+        "docker.socket",
+        "containerd.service",
+    )
     (root / "etc/systemd/system/scenarios.service").write_text(UNIT.format(names=" ".join(names)))
     run("systemctl", f"--root={root}", "--quiet", "enable", "scenarios.service")
     disk, output = scratch / "disk", scratch / "output"

@@ -1,9 +1,11 @@
 """Runs inside the guest, as root. Starts pytest in each kind of place and prints what happened as JSON."""
 
+import functools
 import json
 import os
 import pwd
 import shlex
+import socket
 import subprocess
 import sys
 import time
@@ -11,6 +13,7 @@ import traceback
 from pathlib import Path
 
 CGROUPS = Path("/sys/fs/cgroup")
+BRIDGE = "172.17.0.1"
 PYTEST = "python3 -m pytest -p no:cacheprovider --tb=line --junitxml=r.xml"
 STRICT = f"{PYTEST} --isolate=strict"
 SUITE = """
@@ -36,6 +39,35 @@ def test_forks():
 def test_modest():
     assert b"x" * (20 << 20)
 """
+SWALLOWS_A_REFUSAL = """
+import contextlib, subprocess, threading, time, pytest
+
+@pytest.fixture(scope="session", autouse=True)
+def busy_session():
+    for _ in range(12): threading.Thread(target=time.sleep, args=(600,), daemon=True).start()
+
+def test_before(): subprocess.run(["true"], check=True)
+
+def test_forks():
+    with contextlib.suppress(OSError): [subprocess.Popen(["sleep", "20"]) for _ in range(20)]
+
+def test_after(): subprocess.run(["true"], check=True)
+"""
+REMOVES_A_TREE = """
+import os, shutil
+
+def test_removes():
+    shutil.rmtree("tree")
+    os.mkdir("tree")
+    assert os.listdir("tree") == []
+"""
+WAITS = """
+import pathlib, time
+
+def test_waits():
+    pathlib.Path("out/ready").touch()
+    time.sleep(300)
+"""
 
 
 def shell(command, check=False):
@@ -45,22 +77,28 @@ def shell(command, check=False):
     return done
 
 
-def project(user):
+def project(user, suite=SUITE):
     folder = Path(pwd.getpwnam(user).pw_dir, f"project-{time.monotonic_ns()}")
     folder.mkdir()
-    (folder / "test_guest.py").write_text(SUITE)
+    (folder / "test_guest.py").write_text(suite)
     shell(f"chown -R {user} {folder}", check=True)
     return folder
 
 
-def observe(user, start, script=STRICT):
+def observe(user, start, script=STRICT, suite=SUITE):
     """`start` is a command that runs its one argument in a shell, in the place under test."""
-    folder = project(user)
+    folder = project(user, suite)
+    (folder / "tree/branch").mkdir(parents=True)
+    (folder / "tree/branch/leaf").touch()
+    shell(f"chown -R {user} {folder}", check=True)
     own = "/sys/fs/cgroup$(cut -d: -f3 /proc/self/cgroup)"
     state = f"echo {own} $(cat {own}/cgroup.subtree_control)"
     whole = f"cd {folder}; {state} > before; {script}; status=$?; {state} > after; exit $status"
     (folder / "script").write_text(whole)
-    done = shell(f"{start} {shlex.quote(f'exec sh {folder}/script')}")
+    return record_of(shell(f"{start} {shlex.quote(f'exec sh {folder}/script')}"), folder)
+
+
+def record_of(done, folder):
     time.sleep(2)  # systemd removes an empty scope in its own time
     files = {
         path.name: path.read_text() for path in folder.iterdir() if path.is_file() and path.suffix != ".py"
@@ -74,13 +112,16 @@ def observe(user, start, script=STRICT):
     }
 
 
+def as_user(user):
+    entry = pwd.getpwnam(user)
+    variables = f"XDG_RUNTIME_DIR=/run/user/{entry.pw_uid} HOME={entry.pw_dir}"
+    return f"setpriv --reuid={user} --regid={user} --init-groups env {variables}"
+
+
 def service(*properties, user=None):
     settings = " ".join(f"-p {setting}" for setting in properties)
     start = f"systemd-run --quiet --wait --pipe --collect {settings}"
-    if user:
-        runtime = f"XDG_RUNTIME_DIR=/run/user/{pwd.getpwnam(user).pw_uid}"
-        start = f"setpriv --reuid={user} --regid={user} --init-groups env {runtime} {start} --user"
-    return f"{start} sh -c"
+    return f"{as_user(user)} {start} --user sh -c" if user else f"{start} sh -c"
 
 
 def delegated_user_service():
@@ -113,6 +154,84 @@ def delegated_system_service():
 
 def root_service():
     return observe("root", service())
+
+
+def alone_in_a_user_scope():
+    folder = project("lingering")
+    return record_of(
+        shell(f"cd {folder}; {as_user('lingering')} systemd-run -q --user --scope {STRICT}"), folder
+    )
+
+
+def alone_in_a_system_scope():
+    folder = project("root")
+    return record_of(shell(f"cd {folder}; systemd-run -q --scope {STRICT}"), folder)
+
+
+def its_scope_is_stopped():
+    folder = project("root", WAITS)
+    script = (
+        f"cd {folder}; systemd-run -q --scope --unit=job {STRICT} --isolate-write=out & "
+        "while [ ! -e out/ready ] && kill -0 $!; do sleep 1; done; systemctl stop job.scope; wait $!"
+    )
+    return record_of(shell(script), folder)
+
+
+def refused_at_the_ceiling():
+    return observe("root", service(), f"{STRICT} --isolate-session-pids=30", SWALLOWS_A_REFUSAL)
+
+
+def refused_at_import():
+    suite = SWALLOWS_A_REFUSAL + "test_forks()"
+    return observe("root", service(), f"{STRICT} --isolate-session-pids=15 --collect-only", suite)
+
+
+def temp_on_tmpfs():
+    shell("mkdir /scratch && mount -t tmpfs -o mode=1777 scratch /scratch", check=True)
+    script = f"TMPDIR=/scratch {STRICT}; s=$?; ls -A /scratch tree/branch > listing; (exit $s)"
+    return observe("lingering", service("Delegate=yes", user="lingering"), script, REMOVES_A_TREE)
+
+
+@functools.cache
+def start_docker():
+    """With an image of a few links into the guest's own /usr, so that nothing is downloaded."""
+    shell(
+        f"systemd-run -q -p Delegate=yes -p Type=notify -p TimeoutStartSec=600 dockerd --iptables=false --bip={BRIDGE}/16",
+        check=True,
+    )
+    shell(
+        "mkdir -p /image/etc /image/usr && cd /image && mkdir -m 1777 tmp home && "
+        "ln -s usr/bin usr/sbin usr/lib usr/lib64 . && cp /etc/passwd /etc/group /etc/ld.so.cache etc && "
+        "tar c . | docker import - minimal",
+        check=True,
+    )
+
+
+def in_docker(user, *options):
+    start_docker()
+    folder = project(user, suite="")
+    mounts = f"-v /usr:/usr:ro -v /opt:/opt:ro -v {folder}:/project -w /project -e HOME=/home/{user}"
+    with socket.create_server((BRIDGE, 0)) as server:
+        command = f"python3 /opt/in_container.py {BRIDGE} {server.getsockname()[1]}"
+        return record_of(shell(f"docker run --rm {mounts} {' '.join(options)} minimal {command}"), folder)
+
+
+def docker_as_root():
+    return in_docker("root")
+
+
+def docker_as_a_user():
+    entry = pwd.getpwnam("plain")
+    return in_docker("plain", f"--user={entry.pw_uid}:{entry.pw_gid}")
+
+
+def docker_with_yama():
+    """Ubuntu's default, under which a process may read the memory only of its descendants."""
+    shell("sysctl -w kernel.yama.ptrace_scope=1", check=True)
+    try:
+        return docker_as_a_user()
+    finally:
+        shell("sysctl -w kernel.yama.ptrace_scope=0")
 
 
 def concurrent_runs():

@@ -1,12 +1,13 @@
-"""Real systemd hosts on cgroup v2. Slow, and run by `tox -e guest` rather than with the other tests."""
+"""Real systemd, cgroup v2 and Docker. Slow, and run by `tox -e guest` rather than with the other tests."""
 
+import io
 import json
 import os
 import shutil
-from xml.etree import ElementTree
 
 import machine
 import pytest
+from harness import Report
 
 STRICT_PLACES = [
     "delegated_user_service",
@@ -19,8 +20,17 @@ STRICT_PLACES = [
     "configured_parent",
     "with_swap",
 ]
-# The remedy changes the guest, so it comes last.
-SCENARIOS = [*STRICT_PLACES, "without_user_namespaces", "without_delegation_or_bus", "after_the_remedy"]
+SCOPES = ["alone_in_a_user_scope", "alone_in_a_system_scope"]
+CONTAINERS = ["docker_as_root", "docker_as_a_user", "docker_with_yama"]
+SCENARIOS = [
+    *STRICT_PLACES,
+    *SCOPES,
+    *("its_scope_is_stopped", "refused_at_the_ceiling", "refused_at_import", "temp_on_tmpfs"),
+    *("without_user_namespaces", "without_delegation_or_bus"),
+    # These change the guest, so they come last.
+    *CONTAINERS,
+    "after_the_remedy",
+]
 ENDINGS = {"test_hog": "memory", "test_forks": "pids", "test_modest": "completed"}
 
 
@@ -37,22 +47,20 @@ def records(release, tmp_path_factory):
     return machine.play(release, SCENARIOS, tmp_path_factory.mktemp(release))
 
 
-def recorded(record):
+def report(record, name="r.xml"):
+    assert name in record["files"], record["output"]
+    return Report(io.StringIO(record["files"][name]))
+
+
+def recorded(record, endings=ENDINGS, status=1):
     """The suite's properties, after checking what every scenario has in common."""
-    assert record["status"] == 1, record["output"]
-    suite = ElementTree.fromstring(record["files"]["r.xml"]).find("testsuite")
-    endings = {
-        case.get("name"): case.find("properties/property[@name='isolation.ending']").get("value")
-        for case in suite.iter("testcase")
-    }
-    assert endings == ENDINGS, record["output"]
+    assert record["status"] == status, record["output"]
+    assert report(record).endings() == endings, record["output"]
     assert record["left"] == []
-    return {
-        entry.get("name").removeprefix("isolation."): entry.get("value") for entry in suite.find("properties")
-    }
+    return report(record).suite
 
 
-@pytest.mark.parametrize("place", [*STRICT_PLACES, "after_the_remedy"])
+@pytest.mark.parametrize("place", [*STRICT_PLACES, *SCOPES, "after_the_remedy"])
 def test_strict_kills_a_hog_that_tries_to_raise_its_limit(records, place):
     suite = recorded(records[place])
     assert (suite["level"], suite["memory"], suite["pids"]) == ("strict", "cgroup2", "cgroup2")
@@ -78,15 +86,69 @@ def test_a_missing_cpu_controller_costs_nothing_else(records):
     assert "cpu controller" in suite["cpu.reason"]
 
 
-def test_landlock_holds_signals_only_from_linux_6_12(records, release):
+def test_signals_are_held_by_seccomp_until_landlock_can(records, release):
     suite = recorded(records["without_user_namespaces"])
     assert (suite["network"], suite["filesystem"], suite["memory"]) == ("seccomp", "landlock", "cgroup2")
-    expected = {"bookworm": ("process", "none"), "trixie": ("strict", "landlock")}[release]
+    expected = {"bookworm": ("strict", "seccomp"), "trixie": ("strict", "landlock")}[release]
     assert (suite["level"], suite["processes"]) == expected
 
 
-def test_a_service_with_no_way_to_a_cgroup_falls_back_to_rlimits(records):
+def test_a_service_with_no_way_to_a_cgroup_falls_back_to_the_watchdog(records):
     record = records["without_delegation_or_bus"]
     suite = recorded(record)
-    assert (suite["level"], suite["memory"]) == ("sandbox", "rlimit")
+    assert (suite["level"], suite["memory"]) == ("sandbox", "watchdog")
     assert json.loads(record["files"]["doctor.json"])["level"] == "sandbox"
+
+
+def test_stopping_the_callers_scope_ends_the_run(records):
+    record = records["its_scope_is_stopped"]
+    assert (record["status"], record["left"]) == (2, []), record["output"]
+    assert "SIGTERM" in record["output"]
+
+
+def test_a_fork_refused_at_the_ceiling_fails_the_test_that_tried_it(records):
+    endings = {"test_before": "completed", "test_forks": "pids", "test_after": "completed"}
+    assert recorded(records["refused_at_the_ceiling"], endings)["ending"] == "completed"
+    assert report(records["refused_at_import"]).suite["ending"] == "pids"
+
+
+def test_a_folder_of_the_project_can_be_removed_with_the_temp_folder_on_tmpfs(records):
+    record = records["temp_on_tmpfs"]
+    assert recorded(record, {"test_removes": "completed"}, status=0)["filesystem"] == "overlay"
+    assert record["files"]["listing"].split() == ["/scratch:", "tree/branch:", "leaf"]
+
+
+@pytest.mark.parametrize("container", CONTAINERS)
+class TestDocker:
+    def outcomes(self, record, file, name="r.xml"):
+        cases = report(record, name).cases.items()
+        return {name: case.outcome for name, case in cases if case.element.get("classname") == file}
+
+    def test_the_default_profiles_give_the_level_sandbox(self, records, container):
+        record = records[container]
+        assert "docker-default (enforce)" in record["files"]["confinement"]
+        assert "Seccomp:\t2" in record["files"]["confinement"]
+        suite = report(record).suite
+        assert [suite[key] for key in ("level", "memory", "pids")] == ["sandbox", "watchdog", "watchdog"]
+
+    def test_every_escape_fails_that_works_without_isolation(self, records, container):
+        record = records[container]
+        control = self.outcomes(record, "test_escapes", "control.xml")
+        if container == "docker_with_yama":
+            control["test_tracing"] = "passed"  # Yama refuses it anyway
+        assert list(control.values()) == ["passed"] * 14, record["output"]
+        assert self.outcomes(record, "test_escapes") == dict.fromkeys(control, "failure"), record["output"]
+
+    def test_ordinary_tests_pass_and_leave_nothing(self, records, container):
+        record = records[container]
+        assert list(self.outcomes(record, "test_ordinary").values()) == ["passed"] * 12, record["output"]
+        changes = json.loads(record["files"]["changes.json"])
+        assert changes["isolated"] == []
+        marks = {"data.txt", "long.txt", "/tmp/older.txt", "made/b", "/dev/shm/made/b", "a daemon"}
+        assert marks <= set(changes["control"])
+
+    def test_limits_hold(self, records, container):
+        record = records[container]
+        endings = report(record).endings()
+        assert (endings["test_forks"], endings["test_hog"]) == ("pids", "memory")
+        assert set(self.outcomes(record, "test_limits", "control.xml").values()) == {"passed"}
