@@ -124,3 +124,28 @@ def test_ubuntus_restriction_spares_a_capability_and_not_root(monkeypatch, statu
     monkeypatch.setattr(host, "read_or", files.get)
     remedy = namespaces.diagnose(Unavailable("refused", "another remedy")).remedy
     assert ("sysctl" in remedy, "docker run" in remedy) == (has_sysctl, has_recipe)
+
+
+@pytest.mark.parametrize("cgroup", ["auto", "off"])
+def test_a_session_moves_from_group_to_group_with_its_threads_and_its_children_live_on(strict, cgroup):
+    script = """
+import os, subprocess, threading, time
+from pytest_isolate._linux.cgroups import v1, v2
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
+from pytest_isolate._model.results import Limits
+from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._protocol.control_messages import Finished, Release
+
+link = ControlClient.join(os.environ[SUPERVISOR_VARIABLE], True, None)
+for _ in range(3): threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+for ticket in range(1, 60):
+    group = link.group_granted(link.admit(link.request_admission(ticket, Limits(pids=6), "test")))
+    link.send(Release(ticket - 1))
+    if ticket == 1: server = subprocess.Popen(["sleep", "60"])
+    assert group.usage().tasks == (5 if ticket == 1 else 4)
+assert server.poll() is None
+link.send(Release(ticket))
+link.send(Finished())
+"""
+    strict.command("run", f"--isolate-cgroup={cgroup}", "--", sys.executable, "-c", script).expect(0)
+    assert strict.leftovers() == []

@@ -19,6 +19,10 @@ class ResourceGroup(ABC):
     def admit(self, pid: int) -> list[int]:
         """Move `pid` in, or return descriptors with which it must call `enter` itself."""
 
+    def admit_running(self, pid: int) -> None:
+        """Move in a process that may have threads, and may be in another of our groups. Its children stay."""
+        self.admit(pid)
+
     @abstractmethod
     def usage(self) -> Usage: ...
 

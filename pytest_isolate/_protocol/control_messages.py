@@ -94,6 +94,12 @@ class Retire(NamedTuple):
     tickets: list[int]
 
 
+class Release(NamedTuple):
+    """The sender has moved on from this group. What it started there lives on, under the group's limits."""
+
+    ticket: int
+
+
 class Dismiss(NamedTuple):
     """Empty and remove this child's cgroup, and answer when that is done."""
 
@@ -190,6 +196,7 @@ Request = (
     | Admit
     | ReadUsage
     | Retire
+    | Release
     | Dismiss
     | ListDiscarded
     | Sources

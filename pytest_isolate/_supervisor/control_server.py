@@ -111,6 +111,7 @@ class ControlServer:
         self._entries_of_forgotten: list[journal.Entry] = []
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[ResourceGroup] = []
+        self._released: list[ResourceGroup] = []
 
     @property
     def achieved(self) -> Achieved:
@@ -162,6 +163,8 @@ class ControlServer:
                 self._admit(client, admit, packet)
             case messages.ReadUsage(ticket):
                 self._read_usage(client, ticket, packet)
+            case messages.Release(ticket):
+                self._release(client, ticket)
             case messages.Retire(tickets):
                 self._retire(client, tickets)
             case messages.Dismiss(ticket):
@@ -283,7 +286,9 @@ class ControlServer:
                 if cgroup is None:
                     raise ProtocolError
                 client.children[ticket] = cgroup
-                entrances = cgroup.admit(packet.pid)
+                if packet.pid == client.pid:
+                    cgroup.admit_running(packet.pid)
+                entrances = [] if packet.pid == client.pid else cgroup.admit(packet.pid)
             except OSError as error:
                 answer.send(messages.Denied(f"cannot make its cgroup: {error}"))
                 return
@@ -297,6 +302,14 @@ class ControlServer:
         with _answering(packet) as answer:
             cgroup = client.children.get(ticket)
             answer.send(messages.Counted(cgroup.usage() if cgroup else Usage()))
+
+    def _release(self, client: Client, ticket: int) -> None:
+        if cgroup := client.children.pop(ticket, None):
+            self._released.append(cgroup)
+        # The newest, and the oldest in its turn. What never empties goes with the sandbox.
+        for position in (-1, 0):
+            if self._released and not (left := self._released.pop(position)).remove_if_empty():
+                self._released.append(left)
 
     def _retire(self, client: Client, tickets: list[int]) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.

@@ -34,10 +34,18 @@ class WatchedGroup(ResourceGroup):
         self._usage = reading.usage
         return reading.pids
 
-    def admit(self, pid: int) -> list[int]:
+    def _watch(self, pid: int) -> None:
         if not self._living_after(messages.Watch(self._tag, pid, self._limits)):
             raise OSError("the watchdog does not answer")
+
+    def admit(self, pid: int) -> list[int]:
+        self._watch(pid)
         return self._cgroup.admit(pid) if self._cgroup else []
+
+    def admit_running(self, pid: int) -> None:
+        self._watch(pid)
+        if self._cgroup:
+            self._cgroup.admit_running(pid)
 
     def usage(self) -> Usage:
         self._living_after(messages.Read(self._tag))

@@ -20,12 +20,14 @@ class CgroupV1(Cgroup):
     mechanism = "cgroup1"
     _memory_events = "memory.oom_control"
     _has_quota = False
+    _parents_cpu_folder: str | None = None
 
     def make_child(self, name: str, limits: Limits) -> Cgroup:
         # A scheduler group is the costliest to make, and is of no use without a quota.
         unneeded = None if limits.cpu_cores or self._has_quota else "cpu"
         wanted = [controller for controller in self.folders if controller != unneeded]
         child = CgroupV1({controller: f"{self.folders[controller]}/{name}" for controller in wanted})
+        child._parents_cpu_folder = self.folders.get(unneeded or "")
         try:
             for folder in child._distinct_folders():
                 os.mkdir(folder)
@@ -54,6 +56,11 @@ class CgroupV1(Cgroup):
     def admit(self, pid: int) -> list[int]:
         # Moving a process takes a global lock that can stall for 15 ms. A thread that moves itself does not.
         return [os.open(f"{folder}/tasks", os.O_WRONLY) for folder in self._distinct_folders()]
+
+    def admit_running(self, pid: int) -> None:
+        # Without a cpu folder of its own, it still has to leave the quota of the group that it was in.
+        for folder in filter(None, [self._parents_cpu_folder, *self._distinct_folders()]):
+            host.write(f"{folder}/cgroup.procs", pid)
 
     def usage(self) -> Usage:
         nanoseconds = self._counter("cpuacct", "cpuacct.usage")
