@@ -13,6 +13,7 @@ from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind
+from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
@@ -23,7 +24,7 @@ from pytest_isolate._session.planning import Plan
 from pytest_isolate._supervisor import changes, control_server
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.resources import Resources
-from pytest_isolate._supervisor.sandbox import Sandbox, SandboxSpec
+from pytest_isolate._supervisor.sandbox import Sandbox
 
 
 class _Sandboxed(ChildHandle):
@@ -91,7 +92,15 @@ class SandboxSpawner(Spawner):
             )
 
         sandbox: Sandbox = Sandbox(
-            SandboxSpec(policy, needs, kept, self._inherited, keeps, plan.limits), self._resources
+            SandboxSpec(
+                policy=policy,
+                needs=needs,
+                kept=kept,
+                inherited=self._inherited,
+                keeps_descriptor=keeps,
+                limits=plan.limits,
+            ),
+            self._resources,
         )
         ours, theirs = channel.pair()
         trace = sandbox.scratch.nameless_file()

@@ -3,8 +3,8 @@
 import contextlib
 import selectors
 import signal
-from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from pytest_isolate._linux import host, namespaces, processes
 from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
@@ -15,12 +15,11 @@ from pytest_isolate._model.errors import Fault, Unavailable
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits, Usage, within
+from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
 from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._sandbox.outputs import Output
 from pytest_isolate._sandbox.scratch import Scratch
 from pytest_isolate._supervisor.resources import Resources
 
@@ -30,18 +29,6 @@ if TYPE_CHECKING:
 _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
 _Step = TypeVar("_Step")
-
-
-class SandboxSpec(NamedTuple):
-    """`limits` is given where the process is one test's child, and None where it is a session."""
-
-    policy: Policy
-    needs: Needs
-    kept: tuple[Output, ...]
-    inherited: Mapping[str, str]
-    keeps_descriptor: Callable[[int], bool]
-    limits: Limits | None = None
-    joinable: bool = False
 
 
 class Sandbox:

@@ -9,6 +9,7 @@ from pytest_isolate._model import display, errors
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import Policy
+from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._supervisor import aftermath, conclusion, standalone
@@ -23,7 +24,7 @@ from pytest_isolate._supervisor.record import JUnitReports
 from pytest_isolate._supervisor.resources import Resources
 from pytest_isolate._supervisor.result_file import ResultFile, Writer, replace_file
 from pytest_isolate._supervisor.run import Run
-from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox, SandboxSpec
+from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox
 from pytest_isolate._supervisor.signals import Signals
 
 
@@ -112,7 +113,14 @@ class Supervisor:
 
         job, resources = self._job, Resources(self._policy)
         cleanup.callback(resources.close)
-        spec = SandboxSpec(self._policy, job.needs, job.kept, dict(os.environ), keeps, None, job.joinable)
+        spec = SandboxSpec(
+            policy=self._policy,
+            needs=job.needs,
+            kept=job.kept,
+            inherited=dict(os.environ),
+            keeps_descriptor=keeps,
+            joinable=job.joinable,
+        )
         sandbox = Sandbox(spec, resources)
         cleanup.callback(sandbox.close, resources_too=True)
         return sandbox
