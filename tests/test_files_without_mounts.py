@@ -390,15 +390,17 @@ def test_each_refusal_has_a_true_hint(container):
     for name in ("data.txt", "../tmp/theirs"):
         container.write(name, "old")
     container.tests("""
+    import psutil
     def test_old(): open("data.txt", "w")
     def test_onto_old(): open("draft", "w").close(); os.replace("draft", "data.txt")
     def test_theirs(): open("/tmp/theirs")
     def test_program():
         with open("/tmp/program", "w") as file: file.write("#!/bin/sh")
         os.chmod("/tmp/program", 0o755), subprocess.run("/tmp/program")
+    def test_process(): open(f"/proc/{psutil.Process().parent().ppid()}/environ")
     def test_own_mode(): os.mkdir("sealed", 0o500); open("sealed/file", "w")
     """)
-    container.isolated().expect(1, failed=5)
+    container.isolated().expect(1, failed=6)
     hints = {
         name: case.text.partition("pytest-isolate: ")[2] for name, case in container.report.cases.items()
     }
@@ -406,9 +408,10 @@ def test_each_refusal_has_a_true_hint(container):
     assert f"--isolate-write={container / 'data.txt'}" in hints["test_onto_old"]
     assert "--isolate-read=/tmp/theirs" in hints["test_theirs"]
     assert "put it in tmp_path" in hints["test_program"]
+    assert "a process outside" in hints["test_process"] and "--isolate" not in hints["test_process"]
     assert hints["test_own_mode"] == ""
     cures = ["--isolate-write=data.txt", "--isolate-read=/tmp/theirs"]
-    container.isolated(*cures, "-k", "old or theirs").expect(0, passed=3, deselected=2)
+    container.isolated(*cures, "-k", "old or theirs").expect(0, passed=3, deselected=3)
 
 
 def test_without_notification_the_header_and_the_hint_say_what_fails(container):

@@ -56,6 +56,8 @@ def _path_hint(error: str, path: str, surroundings: Surroundings) -> str | None:
     if error == "Read-only file system":
         return f"{path} is read-only for tests; allow writes with --isolate-write={path}"
     if held.name == "landlock" and error == "Permission denied":
+        if re.match(r"/proc/\d+/", os.path.realpath(path)):
+            return "tests cannot look into a process outside the sandbox, or write to one's files in /proc"
         if NO_NEW_FILES not in held.reason:
             return _refused_by_broker(os.path.realpath(path))
         return (
