@@ -214,9 +214,17 @@ def test_a_nested_run_says_what_will_fail(locked_down):
     )
 
 
-def test_libseccomp_is_found_where_find_library_finds_nothing(locked_down):
-    on(locked_down, "import ctypes.util\nctypes.util.find_library = lambda name: None")
-    locked_down.tests("def test_it(): pass")
+@pytest.mark.parametrize(
+    "python",
+    [
+        "import ctypes.util\nctypes.util.find_library = lambda name: None",
+        "import os\nvars(os).pop('memfd_create', None)",
+    ],
+    ids=["alpine", "conda"],
+)
+def test_other_builds_of_python_get_a_loopback(locked_down, python):
+    on(locked_down, python)
+    locked_down.tests("import socket\ndef test_it(): socket.socket()")
     locked_down.isolated("--isolate=sandbox").expect(0, passed=1)
 
 

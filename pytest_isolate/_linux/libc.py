@@ -27,6 +27,7 @@ _MADV_POPULATE_WRITE, _PIDFD_SELF = 23, -10001
 _CAPABILITY_VERSION_3, _OVERRIDE_FILE_PERMISSIONS = 0x20080522, 1 << 1
 _STATX_BASIC, _STATX_BIRTH = 0x7FF, 0x800
 _STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4x24xQ")
+_MFD_CLOEXEC = 1
 
 # Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
 _SYSCALLS = {
@@ -109,6 +110,11 @@ def landlock_grant(ruleset: int, beneath: int, rights: int) -> None:
 
 def landlock_enforce(ruleset: int) -> None:
     _call("landlock_restrict_self", ruleset, 0)
+
+
+def memory_file(name: str) -> int:
+    """conda's builds of Python, among others, lack os.memfd_create."""
+    return _call("memfd_create", name, _MFD_CLOEXEC)
 
 
 def load_filter(seccomp_number: int, operation: int, flags: int, program: bytes) -> int:

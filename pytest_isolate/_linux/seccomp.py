@@ -155,7 +155,7 @@ class Filter:
         return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER, program)  # before Linux 5.19
 
     def _export(self) -> bytes:
-        file = os.memfd_create("filter")
+        file = libc.memory_file("filter")
         try:
             self._rules.export_bpf(SimpleNamespace(fileno=lambda: file))
             return os.pread(file, _MAX_PROGRAM_BYTES, 0)

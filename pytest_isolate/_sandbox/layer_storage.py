@@ -9,7 +9,7 @@ import errno
 import os
 from typing import NamedTuple
 
-from pytest_isolate._linux import host, paths
+from pytest_isolate._linux import host, libc, paths
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._sandbox.scratch import Scratch
 
@@ -46,7 +46,7 @@ def _suits(folder: str) -> bool:
 
 
 def tmpfs_takes_attributes() -> bool:
-    file = os.memfd_create("probe")
+    file = libc.memory_file("probe")
     try:
         return _takes_attributes(file)
     finally:

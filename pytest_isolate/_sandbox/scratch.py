@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from pytest_isolate._linux import host, locked_folders
+from pytest_isolate._linux import host, libc, locked_folders
 from pytest_isolate._model.errors import Fault
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class Scratch:
     def nameless_file(self) -> int:
         """In memory where possible, so that results can be recorded when the temp folder is full."""
         with contextlib.suppress(AttributeError, OSError):
-            return os.memfd_create("pytest-isolate")
+            return libc.memory_file("pytest-isolate")
         descriptor, path = tempfile.mkstemp(dir=self.folder("shared"))
         os.unlink(path)
         return descriptor

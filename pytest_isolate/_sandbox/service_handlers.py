@@ -4,7 +4,7 @@ import contextlib
 import errno
 import resource
 
-from pytest_isolate._linux import addresses, descriptors, seccomp
+from pytest_isolate._linux import addresses, descriptors, libc, seccomp
 from pytest_isolate._linux.addresses import Abstract, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import Watch, bits
@@ -70,6 +70,6 @@ class HostsFile:
         path, flags = call.arguments[:2] if call.name == "open" else call.arguments[1:3]
         if flags & _NOT_FOR_READING or call.read_path(path) != HOSTS_FILE:
             return None
-        file = os.memfd_create("hosts")
+        file = libc.memory_file("hosts")
         os.pwrite(file, self._content, 0)
         return Descriptor(file, bool(flags & os.O_CLOEXEC))

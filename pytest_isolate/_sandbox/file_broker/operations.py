@@ -49,7 +49,7 @@ class Operations:
         status = file.status()
         is_regular, close_on_exec = stat.S_ISREG(status.mode), bool(flags & os.O_CLOEXEC)
         if zone is Zone.HIDDEN and is_regular and not writes and file.path in self.zones.places:
-            return Descriptor(os.memfd_create("hidden"), close_on_exec)
+            return Descriptor(libc.memory_file("hidden"), close_on_exec)
         if not self.may_change(file.path, status) and (writes or zone is not Zone.PROJECT):
             # Before ABI 3, Landlock lets whoever may read a file empty it.
             if is_regular and flags & os.O_TRUNC and status.links:
