@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import pytest
+from harness import COMMAND
 from test_platforms import on
 
 LINUX_6_1 = "from pytest_isolate._linux import libc\nlibc.landlock_abi = lambda: 2\n"
@@ -209,9 +210,8 @@ def test_signals_are_held_before_linux_6_12(locked_down):
 def test_a_nested_run_says_what_will_fail(locked_down):
     locked_down.tests("import socket\ndef test_it(): socket.socket()")
     inner = ["env", "-u", "_PYTEST_ISOLATE_SUPERVISOR", sys.executable, "-m", "pytest", "--isolate"]
-    locked_down.command("run", "--", *inner).expect(
-        1, "taken by a sandbox around this one, so tests cannot use loopback", failed=1
-    )
+    header = locked_down.command("run", "--", *inner).expect(1, failed=1).output.partition("collected")[0]
+    assert "taken by a sandbox around this one, so tests cannot use loopback" in header
 
 
 @pytest.mark.parametrize(
@@ -254,3 +254,5 @@ def test_a_32_bit_program_runs_and_is_held(locked_down, server):
     )
     locked_down.run(program).expect(0)
     locked_down.command("run", "--isolate=sandbox", "--", program).expect(errno.ECONNREFUSED)
+    # A nested run has no broker, and its filter refuses the socket itself.
+    locked_down.command("run", "--", COMMAND, "run", "--", program).expect(errno.EBADF)

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import functools
+import re
 import struct
 from fcntl import ioctl
 
@@ -131,8 +132,7 @@ def switch_directly(listener: int) -> None:
 @functools.cache
 def obstacle() -> Unavailable | None:
     """Why a process here could not answer its children's calls. A filter is for good, so a fork tries."""
-    major, minor = (int("".join(filter(str.isdigit, part))) for part in os.uname().release.split(".")[:2])
-    if (major, minor) < _FIRST_KERNEL:
+    if tuple(map(int, re.findall(r"\d+", os.uname().release)[:2])) < _FIRST_KERNEL:
         return Unavailable("seccomp notification needs Linux 5.9", "use a newer kernel")
     if int(scope := host.read_or("/proc/sys/kernel/yama/ptrace_scope", "0")) > 1:
         return Unavailable(

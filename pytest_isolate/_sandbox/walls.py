@@ -153,6 +153,8 @@ class Filters(Walls):
         except Unavailable as error:
             self._missing["filesystem"] = self._missing["processes"] = error
         self._no_broker = self._missing.get("network") or self._make_broker()
+        if self._no_broker and files.layout and (losses := self._losses()):
+            files.layout.notices.append(f"{self._no_broker.reason}, so {'; '.join(losses)}")
         if not self._abi:
             return
         if self._abi < landlock.ABI_SCOPES and self._no_broker:
@@ -190,6 +192,14 @@ class Filters(Walls):
             self.broker.add(signal_scope.SignalScope())
         return None
 
+    def _lost_sockets(self) -> str:
+        return NO_LOOPBACK + " or Unix sockets" * (self._abi < landlock.ABI_UNIX_SOCKETS)
+
+    def _losses(self) -> list[str]:
+        """What will fail without a broker, for the header."""
+        refuses_sockets = self._private_network and "network" not in self._missing
+        return [self._lost_sockets()] * refuses_sockets + [NO_NEW_FILES] * bool(self._abi)
+
     def _open_sockets(self, services: "Services | None") -> list[str]:
         return [*filter(None, [self._control_folder]), *_named_sockets(self._files, services)]
 
@@ -222,8 +232,7 @@ class Filters(Walls):
             for guarantee, name in zip(HELD_BY_WALLS, ("seccomp", "landlock", signals), strict=True)
         }
         if self._no_broker:
-            unix = " or Unix sockets" * (self._abi < landlock.ABI_UNIX_SOCKETS)
-            reason = f"{self._why.reason}; {self._no_broker.reason}, so {NO_LOOPBACK}{unix}"
+            reason = f"{self._why.reason}; {self._no_broker.reason}, so {self._lost_sockets()}"
             held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy)
         held["filesystem"] = self._filesystem()
         if self.broker or self._abi >= landlock.ABI_UNIX_SOCKETS:
