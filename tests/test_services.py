@@ -253,6 +253,16 @@ def test_unix_sockets_by_file_and_by_folder(walled, postgres, server):
     )
 
 
+def test_the_hint_for_a_unix_socket_opens_it(walled, postgres):
+    walled.tests(f"""
+    import psycopg
+    def test_it():
+        psycopg.connect(host="{postgres.folder}", port={postgres.port}, user="postgres", password="{postgres.password}")
+    """)
+    (flag,) = set(re.findall(r"--isolate-allow=\S+", walled.isolated().expect(1, failed=1).output))
+    walled.isolated(flag).expect(0, passed=1)
+
+
 MARKED = """
 import socket
 def reaches(port): return socket.socket().connect_ex(("127.0.0.1", port)) == 0

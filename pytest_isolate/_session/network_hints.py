@@ -10,6 +10,8 @@ _UNREACHABLE = re.compile(
     "|Name or service not known|Cannot assign requested address"
 )
 _CUT_OFF = re.compile("(?i)connect|socket|broken pipe|timed out")
+_NO_SOCKET = re.compile("No such file or directory|Permission denied|Connection refused")
+_SOCKET_PATH = re.compile(r"(?<![\w./-])/[\w./-]{0,200}(?:\.sock|/\.s\.PGSQL\.\d+)(?![\w.])")
 _GRANT = "name a service with --isolate-allow=HOST:PORT, or allow everything with --isolate-network=host"
 
 
@@ -24,6 +26,8 @@ def hint(text: str, network: Mechanism) -> str | None:
         return "network=False closes the allowed services to a test, and raw sockets are always refused"
     if network.allowed and _CUT_OFF.search(text) and (outages := _outages(network.allowed)):
         return f"{'; '.join(outages)} (isolation is not the cause)"
+    if network.name != "none" and _NO_SOCKET.search(text) and (path := _SOCKET_PATH.search(text)):
+        return f"the host's Unix sockets are closed; if {path[0]} is one, pass --isolate-allow={path[0]}"
     if network.name != "none" and _UNREACHABLE.search(text):
         return f"tests reach only {', '.join(['their own loopback', *network.allowed])}; {_GRANT}"
     return None
