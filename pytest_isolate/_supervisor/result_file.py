@@ -85,8 +85,9 @@ class ResultFile:
         if not self.is_wanted:
             return ""
         content = json.dumps(run_result.to_json(result), indent=1).encode() + b"\n"
-        if self.caller:
-            with contextlib.suppress(OSError):  # the caller has gone
+        # A dead caller's fork may hold the connection open, and would never read from it.
+        if self.caller and self.caller.pid == os.getppid():
+            with contextlib.suppress(OSError):
                 self.caller.connection.sendall(content)
         try:
             if self._path:
