@@ -184,6 +184,22 @@ def test_a_busy_service_does_not_delay_a_deadline(sandboxed, service):
     assert sandboxed.leftovers() == []
 
 
+def test_connections_end_with_a_killed_supervisor(sandboxed):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(60)
+        address = listener.getsockname()
+        code = f"import socket; socket.create_connection({address}, 60).recv(1)"
+        process = sandboxed.start(
+            COMMAND, "run", f"--isolate-allow={address[1]}", "--", sys.executable, "-c", code
+        )
+        with listener.accept()[0] as connection:
+            process.kill()
+            connection.settimeout(30)
+            assert connection.recv(1) == b""
+    finish(process)
+    wait_for(lambda: not sandboxed.leftovers())
+
+
 def test_a_service_that_is_down_is_named_and_may_come_up(walled, server):
     port, folder = free_port(), walled.base / "signs"
     walled.tests(f"""
