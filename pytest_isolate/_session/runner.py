@@ -8,13 +8,15 @@ import pytest
 from pytest_isolate._compat import known_plugins, pytest_private
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.options import Policy
+from pytest_isolate._session.child_attempts import ChildAttempts
 from pytest_isolate._session.child_handle import Spawner
-from pytest_isolate._session.forked_tests import ForkedTests, Turn
+from pytest_isolate._session.forked_tests import ForkedTests
 from pytest_isolate._session.in_session import InSessionTests
 from pytest_isolate._session.notices import Notices
 from pytest_isolate._session.planning import Planner
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor, Supervision
+from pytest_isolate._session.turn import Turn
 
 
 class Runner:
@@ -29,7 +31,8 @@ class Runner:
         self._planner = planner
         self._execute = pytest_private.hook_executor(config)
         log = ReportLog(config)
-        self._forked = ForkedTests(config, policy, planner, spawner, supervisor, log)
+        self._children = ChildAttempts(config, policy, planner, spawner, supervisor, log)
+        self._forked = ForkedTests(self._children, supervisor, log)
         self._in_session = (
             InSessionTests(config, policy, supervisor, log) if isinstance(supervisor, Supervision) else None
         )
@@ -44,17 +47,17 @@ class Runner:
             return (yield)
         finally:
             # Before pytest-cov reports, and before pytest finalises what the children depend on.
-            self._forked.close()
+            self._children.close()
 
     def _on_protocol(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         __tracebackhide__ = True
         item, nextitem = arguments["item"], arguments["nextitem"]
         if unknown := [test for test in (item, nextitem) if test and not self._planner.knows(test)]:
             self._planner.enrol(unknown)
-            self._forked.prefork.drop()
+            self._children.prefork.drop()
         plan = self._planner.plan(item)
         if plan is None or plan.in_session:
-            self._forked.prefork.make_way()
+            self._children.prefork.make_way()
             if plan is None or self._in_session is None:
                 return self._execute(name, impls, arguments, first)
             return self._in_session.run(item, plan, lambda: self._execute(name, impls, arguments, first))

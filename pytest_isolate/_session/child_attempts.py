@@ -1,0 +1,232 @@
+"""One attempt at a test in a child: finding the child, giving it the order, following it and closing it."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+
+import pytest
+
+from pytest_isolate._compat import (
+    coverage,
+    known_plugins,
+    large_output,
+    pytest_private,
+)
+from pytest_isolate._linux.unpatched import time
+from pytest_isolate._model import display
+from pytest_isolate._model.errors import Fault
+from pytest_isolate._model.options import Policy
+from pytest_isolate._model.results import Ending
+from pytest_isolate._protocol import child_messages as messages
+from pytest_isolate._session import hints, report_log
+from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.child_handle import Spawner
+from pytest_isolate._session.child_monitor import ChildMonitor
+from pytest_isolate._session.child_pool import ChildPool, ForkedChild
+from pytest_isolate._session.deadline import Deadline
+from pytest_isolate._session.planning import Planner
+from pytest_isolate._session.plugin_bridge import PluginBridge
+from pytest_isolate._session.prefork import Prefork
+from pytest_isolate._session.report_log import ReportLog
+from pytest_isolate._session.session_work import SessionWork
+from pytest_isolate._session.supervision import NoSupervisor
+from pytest_isolate._session.threads import SessionThreads
+from pytest_isolate._session.turn import Turn
+from pytest_isolate._session.wide_fixtures import WideFixtures
+
+
+class BelowRequirement(Exception):
+    """A child came out below the required level, so its test is not run."""
+
+
+class ChildAttempts:
+    def __init__(
+        self,
+        config: pytest.Config,
+        policy: Policy,
+        planner: Planner,
+        spawner: Spawner,
+        supervisor: NoSupervisor,
+        log: ReportLog,
+    ) -> None:
+        self._config, self._policy, self._planner, self._spawner = config, policy, planner, spawner
+        self._supervisor, self._log = supervisor, log
+        self.wide = WideFixtures(planner, supervisor.on_fixture)
+        threads = SessionThreads(pytest_private.is_xdist_worker() or hasattr(config, "workerinput"))
+        self.pool = ChildPool(config, spawner, planner, self.wide, threads)
+        self.prefork = Prefork(self.pool, spawner, planner, self.wide)
+        self._plugins = PluginBridge()
+        self.work = SessionWork(self.wide, self._plugins, self.prefork, supervisor)
+        self._coverage = coverage.Measurements()
+        self._preforks = False
+        config.pluginmanager.register(self.wide)
+
+    def prepare(self) -> None:
+        config, option = self._config, self._config.getoption
+        if not config.option.basetemp:
+            pytest_private.base_temp(config)  # children have to agree on it
+        large_output.truncate_floods(config)
+        prints_as_it_goes = option("capture", "no") != "fd" or pytest_private.logs_live(config)
+        is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
+        self.pool.is_live = prints_as_it_goes or is_followed or known_plugins.has_unknown_observers(config)
+        # What a plugin gathers or wraps for one test, the next test's child has to see.
+        has_stateful_plugins = self._plugins.discover(config) or known_plugins.has_unknown_protocol_wrappers(
+            config
+        )
+        self._preforks = not self.pool.is_live and not has_stateful_plugins
+
+    def close(self) -> None:
+        self.prefork.drop()
+        self.pool.interrupt_all()
+        self._coverage.hand_to_coverage()
+
+    def attempt(self, turn: Turn) -> tuple[Attempt, messages.Conclusion | None]:
+        __tracebackhide__ = True
+        item, pool = turn.item, self.pool
+        if pool.working is None:
+            self._order(self._find_child(turn), item, turn.nextitem, turn)
+        child = pool.working
+        if child is None or (child.item is not item and child.plan.node is child.item):
+            raise Fault(f"a plugin ran {item.nodeid} out of turn")
+        attempt = Attempt(Subject.of(item), turn.plan.limits, child.handle.surroundings, time.time())
+        attempt.on_session_set_up(
+            turn.set_up.seconds if turn.set_up else 0.0, pytest_private.take_sections(item)
+        )
+        if self._preforks and not child.lost_threads:
+            self.prefork.top_up(item, turn.nextitem, turn.protocol)
+        show = functools.partial(self._show, turn, child, attempt) if pool.is_live else None
+        monitor = self._follow(child, item, attempt, Deadline(turn.plan.limits.timeout_seconds), show)
+        conclusion = monitor.conclusion
+        if isinstance(conclusion, messages.Exited | messages.Interrupted):
+            self._release(child, monitor, turn, is_well=False)
+            self._log.log_unfinished(item, attempt)
+            if isinstance(conclusion, messages.Exited):
+                pytest.exit(conclusion.reason, conclusion.status)
+            raise KeyboardInterrupt
+        if isinstance(conclusion, messages.Done):
+            attempt.on_done(self._config.getoption("setuponly", False))
+        ending = attempt.conclude(time.time()).ending
+        turn.result = child.handle.result(ending, monitor.counters)
+        turn.caught_warnings += monitor.warnings
+        discarded = self._release(child, monitor, turn, is_well=ending is Ending.COMPLETED)
+        turn.notes = self._supervisor.notes(child.handle.surroundings.achieved, discarded)
+        attempt.stamp(report_log.properties_of(turn.result))
+        for report in attempt.reports:
+            if report.failed:
+                hints.add(report, child.handle.surroundings, [thread.name for thread in child.lost_threads])
+        return attempt, conclusion
+
+    def _show(self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor) -> None:
+        _take_state_changes(turn, child, monitor)
+        turn.apply_state_changes()
+        self._log.hold_back_recorders()
+        self._log.log_up_to_teardown(turn.item, attempt)
+
+    def _find_child(self, turn: Turn) -> ForkedChild:
+        __tracebackhide__ = True
+        item, plan, pool, wide = turn.item, turn.plan, self.pool, self.wide
+        if not turn.requested and (waiting := self.prefork.take(item)):
+            return waiting
+        self.prefork.drop()
+        needs_set_up = bool(turn.requested) or wide.needs_set_up(plan, item)
+        if (shared := pool.shared) and plan.node is not item:
+            is_its_test = plan.can_share_with(shared.plan)
+            if is_its_test and not needs_set_up and shared.teardowns == wide.teardowns:
+                return shared
+            # One test with limits of its own can run beside it, but there is only one shared child at a time.
+            if is_its_test or self._planner.sharing_after(plan, item, most=1):
+                self.close_shared(turn)
+        if needs_set_up:
+            self.work.set_up(turn)
+        self.work.set_up_for_later_tests(turn)
+        snapshot = self._plugins.snapshot([item, *self._planner.sharing_after(plan, item)])
+        return pool.fork(item, plan, turn.protocol, turn.set_up, turn.requested, snapshot)
+
+    def _order(self, child: ForkedChild, item: pytest.Item, nextitem: pytest.Item | None, turn: Turn) -> None:
+        achieved, plan = child.handle.surroundings.achieved, self._planner.plan(item)
+        assert plan is not None
+        if required := self._supervisor.unmet(self._policy, achieved):
+            child.handle.close()
+            turn.notes = self._supervisor.refuse(display.refusal(required, achieved, item.nodeid), achieved)
+            raise BelowRequirement
+        is_last = nextitem is None or plan.node is item or plan.node not in nextitem.listchain()
+        is_last = is_last or not self._planner.sharing_after(plan, item, most=1)
+        if child is self.pool.shared or not is_last:
+            self.pool.shared = None if is_last else child
+        # First, as the test might end the session at once and has to be the one that is blamed.
+        self._supervisor.on_test(item, plan)
+        self.pool.order(child, item, nextitem, is_last)
+
+    def _follow(
+        self,
+        child: ForkedChild,
+        item: pytest.Item,
+        attempt: Attempt,
+        deadline: Deadline,
+        show: Callable[[ChildMonitor], None] | None,
+    ) -> ChildMonitor:
+        monitor = ChildMonitor(child.handle, item, attempt, deadline, show, self._supervisor.on_debugger)
+        monitor.follow()
+        self.pool.working = None
+        if monitor.conclusion is not None:
+            self._take_effects(item.session, monitor.conclusion.effects)
+        return monitor
+
+    def _release(self, child: ForkedChild, monitor: ChildMonitor, turn: Turn, is_well: bool) -> list[str]:
+        """Close a child that has no more to do. Returns the files that were discarded with it."""
+        turn.late_teardowns += monitor.late_teardowns
+        _take_state_changes(turn, child, monitor)
+        if child is self.pool.shared:
+            if isinstance(monitor.conclusion, messages.Done):
+                # The counters of one that passed a limit would condemn the next test too.
+                return [] if is_well else self.close_shared(turn)
+            self.pool.shared = None
+        is_alone = is_well and monitor.conclusion is not None and monitor.counters.tasks == 1
+        return child.handle.close(is_alone)
+
+    def _take_effects(self, session: pytest.Session, effects: messages.Effects) -> None:
+        self.pool.inheritance.random_state.count_users(effects.used_generators)
+        if effects.stop_reason:
+            session.shouldstop = effects.stop_reason
+        if effects.fail_reason:
+            session.shouldfail = effects.fail_reason
+        if effects.coverage:
+            with contextlib.suppress(TypeError, ValueError, OverflowError):
+                self._coverage.add_plain(effects.coverage)
+        if effects.pages is not None:
+            self._spawner.pattern.learn(effects.pages)
+        if effects.uncompiled_sources:
+            self._supervisor.on_sources(effects.uncompiled_sources)
+
+    def close_shared(self, turn: Turn) -> list[str]:
+        """Have the shared child finalise its fixtures, as a part of this test's teardown."""
+        child, self.pool.shared = self.pool.shared, None
+        assert child is not None
+        self.pool.order_to_close(child)
+        limits = child.plan.limits
+        closing = Attempt(Subject.of(turn.item), limits, child.handle.surroundings, time.time())
+        monitor = self._follow(child, turn.item, closing, Deadline(limits.timeout_seconds), None)
+        if closing.has_died:
+            closing.conclude(time.time())
+            turn.late_teardowns.append(closing.phases["call"])
+        return self._release(child, monitor, turn, is_well=False)
+
+    def start_next_early(self, turn: Turn, attempt: Attempt) -> None:
+        """This test has passed and its child is gone, so the next can run while its reports are logged."""
+        item, nextitem, session = turn.item, turn.nextitem, turn.item.session
+        if (
+            nextitem is None
+            or session.shouldstop
+            or session.shouldfail
+            or self._planner.after(item) is not nextitem
+        ):
+            return
+        if child := self.prefork.take(nextitem, after=item):
+            self._supervisor.before_logging(attempt.phases.values())
+            self._order(child, nextitem, self._planner.after(nextitem), turn)
+
+
+def _take_state_changes(turn: Turn, child: ForkedChild, monitor: ChildMonitor) -> None:
+    if child.snapshot:
+        turn.state_changes += ((child.snapshot, changes) for changes in monitor.state_changes)
+    monitor.state_changes.clear()
