@@ -21,7 +21,7 @@ SURROUNDINGS = Surroundings(
 CAUSES = {
     Ending.MEMORY: lambda attempt: attempt.on_counters(Usage(memory_kills=1)),
     Ending.PIDS: lambda attempt: attempt.on_counters(Usage(refused_forks=1)),
-    Ending.TIMEOUT: lambda attempt: attempt.on_deadline("stack"),
+    Ending.TIMEOUT: lambda attempt: attempt.on_deadline(),
     Ending.SIGNAL: lambda attempt: attempt.on_death(Death(signal.SIGSEGV)),
     Ending.EXIT: lambda attempt: attempt.on_death(Death(0)),
     Ending.COMPLETED: lambda attempt: attempt.on_done(is_setup_only=False),

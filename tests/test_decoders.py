@@ -18,6 +18,7 @@ from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
 from pytest_isolate._protocol.child_messages import Finalised
 from pytest_isolate._supervisor import control_server
+from pytest_isolate._supervisor.client import Client
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
 json_values = st.recursive(
@@ -110,7 +111,7 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
         cgroup=None,
     )
     ours, theirs = packets.PacketSocket.pair(control_messages.Request, control_messages.Answer)
-    server, client = control_server.ControlServer(sandbox), control_server.Client(ours)
+    server, client = control_server.ControlServer(sandbox), Client(ours)
     client.pid = 1
     with contextlib.closing(client), contextlib.closing(theirs):
         for packet in (

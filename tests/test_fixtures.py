@@ -308,16 +308,16 @@ class TestScopes:
         def pool(): return POOL or warm()
         def test_it(pool): pool.submit(int).result(timeout=2)
         """)
-        project.isolated().expect(1, "pool_0", "--isolate-scope", failed=1)
+        project.isolated("--isolate-scope=test").expect(1, "pool_0", "--isolate-scope", failed=1)
         project.isolated(f"--isolate-scope={scope}").expect(0, passed=1)
 
     def test_session_scope_is_strict_and_carries_the_limits(self, strict):
         strict.tests("def test_fine(): pass\ndef test_hog(): b'x' * (400 << 20)")
         strict.isolated("--isolate=strict", "--isolate-scope=session", "--isolate-mem=128M").expect(
-            2, "limit of 128 MiB"
+            1, "limit of 128 MiB"
         )
-        assert strict.report.outcomes() == {"test_fine": "passed", "test_hog": "error"}
-        assert (strict.report.suite["level"], strict.report.suite["ending"]) == ("strict", "memory")
+        assert strict.report.outcomes() == {"test_fine": "passed", "test_hog": "failure"}
+        assert (strict.report.suite["level"], strict.report.endings()["test_hog"]) == ("strict", "memory")
 
 
 @pytest.mark.parametrize("flags", [["--isolate"], ["--isolate", "-s"], []])

@@ -60,6 +60,7 @@ def test_the_report_says_what_was_achieved(with_cpu_cgroup, flags, level, requir
         "ending",
         "peak_memory_bytes",
         "cpu_seconds",
+        "scope",
     ]
     assert (with_cpu_cgroup / "ran").exists() == ("filesystem" in absent)
 

@@ -8,6 +8,7 @@ import pytest
 from pytest_isolate._child.inheritance import Inheritance
 from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
+from pytest_isolate._compat.stateful_plugins import StatefulPlugins
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 
@@ -34,4 +35,5 @@ class Assignment(NamedTuple):
     wide_fixtures: Collection[pytest.FixtureDef[Any]]
     is_the_sessions: Callable[[pytest.Item, pytest.FixtureDef[Any]], bool]
     inheritance: Inheritance
+    stateful_plugins: StatefulPlugins
     snapshot: Snapshot | None

@@ -44,6 +44,7 @@ class ChildHooks:
         self._suite_properties_sent = len(pytest_private.suite_properties(config))
         self._set_up = assignment.set_up
         self._is_setting_up = False
+        self.used_plugins: set[str] = set()
         self.may_start_over = self.is_start_logged = True
         hook = config.hook
         for caller, replacement in (
@@ -103,6 +104,7 @@ class ChildHooks:
     def _on_fixture(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         __tracebackhide__ = True
         fixture, item = arguments["fixturedef"], self.item
+        self.used_plugins.update(self._assignment.stateful_plugins.defining(fixture))
         if self._is_setting_up and self.may_start_over and self._assignment.is_the_sessions(item, fixture):
             definitions = pytest_private.definitions(item, fixture.argname)
             if fixture in definitions:

@@ -15,8 +15,10 @@ from typing import Any
 import pytest
 
 from pytest_isolate._compat import log_handlers, process_exit, pytest_private, stream_locks
+from pytest_isolate._compat.databases import Databases
 from pytest_isolate._compat.faulthandler_timer import FaulthandlerTimer
 from pytest_isolate._compat.random_state import RandomState
+from pytest_isolate._linux import open_files
 from pytest_isolate._linux.unpatched import os
 
 
@@ -26,6 +28,9 @@ class Inheritance:
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.random_state = RandomState()
+        self.databases = Databases()
+        self._our_descriptors = open_files.targets().keys()
+        self._positions: list[open_files.Position] = []
         self._has_run_project_code = True
         self._loop_policy: Any = None
         self._loops: object = None
@@ -42,6 +47,10 @@ class Inheritance:
     def note_session_work(self) -> None:
         """The session is about to run project code."""
         self._has_run_project_code = True
+
+    def rewind_files(self) -> None:
+        """After a child. It shared the position in each open file, which the buffers here rely on."""
+        self._positions = [position.restore() for position in self._positions]
 
     def has_pending_exceptions(self) -> bool:
         return any(self._pending_exceptions)
@@ -63,6 +72,11 @@ class Inheritance:
             # Otherwise each child that collects would finalise the fixtures' garbage, and warn of it.
             if gc.isenabled():
                 gc.collect(1)
+            self._positions = [
+                *filter(
+                    None, map(open_files.position_of, open_files.targets().keys() - self._our_descriptors)
+                )
+            ]
         self.random_state.refresh()
         self._loop_policy = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
         self._loops = getattr(self._loop_policy, "_local", None)
@@ -88,6 +102,7 @@ class Inheritance:
         age_all_objects()
         process_exit.disown_handlers()
         self.random_state.restore()
+        self.databases.renew_in_child()
         if self._loops is not None:
             self._loop_policy._local = self._loops
         for queue in pytest_private.exception_queues(self._config):

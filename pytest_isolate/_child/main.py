@@ -14,11 +14,13 @@ from pytest_isolate._child.hooks import ChildHooks
 from pytest_isolate._child.sender import Sender
 from pytest_isolate._compat import (
     coverage,
+    fixture_files,
     large_output,
     process_exit,
     pytest_private,
     serialisation,
     stdlib_repair,
+    syrupy,
     uncompiled,
 )
 from pytest_isolate._linux import pages, processes, rlimits
@@ -73,6 +75,7 @@ class _Child:
         self._hooks.item, self._hooks.is_start_logged = item, True
         if is_first:
             self._finalizers.disown_class_cleanups(item)
+            fixture_files.catch_up(assignment.wide_fixtures)
             assignment.inheritance.random_state.vary(order.random_users)
         else:
             pytest_private.tear_down_to(self._session, item)
@@ -84,6 +87,9 @@ class _Child:
         )
 
     def _effects(self) -> messages.Effects:
+        used_plugins, self._hooks.used_plugins = tuple(self._hooks.used_plugins), set()
+        if used_plugins:
+            syrupy.write_snapshots(self._config)
         sources = uncompiled.since(self._module_count)
         self._module_count = len(sys.modules)
         return messages.Effects(
@@ -95,6 +101,7 @@ class _Child:
             str(self._session.shouldfail or ""),
             pages.own_pages() if self._surveys_pages else None,
             self._assignment.snapshot.take_changes(self._item) if self._assignment.snapshot else None,
+            used_plugins,
         )
 
     def _start_over(self, wanted: Wanted) -> NoReturn:
@@ -106,6 +113,7 @@ class _Child:
         self._hooks.may_start_over = False
         if self._item and (report := self._finalizers.run_added(self._item)):
             sender.queue(messages.Finalised(serialisation.pack_report(self._config, report)))
+        fixture_files.flush(self._assignment.wide_fixtures)
         process_exit.end_child()
         sender.flush_output()
         sender.queue(conclusion(self._effects()))

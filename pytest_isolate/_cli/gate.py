@@ -12,6 +12,7 @@ from pytest_isolate._model.endpoints import Endpoint
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Mechanism, Requirement
 from pytest_isolate._model.network import ALLOWED_PROPERTY
+from pytest_isolate._model.parsing import SCOPES
 from pytest_isolate._supervisor import junit
 
 MAX_REPORT_BYTES = 256 * 2**20
@@ -84,6 +85,21 @@ def _why(suite: _Suite, level: Level, required: Requirement) -> str | None:
     return "; ".join([f"level {level}", *explained])
 
 
+def _why_shared(suite: _Suite, case: Element, level: Level | None, required: str) -> str | None:
+    """How a test shared its process more widely than `required`, if it did."""
+    if required == "session":
+        return None
+    own = dict(junit.properties(case)).get(junit.SCOPE)
+    # An older report has only the scope that was asked for.
+    of_suite = suite.recorded.get(junit.WIDEST_SCOPE) or suite.recorded.get(junit.SCOPE, "session")
+    scope = own or ("session" if (level or suite.level) is Level.NONE else of_suite)
+    if scope not in SCOPES:
+        raise BadValue(f"it has an unknown {junit.SCOPE}: {scope[:80]!r}")
+    if SCOPES.index(scope) <= SCOPES.index(required):
+        return None
+    return f"ran at scope {scope}" if own else f"in a suite where some ran at scope {scope}"
+
+
 def _brief(text: str) -> str:
     return text if len(text) <= _MAX_TEXT_CHARACTERS else text[:_MAX_TEXT_CHARACTERS] + "..."
 
@@ -106,7 +122,10 @@ def _allowed_services(suite: _Suite) -> tuple[Endpoint, ...]:
 
 
 class _Findings:
-    def __init__(self, required: Requirement, tests_only: bool, allowed: Sequence[Endpoint]) -> None:
+    def __init__(
+        self, required: Requirement, tests_only: bool, allowed: Sequence[Endpoint], scope: str
+    ) -> None:
+        self._scope = scope
         self._required, self._tests_only, self._allowed = required, tests_only, allowed
         self.tests = self.short_tests = 0
         self.lines: list[str] = []
@@ -131,10 +150,10 @@ class _Findings:
         reasons = {level: _why(suite, level, self._required) for level in Level}
         for case, level in ran:
             why = reasons[level or (suite.level if is_suite_only else Level.NONE)]
-            if why:
-                by_cause.setdefault(why if level or is_suite_only else "no level is recorded", []).append(
-                    case
-                )
+            if why and not (level or is_suite_only):
+                why = "no level is recorded"
+            if why := why or _why_shared(suite, case, level, self._scope):
+                by_cause.setdefault(why, []).append(case)
         self.tests += len(ran)
         for why, cases in by_cause.items():
             self.short_tests += len(cases)
@@ -155,15 +174,24 @@ class _Findings:
             yield "  collection ran on the host, outside the sandbox; --tests-only accepts that"
 
 
-def check(reports: list[str], required: Requirement, tests_only: bool, allowed: Sequence[str] = ()) -> int:
-    findings = _Findings(required, tests_only, endpoints.parse_all(allowed, "--allow", os.getcwd()))
+def check(
+    reports: list[str],
+    required: Requirement,
+    tests_only: bool,
+    allowed: Sequence[str] = (),
+    scope: str | None = None,
+) -> int:
+    findings = _Findings(
+        required, tests_only, endpoints.parse_all(allowed, "--allow", os.getcwd()), scope or "session"
+    )
+    wanted = f"{required} at scope {scope}" if scope else str(required)
     for path in reports:
         findings.read(path)
     for line in findings.lines:
         print(display.printable(line))
     tests = f"{display.counted(findings.tests, 'test')} in {display.counted(len(reports), 'report')}"
     if findings.lines:
-        print(f"gate failed: {required} is required; {findings.short_tests} of {tests} fell short")
+        print(f"gate failed: {wanted} is required; {findings.short_tests} of {tests} fell short")
         return EXIT_NOT_ISOLATED
-    print(f"gate passed: {tests} met {required}")
+    print(f"gate passed: {tests} met {wanted}")
     return 0

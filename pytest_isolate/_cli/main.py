@@ -46,10 +46,11 @@ def _parser() -> argparse.ArgumentParser:
     gate = command(
         "gate",
         "check the isolation that JUnit reports record",
-        "REPORT... --require X [--tests-only] [--allow ENDPOINT]",
+        "REPORT... --require X [--scope SCOPE] [--tests-only] [--allow ENDPOINT]",
     )
     gate.add_argument("reports", metavar="REPORT", nargs="+", help="a JUnit file")
-    gate.add_argument("--require", metavar="X", required=True, help=_REQUIRE_HELP)
+    gate.add_argument("--require", metavar="X", help=_REQUIRE_HELP)
+    gate.add_argument("--scope", help="the most that may share a process: test, class, module or session")
     gate.add_argument("--tests-only", action="store_true", help="accept collection outside the sandbox")
     gate.add_argument(
         "--allow",
@@ -88,7 +89,15 @@ def _dispatch(arguments: list[str]) -> int:
     if given.command == "gate":
         from pytest_isolate._cli import gate
 
-        return gate.check(given.reports, _requirement(given.require), given.tests_only, given.allow)
+        if given.require is None and given.scope is None:
+            raise BadValue("gate needs --require, --scope or both, as in: gate report.xml --require strict")
+        required = Requirement() if given.require is None else _requirement(given.require)
+        scope = (
+            None
+            if given.scope is None
+            else options.resolve([options.Setting("scope", given.scope, "--scope", "/")]).scope
+        )
+        return gate.check(given.reports, required, given.tests_only, given.allow, scope)
     from pytest_isolate._cli import doctor
 
     settings = _settings(arguments, _working_folder(given))

@@ -101,3 +101,37 @@ def load(descriptor: int) -> None:
             file.seek(0)
             measurements.add_plain(json.loads(file.read(MAX_FILE_BYTES)))
         measurements.hand_to_coverage()
+
+
+class SessionCoverage:
+    """What tests have executed. It is kept as plain data, so that it can be saved as the run goes."""
+
+    def __init__(self) -> None:
+        self._measurements = Measurements()
+        self._unsaved: list[Any] = []
+        self._diversion: Diversion | None = None
+        self._data_file: Any = None
+
+    def add_plain(self, plain: Any) -> None:
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            self._measurements.add_plain(plain)
+            self._unsaved.append(plain)
+
+    def include_own(self) -> None:
+        """The session is about to run a test itself."""
+        if self._diversion is None and (collector := current()):
+            collector.flush_data()
+            self._data_file, self._diversion = (collector, collector.covdata), Diversion()
+
+    def take_unsaved(self) -> list[Any]:
+        if self._diversion:
+            self.add_plain(self._diversion.take())
+        unsaved, self._unsaved = self._unsaved, []
+        return unsaved
+
+    def hand_to_coverage(self) -> None:
+        self.take_unsaved()
+        if self._diversion:
+            collector, collector.covdata = self._data_file
+            self._diversion = None
+        self._measurements.hand_to_coverage()

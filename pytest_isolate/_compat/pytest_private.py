@@ -10,7 +10,8 @@ import importlib
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NoReturn
+from types import FrameType
+from typing import IO, Any, NoReturn
 
 import pluggy
 import pytest
@@ -72,6 +73,21 @@ def misfits() -> list[str]:
 def intercept(hook: pluggy.HookCaller, replacement: HookExec) -> None:
     """Take every call of a hook, outside all of its wrappers."""
     hook._hookexec = replacement  # type: ignore[misc]
+
+
+def skip_next_call(hook: pluggy.HookCaller) -> None:
+    usual = hook._hookexec
+
+    def skip(*_: object) -> list[object]:
+        intercept(hook, usual)
+        return []
+
+    intercept(hook, skip)
+
+
+def catches_outcomes(frame: FrameType) -> bool:
+    """Whether this is where pytest turns an exception in a phase of a test into a report."""
+    return frame.f_code is pytest.CallInfo.from_call.__code__
 
 
 def hook_executor(config: pytest.Config) -> HookExec:
@@ -193,6 +209,23 @@ def rewritten_cache(source: str) -> Path:
     return Path(rewrite.get_cache_dir(path), path.name[:-3] + rewrite.PYC_TAIL)
 
 
+def now() -> object:
+    return _private("timing").Instant()
+
+
+def continue_run(config: pytest.Config, started: object) -> None:
+    """Count the time from an earlier session's start, and leave the base temp folder that it has filled."""
+    for plugin, name in (
+        (config.pluginmanager.get_plugin("terminalreporter"), "_session_start"),
+        (junit_writer(config), "suite_start"),
+    ):
+        if plugin:
+            setattr(plugin, name, started)
+    factory: Any = getattr(config, "_tmp_path_factory", None)
+    if factory and factory._given_basetemp and factory._given_basetemp.is_dir():
+        factory._basetemp = factory._given_basetemp.resolve()
+
+
 def base_temp(config: pytest.Config, create: bool = True) -> Path | None:
     factory = getattr(config, "_tmp_path_factory", None)
     return factory and (factory.getbasetemp() if create else factory._basetemp)
@@ -220,6 +253,19 @@ def node_finalizers(session: pytest.Session) -> Iterator[list[Callable[[], objec
 
 def fixture_finalizers(fixture: pytest.FixtureDef[Any]) -> list[Callable[[], object]]:
     return fixture._finalizers
+
+
+def fixture_value(fixture: pytest.FixtureDef[Any]) -> Any:
+    return fixture.cached_result[0] if fixture.cached_result else None
+
+
+def has_failed(fixture: pytest.FixtureDef[Any]) -> bool:
+    return bool(fixture.cached_result and fixture.cached_result[2])
+
+
+def finalise_fixture(fixture: pytest.FixtureDef[Any], request: Any) -> None:
+    """And those that depend on it. pytest builds each again when it is next asked for."""
+    fixture.finish(request)
 
 
 def forget_fixture(fixture: pytest.FixtureDef[Any]) -> None:
@@ -350,7 +396,6 @@ def logs_live(config: pytest.Config) -> bool:
 
 def divert_large_capture(config: pytest.Config, max_bytes: int, read: Callable[[int, int], str]) -> None:
     """Past `max_bytes`, `read` is given the capture file's descriptor and size, and reads it instead."""
-    capturing = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None)
 
     def bound(capture: Any) -> None:
         snap = capture.snap
@@ -367,9 +412,21 @@ def divert_large_capture(config: pytest.Config, max_bytes: int, read: Callable[[
 
         capture.snap = bounded_snap
 
-    for capture in (capturing.out, capturing.err) if capturing else ():
-        if isinstance(capture, _private("capture").FDCapture):
-            bound(capture)
+    for capture in _descriptor_captures(config):
+        bound(capture)
+
+
+def _descriptor_captures(config: pytest.Config) -> list[Any]:
+    """Of stdout and stderr, if pytest captures them into files."""
+    capturing = getattr(config.pluginmanager.get_plugin("capturemanager"), "_global_capturing", None)
+    both = (capturing.out, capturing.err) if capturing else ()
+    return [capture for capture in both if isinstance(capture, _private("capture").FDCapture)]
+
+
+def capture_into(config: pytest.Config, descriptors: Sequence[int]) -> None:
+    """Between tests, replace the capture files by these."""
+    for capture, descriptor in zip(_descriptor_captures(config), descriptors, strict=False):
+        os.dup2(descriptor, capture.tmpfile.fileno(), inheritable=False)
 
 
 def failure_text(location: tuple[str, int | None, str], headline: str, text: str) -> Any:
@@ -457,6 +514,19 @@ def terminal_writer(config: pytest.Config) -> Any:
 def terminal_stream(config: pytest.Config) -> object:
     writer = terminal_writer(config)
     return writer and writer._file
+
+
+@contextlib.contextmanager
+def terminal_diverted(config: pytest.Config, stream: IO[str]) -> Iterator[None]:
+    writer = terminal_writer(config)
+    if writer is None:
+        yield
+        return
+    usual, writer._file = writer._file, stream
+    try:
+        yield
+    finally:
+        writer._file = usual
 
 
 def flush_terminal(config: pytest.Config) -> None:

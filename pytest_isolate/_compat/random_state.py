@@ -5,6 +5,7 @@ the session's sequence, and each later one gets its own variation of it.
 """
 
 import random
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any, Protocol
 
@@ -23,8 +24,27 @@ class _Standard:
         random.seed(random.getrandbits(128) + earlier_users)
 
 
+class _NumPy:
+    def __init__(self, module: Any) -> None:
+        self._module = module
+
+    def state(self) -> object:
+        state = self._module.get_state(legacy=False)
+        inner = {name: getattr(value, "tobytes", value.__str__)() for name, value in state["state"].items()}
+        return inner, state["has_gauss"]
+
+    def vary(self, earlier_users: int) -> None:
+        self._module.seed([*self._module.randint(2**31, size=4), earlier_users])
+
+
 def _generators() -> dict[str, _Generator]:
-    return {"random": _Standard()}
+    """A child that has to import NumPy's gets a fresh seed anyway."""
+    numpy = sys.modules.get("numpy.random")
+    return (
+        {"random": _Standard(), "numpy": _NumPy(numpy)}
+        if hasattr(numpy, "get_state")
+        else {"random": _Standard()}
+    )
 
 
 class RandomState:

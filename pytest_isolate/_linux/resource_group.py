@@ -26,6 +26,10 @@ class ResourceGroup(ABC):
     @abstractmethod
     def usage(self) -> Usage: ...
 
+    def events(self) -> str:
+        """Quicker to read than `usage`, and changes at each hit of a limit. It may be empty."""
+        return ""
+
     @abstractmethod
     def pids(self) -> set[int]: ...
 

@@ -5,6 +5,7 @@ import math
 import re
 import resource
 import sys
+from collections.abc import Iterator
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os
@@ -60,6 +61,18 @@ def set_backstop(ceilings: Limits) -> None:
     on_host = re.search(r"/(\d+)", host.read_or("/proc/loadavg", ""))
     if ceilings.pids and on_host:
         _lower(resource.RLIMIT_NPROC, min(int(on_host[1]) + ceilings.pids + tasks, MAX_NUMBER), firm=True)
+
+
+@contextlib.contextmanager
+def restoring() -> Iterator[None]:
+    """Undo, at the end, whatever `apply` has set that is not firm."""
+    before = {kind: resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_NPROC)}
+    try:
+        yield
+    finally:
+        for kind, limits in before.items():
+            with contextlib.suppress(ValueError):  # a test has lowered the hard limit
+                resource.setrlimit(kind, limits)
 
 
 def allow_cpu_seconds(seconds: float) -> None:

@@ -37,6 +37,10 @@ class HookSpecs:
     def pytest_isolate_limits(self, item: pytest.Item, limits: Limits) -> Limits | None:
         """Return new limits for a test, or None to leave them. The session's ceilings still apply."""
 
+    @pytest.hookspec(firstresult=True)
+    def pytest_isolate_scope(self, item: pytest.Item) -> str | None:
+        """Return where a test runs, or None to leave that to us. A named scope or a marker comes first."""
+
     @pytest.hookspec
     def pytest_isolate_result(self, item: pytest.Item, result: Result) -> None:
         """Observe the level, ending and usage of an isolated test."""

@@ -7,10 +7,19 @@ import itertools
 from typing import NamedTuple
 
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import codec, packets
 
 MAX_NAME_CHARACTERS = 2000
 POLL_SECONDS = 0.05
+
+
+class OwnTest(NamedTuple):
+    """A test that a pytest runs in its own process, and that a new pytest can report if this one dies."""
+
+    limits: Limits
+    excuse: str | None
+    started: float
 
 
 class Activity(NamedTuple):
@@ -19,11 +28,11 @@ class Activity(NamedTuple):
     name: str
     words: str
     timeout_seconds: float | None
+    test: OwnTest | None = None
 
     def shortened(self) -> "Activity":
-        return Activity(
-            self.name[:MAX_NAME_CHARACTERS], self.words[:MAX_NAME_CHARACTERS], self.timeout_seconds
-        )
+        name, words, seconds, test = self
+        return Activity(name[:MAX_NAME_CHARACTERS], words[:MAX_NAME_CHARACTERS], seconds, test)
 
 
 class Doing(NamedTuple):

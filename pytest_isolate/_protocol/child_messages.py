@@ -117,6 +117,7 @@ class Effects(NamedTuple):
     fail_reason: str = ""
     pages: list[int] | None = None
     state: StateChanges | None = None
+    stateful_plugins: tuple[str, ...] = ()
 
 
 class Done(NamedTuple):

@@ -105,15 +105,22 @@ def _converter(annotation: Any) -> _Converter:
         entry_of = _converter(arguments[0])
         return lambda value: origin(map(entry_of, _exactly(list, value)))
     if origin is tuple:
-        return _record(lambda *fields: fields, arguments)
+        return _fixed_tuple(arguments)
     if issubclass(annotation, enum.Enum):
         return annotation  # type: ignore[no-any-return]
     hints = typing.get_type_hints(annotation)  # of a NamedTuple or a dataclass
-    return _record(lambda *fields: annotation(**dict(zip(hints, fields, strict=True))), (*hints.values(),))
+    converters = {name: _converter(hint) for name, hint in hints.items()}
+
+    def make(value: Any) -> object:
+        # Fields with a default may be left out at the end.
+        pairs = zip(converters.items(), _exactly(list, value), strict=len(value) > len(converters))
+        return annotation(**{name: convert(field) for (name, convert), field in pairs})
+
+    return make
 
 
-def _record(make: Callable[..., object], annotations: tuple[Any, ...]) -> _Converter:
+def _fixed_tuple(annotations: tuple[Any, ...]) -> _Converter:
     converters = [_converter(annotation) for annotation in annotations]
-    return lambda value: make(
-        *[convert(field) for convert, field in zip(converters, _exactly(list, value), strict=True)]
+    return lambda value: tuple(
+        convert(field) for convert, field in zip(converters, _exactly(list, value), strict=True)
     )

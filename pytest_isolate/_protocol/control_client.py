@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, Protocol, TypeVar, cast
+from typing import NamedTuple, Protocol, TypeVar
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.cgroups import base as cgroups
@@ -28,6 +28,9 @@ class Counters(Protocol):
 
     def usage(self) -> Usage: ...
 
+    def events(self) -> str:
+        """Quicker to read, and changes whenever a limit is hit. It is empty where that cannot be told."""
+
 
 class _RelayedCounters(NamedTuple):
     ask: Callable[[bytes], bytes]
@@ -36,12 +39,13 @@ class _RelayedCounters(NamedTuple):
     def usage(self) -> Usage:
         return _checked(_ANSWERS.decode_or_none(self.ask(self.request)), messages.Counted).usage
 
+    def events(self) -> str:
+        return ""
+
 
 class ControlClient:
-    latest: ControlClient
-
     def __init__(self, connection: PacketSocket, is_worker: bool, report: tuple[str, str] | None) -> None:
-        self._connection, ControlClient.latest = connection, self
+        self._connection = connection
         self._finished_tickets: list[int] = []
         self._activity = STARTING
         self.pid = os.getpid()
@@ -123,9 +127,23 @@ class ControlClient:
             return cgroups.from_plain(grant.mechanism, grant.folders)
         return _RelayedCounters(self._ask_in_private, packets.line_of(messages.ReadUsage(grant.ticket)))
 
+    def enter_own_group(self, limits: Limits, nodeid: str) -> Counters:
+        """Move this whole process into a new group. What it has started stays in the last one."""
+        self.send(messages.Release(messages.OWN_TICKET))
+        return self.group_granted(self.admit(self.request_admission(messages.OWN_TICKET, limits, nodeid)))
+
+    def take_over(self) -> None:
+        self.pid = os.getpid()
+        self.send(messages.TakeOver(self.pid))
+
+    def ask_about_death(self, nodeid: str | None = None) -> messages.DeathFacts | None:
+        # In private, as a session that died may have left an answer unread.
+        request = packets.line_of(messages.AskAboutDeath(nodeid and nodeid[:MAX_NAME_CHARACTERS]))
+        return _checked(_ANSWERS.decode_or_none(self._ask_in_private(request)), messages.DeathAnswer).facts
+
     def _ask_in_private(self, request: bytes) -> bytes:
         """The answer comes on a socket of its own, so no other process, and no later request, can get it."""
-        ours, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+        ours, theirs = socket.socketpair(socket.AF_UNIX, packets.kind())
         ours.settimeout(None)
         self._connection.socket.sendmsg(
             [request], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, theirs.fileno().to_bytes(4, sys.byteorder))]
@@ -164,10 +182,6 @@ def _checked(answer: object, expected: type[_Answer]) -> _Answer:
     if not isinstance(answer, expected):
         raise Fault(f"the supervisor did not answer with {expected.__name__}")
     return answer
-
-
-def cgroup_granted(answer: str) -> cgroups.Cgroup:
-    return cast("cgroups.Cgroup", ControlClient.latest.group_granted(answer))
 
 
 @contextlib.contextmanager

@@ -5,7 +5,9 @@ from typing import NamedTuple
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.results import Limits, Usage
-from pytest_isolate._protocol.activity import Activity
+from pytest_isolate._protocol.activity import Activity, OwnTest
+
+OWN_TICKET = 0  # of the group in which a pytest runs tests itself
 
 
 class Surroundings(NamedTuple):
@@ -140,6 +142,32 @@ class Starved(NamedTuple):
     activity: Activity
 
 
+class TakeOver(NamedTuple):
+    """The sender is a session that the restarter has forked, and runs the tests from now on."""
+
+    pid: int
+
+
+class AskAboutDeath(NamedTuple):
+    """Of the sender's own session, or else of the xdist worker that was running `nodeid`."""
+
+    nodeid: str | None
+
+
+class DeathFacts(NamedTuple):
+    name: str
+    test: OwnTest
+    is_overdue: bool
+    usage: Usage
+    trace: str
+
+
+class DeathAnswer(NamedTuple):
+    """There are no facts if it died outside a test, which ends the run."""
+
+    facts: DeathFacts | None
+
+
 class Finished(NamedTuple):
     pass
 
@@ -202,10 +230,12 @@ Request = (
     | Sources
     | Refusing
     | Starved
+    | TakeOver
+    | AskAboutDeath
     | Finished
     | NotStarted
     | Standalone
     | Assess
     | Died
 )
-Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded | Terms | Assessment
+Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded | DeathAnswer | Terms | Assessment

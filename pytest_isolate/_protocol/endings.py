@@ -10,6 +10,8 @@ from pytest_isolate._model.results import Ending, Limits, Usage, within
 MAX_TRACE_BYTES = 64 * 1024
 # Sent at a deadline. The receiver prints every thread's stack and dies.
 TRACE_SIGNAL: int = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
+# Sent first to a pytest that runs the test itself. The receiver raises an exception in the test.
+INTERRUPT_SIGNAL: int = signal.SIGRTMAX - 1 if hasattr(signal, "SIGRTMAX") else signal.SIGPROF
 TRACE_PATIENCE_SECONDS = 0.5
 
 

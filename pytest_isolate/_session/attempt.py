@@ -68,7 +68,7 @@ class Attempt:
         self._counters = Usage()
         self._death: Death | None = None
         self._is_excusable = True
-        self._trace = ""
+        self.trace = ""
         self._session_seconds = 0.0
         self._session_sections: list[tuple[str, str]] = []
         self.phases: dict[str, pytest.TestReport] = {}
@@ -113,9 +113,8 @@ class Attempt:
     def on_counters(self, usage: Usage) -> None:
         self._counters = usage
 
-    def on_deadline(self, trace: str) -> None:
+    def on_deadline(self) -> None:
         self._observed = verdicts.out_of_time(self._limits)
-        self._trace = trace
 
     def on_out_of_memory(self) -> None:
         assert self._surroundings is not None
@@ -128,7 +127,7 @@ class Attempt:
         self._is_excusable = False
 
     def on_death(self, death: Death) -> None:
-        self._death, self._trace = death, death.trace or self._trace
+        self._death, self.trace = death, death.trace
 
     def on_done(self, is_setup_only: bool) -> None:
         """The child says that it has reported everything. A test that was set up needs a call too."""
@@ -178,9 +177,9 @@ class Attempt:
 
     def _fail(self, verdict: Verdict, now: float) -> None:
         """An ending in any phase is recorded as a failure of the call."""
-        when = next((phase for phase in _PHASES if phase not in self.phases), "teardown")
-        if "call" not in self.phases and "setup" in self.phases and not self.phases["setup"].passed:
-            when = "teardown"
+        setup_report = self.phases.get("setup")
+        is_past_call = "call" in self.phases or (setup_report is not None and not setup_report.passed)
+        when = "teardown" if is_past_call else "call"
         if "setup" not in self.phases:
             self._insert(self._blank_report("setup", now))
         setup = self.phases["setup"]
@@ -190,7 +189,7 @@ class Attempt:
         original = next((str(report.longrepr) for report in (setup, call) if report.failed), "")
         explanation = f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
         phase_note = "This happened during teardown." if self._death and when == "teardown" else ""
-        text = "\n\n".join(filter(None, (original, explanation, phase_note, self._trace)))
+        text = "\n\n".join(filter(None, (original, explanation, phase_note, self.trace)))
         failure = pytest_private.failure_text(self._subject.location, explanation.partition("\n")[0], text)
         excuse = self.excuse if self._is_excusable else None
         self._rewrite(setup, "passed", None, None)

@@ -1,16 +1,17 @@
 """One attempt at a test in a child: finding the child, giving it the order, following it and closing it."""
 
-import contextlib
 import functools
 from collections.abc import Callable
 
 import pytest
 
+from pytest_isolate._child.inheritance import Inheritance
 from pytest_isolate._compat import (
     coverage,
     known_plugins,
     large_output,
     pytest_private,
+    stateful_plugins,
 )
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model import display
@@ -18,12 +19,14 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import hints, report_log
+from pytest_isolate._session import fork_hints, hints, notices, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_monitor import ChildMonitor
 from pytest_isolate._session.child_pool import ChildPool, ForkedChild
 from pytest_isolate._session.deadline import Deadline
+from pytest_isolate._session.fixture_resources import FixtureResources
+from pytest_isolate._session.moves import Cause, Move, Moves
 from pytest_isolate._session.planning import Planner
 from pytest_isolate._session.plugin_bridge import PluginBridge
 from pytest_isolate._session.prefork import Prefork
@@ -48,17 +51,21 @@ class ChildAttempts:
         spawner: Spawner,
         supervisor: NoSupervisor,
         log: ReportLog,
+        measured: coverage.SessionCoverage,
     ) -> None:
         self._config, self._policy, self._planner, self._spawner = config, policy, planner, spawner
         self._supervisor, self._log = supervisor, log
-        self.wide = WideFixtures(planner, supervisor.on_fixture)
+        inheritance = Inheritance(config)
+        self.resources = FixtureResources(config, inheritance.databases)
+        self.moves = Moves(self.resources)
+        self.wide = WideFixtures(planner, self.resources, supervisor.on_fixture)
         threads = SessionThreads(pytest_private.is_xdist_worker() or hasattr(config, "workerinput"))
-        self.pool = ChildPool(config, spawner, planner, self.wide, threads)
-        self.prefork = Prefork(self.pool, spawner, planner, self.wide)
+        self.pool = ChildPool(config, spawner, planner, self.wide, threads, inheritance)
+        self.prefork = Prefork(self.pool, spawner, planner, self.wide, self.moves)
         self._plugins = PluginBridge()
         self.work = SessionWork(self.wide, self._plugins, self.prefork, supervisor)
-        self._coverage = coverage.Measurements()
-        self._preforks = False
+        self._coverage = measured
+        self._preforks = self._has_run_a_test = False
         config.pluginmanager.register(self.wide)
 
     def prepare(self) -> None:
@@ -78,7 +85,11 @@ class ChildAttempts:
     def close(self) -> None:
         self.prefork.drop()
         self.pool.interrupt_all()
-        self._coverage.hand_to_coverage()
+
+    def make_way_for_a_test(self) -> None:
+        """The session is about to run one itself."""
+        self.prefork.make_way()
+        self._has_run_a_test = True
 
     def attempt(self, turn: Turn) -> tuple[Attempt, messages.Conclusion | None]:
         __tracebackhide__ = True
@@ -95,7 +106,10 @@ class ChildAttempts:
         if self._preforks and not child.lost_threads:
             self.prefork.top_up(item, turn.nextitem, turn.protocol)
         show = functools.partial(self._show, turn, child, attempt) if pool.is_live else None
-        monitor = self._follow(child, item, attempt, Deadline(turn.plan.limits.timeout_seconds), show)
+        deadline = Deadline(turn.plan.limits.timeout_seconds)
+        monitor = self._follow(
+            child, item, attempt, deadline, show, turn.plan.may_move and bool(child.lost_threads)
+        )
         conclusion = monitor.conclusion
         if isinstance(conclusion, messages.Exited | messages.Interrupted):
             self._release(child, monitor, turn, is_well=False)
@@ -110,13 +124,43 @@ class ChildAttempts:
         turn.caught_warnings += monitor.warnings
         discarded = self._release(child, monitor, turn, is_well=ending is Ending.COMPLETED)
         turn.notes = self._supervisor.notes(child.handle.surroundings.achieved, discarded)
-        attempt.stamp(report_log.properties_of(turn.result))
-        for report in attempt.reports:
-            if report.failed:
-                hints.add(report, child.handle.surroundings, [thread.name for thread in child.lost_threads])
+        attempt.stamp(report_log.properties_of(turn.result, turn.plan.scope))
+        if not isinstance(conclusion, messages.NeedsFixture):
+            self._account_for_the_fork(turn, child, attempt, monitor)
         return attempt, conclusion
 
+    def _account_for_the_fork(
+        self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor
+    ) -> None:
+        """Move the test if its child lacked something, or else say what that was."""
+        item, lost = turn.item, child.lost_threads
+        plugins = monitor.conclusion.effects.stateful_plugins if monitor.conclusion else ()
+        if turn.plan.may_move:
+            if plugins:
+                turn.move = Move(Cause(stateful_plugins.reason(plugins)))
+            elif monitor.is_stalled:
+                turn.move = self.moves.after_stall(item, lost, attempt.trace)
+            elif attempt.has_failed and not (turn.set_up and turn.set_up.error) and not monitor.was_debugged:
+                turn.move = self.moves.after_failure(item, lost, attempt)
+        if turn.move:
+            return
+        if used := sorted({*plugins, *self._planner.stateful_plugins.used_by(item)}):
+            turn.notices += map(notices.forked_despite, used)
+        turn.keeps_snapshots = bool(used) or attempt.has_died
+        if lost:
+            turn.notices += map(notices.lost_threads, self.moves.lost_by(item, lost))
+        for report in attempt.reports if attempt.has_failed else ():
+            if report.failed:
+                hints.add(report, child.handle.surroundings)
+                fork_hints.add(report, lost, [*self.resources.shared_with(item)])
+
     def _show(self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor) -> None:
+        if (
+            attempt.has_failed
+            and turn.plan.may_move
+            and self.moves.could_follow(turn.item, child.lost_threads)
+        ):
+            return  # it may yet pass in the session
         _take_state_changes(turn, child, monitor)
         turn.apply_state_changes()
         self._log.hold_back_recorders()
@@ -139,6 +183,9 @@ class ChildAttempts:
         if needs_set_up:
             self.work.set_up(turn)
         self.work.set_up_for_later_tests(turn)
+        if self._has_run_a_test:
+            self._has_run_a_test = False
+            self.resources.refresh()
         snapshot = self._plugins.snapshot([item, *self._planner.sharing_after(plan, item)])
         return pool.fork(item, plan, turn.protocol, turn.set_up, turn.requested, snapshot)
 
@@ -164,8 +211,10 @@ class ChildAttempts:
         attempt: Attempt,
         deadline: Deadline,
         show: Callable[[ChildMonitor], None] | None,
+        watches_for_stall: bool = False,
     ) -> ChildMonitor:
         monitor = ChildMonitor(child.handle, item, attempt, deadline, show, self._supervisor.on_debugger)
+        monitor.watches_for_stall = watches_for_stall
         monitor.follow()
         self.pool.working = None
         if monitor.conclusion is not None:
@@ -182,7 +231,10 @@ class ChildAttempts:
                 return [] if is_well else self.close_shared(turn)
             self.pool.shared = None
         is_alone = is_well and monitor.conclusion is not None and monitor.counters.tasks == 1
-        return child.handle.close(is_alone)
+        discarded = child.handle.close(is_alone)
+        if not child.lost_threads:  # which may be using the files
+            self.pool.inheritance.rewind_files()
+        return discarded
 
     def _take_effects(self, session: pytest.Session, effects: messages.Effects) -> None:
         self.pool.inheritance.random_state.count_users(effects.used_generators)
@@ -191,8 +243,7 @@ class ChildAttempts:
         if effects.fail_reason:
             session.shouldfail = effects.fail_reason
         if effects.coverage:
-            with contextlib.suppress(TypeError, ValueError, OverflowError):
-                self._coverage.add_plain(effects.coverage)
+            self._coverage.add_plain(effects.coverage)
         if effects.pages is not None:
             self._spawner.pattern.learn(effects.pages)
         if effects.uncompiled_sources:

@@ -8,7 +8,7 @@ from selectors import EVENT_READ, PollSelector
 import pytest
 
 from pytest_isolate._compat import pytest_private, serialisation
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import processes, stalls
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import channel, endings
@@ -16,11 +16,12 @@ from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._session.attempt import Attempt, Round
 from pytest_isolate._session.child_handle import ChildHandle
-from pytest_isolate._session.deadline import Deadline
+from pytest_isolate._session.deadline import POLL_SECONDS, Deadline
 from pytest_isolate._session.verdicts import Death
 
 # A child that is still sending at its deadline gets this long to finish.
 _GRACE_SECONDS = 1.0
+_STALL_SECONDS = 1.0
 
 
 class ChildMonitor:
@@ -39,6 +40,8 @@ class ChildMonitor:
         self._show, self._on_debugger = show, on_debugger
         self._large_outputs: dict[str, list[str]] = {}
         self._is_overdue = False
+        self._idle_polls = 0
+        self.watches_for_stall = self.is_stalled = self.was_debugged = False
         self.conclusion: messages.Conclusion | None = None
         self.warnings: list[warnings.WarningMessage] = []
         self.late_teardowns: list[pytest.TestReport] = []
@@ -74,11 +77,19 @@ class ChildMonitor:
                     return
                 # A process that the test left behind may keep the channel open.
                 has_ended = has_ended or (not is_readable and child.has_ended())
+                if self.watches_for_stall and self._has_stalled(is_readable):
+                    self.is_stalled = True
+                    return
                 # Until it is ready, the child is waiting for the supervisor.
                 deadline.tick(is_counted=child.is_ready)
                 if not has_ended and deadline.remaining_seconds <= (-_GRACE_SECONDS if is_readable else 0):
                     self._is_overdue = True
                     return
+
+    def _has_stalled(self, has_news: bool) -> bool:
+        """At every poll for a second, as its threads cannot all be looked at in the same instant."""
+        self._idle_polls = self._idle_polls + 1 if not has_news and stalls.is_stalled(self._child.pid) else 0
+        return self._idle_polls * POLL_SECONDS >= _STALL_SECONDS
 
     def _take_what_has_come(self) -> bool:
         """Returns True once the conclusion is among it."""
@@ -155,6 +166,7 @@ class ChildMonitor:
 
     def _enter_debugger(self) -> None:
         self._deadline.lift()
+        self.watches_for_stall, self.was_debugged = False, True
         self._on_debugger()
         for report in self._attempt.phases.values():
             if report.failed and self._item.config.getoption("usepdb", False):
@@ -163,9 +175,10 @@ class ChildMonitor:
 
     def _see_to_its_death(self) -> None:
         child, attempt = self._child, self._attempt
-        if self._is_overdue:
+        if self._is_overdue or self.is_stalled:
             processes.send(child.pid, endings.TRACE_SIGNAL)
-            attempt.on_deadline("")
+        if self._is_overdue:
+            attempt.on_deadline()
         # Its channel closes a moment before it can be waited for.
         processes.wait_until(child.has_ended, endings.TRACE_PATIENCE_SECONDS)
         child.kill()

@@ -11,7 +11,7 @@ import pytest
 from pytest_isolate._child import main
 from pytest_isolate._child.assignment import Assignment, SessionSetUp, Wanted
 from pytest_isolate._child.inheritance import Inheritance
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import fixture_files, pytest_private
 from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
@@ -47,10 +47,11 @@ class ChildPool:
         planner: Planner,
         wide: WideFixtures,
         threads: SessionThreads,
+        inheritance: Inheritance,
     ) -> None:
         self._config, self._spawner, self._planner, self._wide = config, spawner, planner, wide
         self._threads = threads
-        self.inheritance = Inheritance(config)
+        self.inheritance = inheritance
         self.is_live = False
         self.working: ForkedChild | None = None
         self.shared: ForkedChild | None = None
@@ -68,6 +69,7 @@ class ChildPool:
         if any(one.argname == "tmp_path_factory" for one in self._wide.built):
             pytest_private.base_temp(self._config)
         pytest_private.flush_terminal(self._config)
+        fixture_files.flush(self._wide.built)
         child_main = self._main(item, plan, protocol, set_up, requested, snapshot)
         with self.inheritance.handing_over():
             handle = self._spawner.spawn_patiently(plan, item, child_main)
@@ -117,6 +119,7 @@ class ChildPool:
             wide_fixtures=self._wide.built,
             is_the_sessions=is_the_sessions,
             inheritance=self.inheritance,
+            stateful_plugins=self._planner.stateful_plugins,
             snapshot=snapshot,
         )
 

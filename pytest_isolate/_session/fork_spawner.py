@@ -16,10 +16,10 @@ from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import Broke, ChildEvent, Order, Ready
 from pytest_isolate._protocol.control_client import ControlClient, Surroundings
+from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session import child_handle
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.planning import Plan
-from pytest_isolate._supervisor import control_server
 
 _MOST_AHEAD = 8
 
@@ -90,7 +90,7 @@ class ForkSpawner(Spawner):
         super().__init__()
         self.link = link
         self._foreign = foreign
-        self._tickets = itertools.count(control_server.OWN_TICKET + 1)
+        self._tickets = itertools.count(OWN_TICKET + 1)
         achieved, ceilings, *_ = link.surroundings
         self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
         # Spares count toward the ceilings, and must not be what makes a test pass a tight one.

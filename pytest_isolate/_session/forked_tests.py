@@ -5,6 +5,7 @@ from typing import Literal
 from pytest_isolate._compat import (
     pytest_private,
     rerunfailures,
+    syrupy,
 )
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.errors import BadValue, Fault, Unavailable
@@ -26,6 +27,7 @@ class ForkedTests:
         self._is_prepared = False
 
     def run(self, turn: Turn) -> None:
+        """If that sets `turn.move`, the test is started but not reported, and is to run in the session."""
         __tracebackhide__ = True
         item = turn.item
         if not self._is_prepared:
@@ -41,7 +43,13 @@ class ForkedTests:
         except BelowRequirement:
             attempt = _not_run(turn, "skipped", "pytest-isolate cannot isolate this test as required")
             item.session.shouldstop = "cannot isolate as required"
-        self._finish(turn, attempt)
+        if attempt.has_died and self._children.resources.busy_connections():
+            self._children.work.drop_busy_connections(turn)
+        if turn.move:
+            self._discard(turn, attempt)
+            self._children.work.undo_set_up_hooks(turn)
+        else:
+            self._finish(turn, attempt)
 
     def _attempt_until_settled(self, turn: Turn) -> Attempt:
         """A child may ask for a wide fixture and start over, and pytest-rerunfailures repeats a crash."""
@@ -50,6 +58,8 @@ class ForkedTests:
         while True:
             attempt, conclusion = self._children.attempt(turn)
             assert attempt.verdict is not None
+            if turn.move:
+                return attempt
             if isinstance(conclusion, messages.NeedsFixture) and attempt.verdict.ending is Ending.COMPLETED:
                 if len(turn.requested) == _MAX_REQUESTED_FIXTURES:
                     raise Fault(f"{item.nodeid} keeps asking for wide fixtures")
@@ -91,6 +101,8 @@ class ForkedTests:
         attempt.phases["teardown"].__dict__.update(turn.notes)
         notices.attach(attempt.phases["teardown"], turn.notices)
         self._log.finish(item, attempt, turn.caught_warnings)
+        if turn.keeps_snapshots:
+            syrupy.keep_snapshots_of(item.config, [item])
         pytest_private.forget_request(item)
 
     def _tear_down(self, turn: Turn) -> None:

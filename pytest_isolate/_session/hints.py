@@ -10,10 +10,9 @@ from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._session import file_hints, network_hints
 
 _SEARCHED_CHARACTERS = 20_000
-_MAX_THREADS_NAMED = 5
 
 
-def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: list[str]) -> None:
+def add(report: pytest.TestReport, surroundings: Surroundings) -> None:
     text = str(report.longrepr)
     text = (
         text
@@ -25,18 +24,8 @@ def add(report: pytest.TestReport, surroundings: Surroundings, lost_threads: lis
         or network_hints.hint(text, surroundings.achieved.mechanisms["network"])
         or file_hints.find(text, surroundings)
     )
-    for line in filter(None, (cause, _threads(lost_threads))):
-        pytest_private.append_to_failure(report, printable(f"pytest-isolate: {line}"))
-
-
-def _threads(names: list[str]) -> str | None:
-    if not names:
-        return None
-    listed = ", ".join(names[:_MAX_THREADS_NAMED]) + (", ..." if len(names) > _MAX_THREADS_NAMED else "")
-    return (
-        f"a fork keeps no threads, so this test ran without {listed}. If it needs them, pass "
-        "--isolate-scope=session (or =module, if a module's fixture starts them)."
-    )
+    if cause:
+        pytest_private.append_to_failure(report, printable(f"pytest-isolate: {cause}"))
 
 
 def _variable(text: str, surroundings: Surroundings) -> str | None:

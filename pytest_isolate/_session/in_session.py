@@ -1,116 +1,163 @@
 """Tests that run in the session itself, which then counts as their child."""
 
+import dataclasses
+import signal
+import threading
+import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import known_plugins, pytest_private, stdlib_repair
+from pytest_isolate._compat import known_plugins, pytest_private, stdlib_repair, syrupy
 from pytest_isolate._compat.pytest_private import Impl
-from pytest_isolate._linux import processes, rlimits
-from pytest_isolate._linux.cgroups.base import Cgroup
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os, time
-from pytest_isolate._model.options import Policy
-from pytest_isolate._model.results import Result, Usage
-from pytest_isolate._protocol.control_client import cgroup_granted
-from pytest_isolate._session import child_handle, hints, report_log
+from pytest_isolate._model.results import Result
+from pytest_isolate._protocol import endings
+from pytest_isolate._session import hints, notices, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.moves import Move
+from pytest_isolate._session.own_limits import OwnLimits
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.supervision import Supervision
-from pytest_isolate._supervisor.control_server import OWN_TICKET
+
+
+@dataclasses.dataclass
+class _Running:
+    item: pytest.Item
+    plan: Plan
+    move: Move | None
+    started: float
+    attempt: Attempt | None = None
+    is_overdue: bool = False
+    needs_new_deadline: bool = False
 
 
 class InSessionTests:
     def __init__(
-        self, config: pytest.Config, policy: Policy, supervisor: Supervision, log: ReportLog
+        self, config: pytest.Config, supervisor: Supervision, log: ReportLog, is_session_scope: bool
     ) -> None:
         self._config, self._supervisor, self._log = config, supervisor, log
-        link = supervisor.link
-        self._surroundings, self._pid = link.surroundings, link.pid
-        self._level = link.surroundings.achieved.level
+        self._is_session_scope = is_session_scope
+        self._surroundings = supervisor.link.surroundings
+        self._level = self._surroundings.achieved.level
         self._execute = pytest_private.hook_executor(config)
-        self._running: tuple[pytest.Item, Plan] | None = None
-        self._attempt: Attempt | None = None
-        self._is_intercepting = False
-        self._cgroup: Cgroup | None = None
-        self._before = Usage()
-        limits = policy.limits
-        if policy.scope == "session" and (limits.memory_bytes or limits.pids or limits.cpu_cores):
-            achieved, ceilings, *_ = link.surroundings
-            if link.has_cgroups:
-                self._cgroup = cgroup_granted(
-                    link.admit(link.request_admission(OWN_TICKET, limits, "session"))
-                )
-            # A marked test's child may still be given more.
-            rlimits.apply(
-                child_handle.explicit(limits, ceilings), child_handle.by_rlimit(achieved), firm=False
-            )
+        self._limits = OwnLimits(supervisor.link)
+        self._running: _Running | None = None
+        self._last: Attempt | None = None
+        self._pid = 0
 
-    def run(self, item: pytest.Item, plan: Plan, protocol: Callable[[], object]) -> object:
+    def _take_over(self) -> None:
+        self._pid, hook = os.getpid(), self._config.hook
+        pytest_private.intercept(hook.pytest_runtest_makereport, self._on_outcome)
+        pytest_private.intercept(hook.pytest_runtest_logreport, self._on_report)
+        if threading.current_thread() is threading.main_thread():
+            signal.signal(endings.INTERRUPT_SIGNAL, self._on_deadline)
+
+    def run(
+        self,
+        item: pytest.Item,
+        plan: Plan,
+        protocol: Callable[[], object],
+        move: Move | None = None,
+        is_start_logged: bool = False,
+    ) -> Attempt | None:
+        """Returns the test's last attempt, unless it logged none."""
         __tracebackhide__ = True
-        if not self._is_intercepting:
-            self._is_intercepting = True
-            pytest_private.intercept(self._config.hook.pytest_runtest_makereport, self._on_outcome)
-            pytest_private.intercept(self._config.hook.pytest_runtest_logreport, self._on_report)
-        self._supervisor.on_test(item, plan)
-        self._running, self._before = (item, plan), self._usage()
+        if not self._pid:
+            self._take_over()
+        if is_start_logged:
+            pytest_private.skip_next_call(self._config.hook.pytest_runtest_logstart)
+        self._limits.enter(plan.limits, item.nodeid)
+        self._limits.start_test()
+        self._supervisor.on_own_test(item, plan)
+        self._running, self._last = _Running(item, plan, move, time.monotonic()), None
         try:
-            return protocol()
+            protocol()
+            syrupy.write_snapshots(self._config)
+            return self._last
         finally:
-            self._running = self._attempt = None
+            self._running = None
             self._log.release_recorders()
-            self._supervisor.on_test_end()
+            self._supervisor.on_own_test_end()
+            if not self._is_session_scope:
+                self._limits.leave()
 
-    def _usage(self) -> Usage:
-        return self._cgroup.usage() if self._cgroup else rlimits.own_usage()
+    def on_wide_fixture(self, is_starting: bool) -> None:
+        """As for a forked test, a moved test's limits are not meant for its wide fixtures."""
+        if (running := self._running) and not self._is_session_scope:
+            if is_starting:
+                self._limits.leave()
+            else:
+                self._limits.enter(running.plan.limits, running.item.nodeid)
+
+    def _on_deadline(self, number: int, frame: FrameType | None) -> None:
+        """If this does not end the test, the supervisor ends the session."""
+        __tracebackhide__ = True
+        running = self._running
+        if running is None or time.monotonic() - running.started < (running.plan.limits.timeout_seconds or 0):
+            return  # it was meant for the test before
+        running.is_overdue = running.needs_new_deadline = True
+        # Anywhere else in pytest, an exception is an internal error.
+        if any(pytest_private.catches_outcomes(outer) for outer, _ in traceback.walk_stack(frame)):
+            pytest.fail("interrupted at the timeout")
 
     def _on_outcome(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
-        if self._running is None:
+        running = self._running
+        if running is None:
             return self._execute(name, impls, arguments, first)
-        if os.getpid() != self._pid and not known_plugins.is_forked_on_purpose(self._running[0]):
+        if os.getpid() != self._pid and not known_plugins.is_forked_on_purpose(running.item):
             processes.exit_now(0)  # the test forked, and this is the copy
+        if running.needs_new_deadline:  # for its teardown
+            running.needs_new_deadline = False
+            self._supervisor.on_own_test(running.item, running.plan)
         return stdlib_repair.make_report(
             arguments["call"], lambda: self._execute(name, impls, arguments, first)
         )
 
     def _on_report(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         running, report = self._running, arguments["report"]
-        if running is None or report.nodeid != running[0].nodeid:
+        if running is None or report.nodeid != running.item.nodeid:
             return self._execute(name, impls, arguments, first)
-        item, plan = running
-        if self._attempt is None:
-            self._attempt = Attempt(Subject.of(item), plan.limits, self._surroundings, time.time())
+        if running.attempt is None:
+            running.attempt = Attempt(
+                Subject.of(running.item), running.plan.limits, self._surroundings, time.time()
+            )
             self._log.hold_back_recorders()
-        attempt = self._attempt
+        attempt = running.attempt
+        if running.move and running.move.first_failure:
+            report.sections.append(("first attempt, in a forked child", running.move.first_failure))
         attempt.on_report(report)
         if report.when == "teardown":
             # Our own logging of a corrected report has to pass straight through.
-            self._running = self._attempt = None
-            self._conclude(item, attempt)
-            self._running = running
+            self._running = running.attempt = None
+            self._conclude(running, attempt)
+            self._running, self._last = running, attempt
         attempt.take_all()
         return self._execute(name, impls, arguments, first)
 
-    def _conclude(self, item: pytest.Item, attempt: Attempt) -> None:
-        before, usage = self._before, self._usage()
-        self._before = usage
-        counters = usage._replace(
-            memory_kills=usage.memory_kills - before.memory_kills,
-            refused_forks=usage.refused_forks - before.refused_forks,
-        )
-        attempt.on_counters(counters)
-        has_failed = attempt.has_failed
-        if has_failed or counters.memory_kills or counters.refused_forks:
+    def _conclude(self, running: _Running, attempt: Attempt) -> None:
+        item, usage, has_failed = running.item, self._limits.take_usage(), attempt.has_failed
+        attempt.on_counters(usage)
+        if running.is_overdue:
+            running.is_overdue = False
+            attempt.on_deadline()
+            has_failed = True
+        if has_failed or usage.memory_kills or usage.refused_forks:
             attempt.excuse = pytest_private.expected_failure(item)
         ending = attempt.conclude(time.time()).ending
-        spent = max(0.0, (usage.cpu_seconds or 0.0) - (before.cpu_seconds or 0.0))
-        result = Result(self._level, ending, usage.peak_memory_bytes or 0, spent)
-        attempt.stamp(report_log.properties_of(result))
+        result = Result(self._level, ending, usage.peak_memory_bytes or 0, max(0.0, usage.cpu_seconds or 0.0))
+        attempt.stamp(report_log.properties_of(result, "session"))
         for report in attempt.reports if has_failed else ():
             if report.failed:
-                hints.add(report, self._surroundings, [])
-        attempt.phases["teardown"].__dict__.update(self._supervisor.notes(self._surroundings.achieved, []))
+                hints.add(report, self._surroundings)
+        teardown = attempt.phases["teardown"]
+        teardown.__dict__.update(self._supervisor.notes(self._surroundings.achieved, []))
+        if why := running.move.cause.words if running.move else running.plan.moved_for:
+            notices.attach(teardown, [notices.moved(why)])
         self._log.log_up_to_teardown(item, attempt)
         self._log.release_recorders()
         if self._config.hook.pytest_isolate_result.get_hookimpls():

@@ -9,6 +9,7 @@ from pytest_isolate._model import display
 
 _ATTRIBUTE = "isolation_notices"
 _MAX_LINES = 20
+WORKER_REPLACED = "ended its xdist worker; that worker's coverage, and what its plugins had gathered, is lost"
 
 
 def attach(report: pytest.TestReport, notices: Iterable[str]) -> None:
@@ -19,6 +20,25 @@ def attach(report: pytest.TestReport, notices: Iterable[str]) -> None:
 
 def lost_state(plugin: str) -> str:
     return f"changed state of {plugin} that a fork loses; to keep it, pass --isolate-scope=session"
+
+
+def forked_despite(plugin: str) -> str:
+    return (
+        f"had to be forked, so {plugin} does not know its results; to keep them, pass --isolate-scope=session"
+    )
+
+
+def lost_threads(fixture: str) -> str:
+    return f"ran without the threads of {fixture}; if they share memory, pass --isolate-scope=session"
+
+
+def moved(cause: str) -> str:
+    return f"ran in the session, as {cause}"
+
+
+def restarted(plugins: list[str]) -> str:
+    lost = f"; {', '.join(plugins)} lost what it had gathered" if plugins else ""
+    return f"ended the session, so a new one collected again and built its fixtures anew{lost}"
 
 
 class Notices:

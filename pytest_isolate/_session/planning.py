@@ -1,6 +1,7 @@
 """For each test: its limits, the child that it shares, and which fixtures that child builds."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from fnmatch import fnmatchcase
@@ -8,8 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import pytest
 
+from pytest_isolate._compat import stateful_plugins
 from pytest_isolate._compat.pytest_private import Node
-from pytest_isolate._model import marker
+from pytest_isolate._compat.stateful_plugins import StatefulPlugins
+from pytest_isolate._model import marker, parsing
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits
@@ -31,6 +34,13 @@ class Plan(NamedTuple):
     in_session: bool = False
     error: str = ""
     services: tuple["Endpoint", ...] = ()
+    may_move: bool = False
+    moved_for: str = ""
+
+    @property
+    def scope(self) -> str:
+        kinds = (("session", pytest.Session), *_SCOPE_TYPES.items())
+        return next((scope for scope, kind in kinds if isinstance(self.node, kind)), "test")
 
     def has_terms_of(self, other: "Plan | None") -> bool:
         """Whether a child that was made for one would do for the other."""
@@ -62,12 +72,22 @@ class Planner:
         self._defaults = policy.limits
         if config.getoption("usepdb", False) or config.getoption("trace", False):
             self._defaults = dataclasses.replace(self._defaults, timeout_seconds=None)
+        self._config = config
+        self._scope_hook = config.hook.pytest_isolate_scope
         self._limits_hook = config.hook.pytest_isolate_limits
         self._plans: dict[pytest.Item, Plan | None] = {}
         self._members: dict[Node, list[pytest.Item]] = {}
         self._uniform: dict[Node, bool] = {}
         self._positions: dict[pytest.Item, int] = {}
         self.items: list[pytest.Item] = []
+
+    @functools.cached_property
+    def stateful_plugins(self) -> StatefulPlugins:
+        """Not before collection has ended, as a conftest may load one."""
+        plugins = StatefulPlugins(self._config)
+        if plugins.active:
+            self._config.pluginmanager.register(plugins)
+        return plugins
 
     def enrol(self, items: list[pytest.Item]) -> None:
         for item in items:
@@ -112,6 +132,8 @@ class Planner:
             limits = item.ihook.pytest_isolate_limits(item=item, limits=limits) or limits
             if not isinstance(limits, Limits):
                 raise BadValue(f"pytest_isolate_limits must return a Limits or None, not {limits!r}")
+        if self._vet and not markers and not policy.gives("scope"):
+            return self._plan_with_no_scope_named(item, limits)
         differs = bool(request.env) or request.network is False
         if limits is not self._defaults:
             differs |= _without_timeout(limits) != _without_timeout(policy.limits)
@@ -129,6 +151,21 @@ class Planner:
             in_session,
             services=request.services,
         )
+
+    def _plan_with_no_scope_named(self, item: pytest.Item, limits: Limits) -> Plan:
+        plugins = self.stateful_plugins
+        chosen = item.ihook.pytest_isolate_scope(item=item) if self._scope_hook.get_hookimpls() else None
+        if chosen is None:
+            return Plan(limits, item, may_move=True)
+        try:
+            scope = parsing.word(str(chosen), parsing.SCOPES)
+        except BadValue as error:
+            raise BadValue(f"pytest_isolate_scope returned {chosen!r}: {error}, or None") from None
+        if scope != "session":
+            return Plan(limits, scope_node(item, scope))
+        names = plugins.used_by(item)
+        why = stateful_plugins.reason(names) if names else "pytest_isolate_scope asked for that"
+        return Plan(limits, item.session, in_session=True, moved_for=why)
 
     def _tests_under(self, node: Node) -> list[pytest.Item]:
         if not self._members:

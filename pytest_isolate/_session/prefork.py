@@ -13,14 +13,18 @@ from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_pool import ChildPool, ForkedChild
+from pytest_isolate._session.moves import Moves
 from pytest_isolate._session.planning import Plan, Planner
 from pytest_isolate._session.wide_fixtures import WideFixtures
 
 
 class Prefork:
-    def __init__(self, pool: ChildPool, spawner: Spawner, planner: Planner, wide: WideFixtures) -> None:
+    def __init__(
+        self, pool: ChildPool, spawner: Spawner, planner: Planner, wide: WideFixtures, moves: Moves
+    ) -> None:
         self._pool, self._spawner, self._planner, self._wide = pool, spawner, planner, wide
         self._waiting: deque[ForkedChild] = deque()
+        self._moves = moves
         self._batch = 1
 
     def _plan_if_suited(self, item: pytest.Item) -> Plan | None:
@@ -28,7 +32,8 @@ class Prefork:
         plan = self._planner.plan(item)
         if plan is None or plan.node is not item or plan.error or not self._spawner.most_ahead(plan):
             return None
-        return None if self._wide.needs_set_up(plan, item) else plan
+        is_moved = plan.may_move and self._moves.foreseen(item)
+        return None if is_moved or self._wide.needs_set_up(plan, item) else plan
 
     def take(self, item: pytest.Item, after: pytest.Item | None = None) -> ForkedChild | None:
         """`after` is the previous test, if the session has yet to finalise it."""

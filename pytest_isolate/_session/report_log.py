@@ -17,9 +17,9 @@ from pytest_isolate._session.attempt import Attempt, Entry, Round
 from pytest_isolate._supervisor import junit
 
 
-def properties_of(result: Result) -> list[tuple[str, object]]:
+def properties_of(result: Result, scope: str) -> list[tuple[str, object]]:
     values = (result.level.value, result.ending.value, result.peak_memory_bytes, round(result.cpu_seconds, 6))
-    return list(zip(junit.TEST_PROPERTIES, values, strict=True))
+    return [*zip(junit.TEST_PROPERTIES, values, strict=False), (junit.SCOPE, scope)]
 
 
 class ReportLog:

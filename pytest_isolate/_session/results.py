@@ -13,13 +13,20 @@ from pytest_isolate._standalone.plugin import Journal, ReportHandover
 
 
 class Results(Journal):
-    def __init__(self, config: pytest.Config, link: ControlClient) -> None:
-        super().__init__(config, functools.partial(os.write, link.journal), link.lists_tests)
+    def __init__(self, config: pytest.Config, link: ControlClient, is_resumed: bool) -> None:
+        super().__init__(
+            config, functools.partial(os.write, link.journal), link.lists_tests and not is_resumed
+        )
+        self._is_resumed = is_resumed
         self._noted_early: str | None = None
         if link.takes_report:
             config.pluginmanager.register(
                 ReportHandover(lambda: pytest_private.junit_writer(config), link.report)
             )
+
+    def is_ours_to_note(self, report: Any) -> bool:
+        """The first session has noted how the collection went."""
+        return super().is_ours_to_note(report) and not (self._is_resumed and report.when == "collect")
 
     def note_early(self, reports: Iterable[pytest.TestReport]) -> None:
         """The next test starts before these are logged, and might end the session."""

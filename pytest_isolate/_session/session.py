@@ -18,8 +18,11 @@ from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._session import child_handle, configuration, planning
+from pytest_isolate._session import child_handle, configuration, planning, restarter
+from pytest_isolate._session.deaths import WorkerDeaths
 from pytest_isolate._session.fork_spawner import ForkSpawner
+from pytest_isolate._session.restarter import Succession
+from pytest_isolate._session.resumption import Resumption
 from pytest_isolate._session.runner import Runner
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._session.supervision import Supervision
@@ -35,6 +38,7 @@ class Session:
         link: ControlClient,
         foreign: set[int],
         notices: list[str],
+        succession: Succession | None,
     ) -> None:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
@@ -43,7 +47,7 @@ class Session:
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
         child_handle.trace_into(link.trace)
-        self._supervision = Supervision(config, policy, link, len(sys.modules))
+        self._supervision = Supervision(config, policy, link, succession)
         has_network = surroundings.achieved.mechanisms["network"].name == "none"
         vet = functools.partial(
             planning.vet_against_session, policy, surroundings.hidden_variables, has_network
@@ -55,6 +59,13 @@ class Session:
         runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._supervision)
         for plugin in (self, self._supervision, self._summary, runner):
             config.pluginmanager.register(plugin)
+        if succession and succession.death:
+            has_seen = self._supervision.has_seen_earlier_tests
+            config.pluginmanager.register(
+                Resumption(config, succession, self._planner, surroundings, has_seen)
+            )
+        if configuration.has_workers(config):
+            config.pluginmanager.register(WorkerDeaths(config, link))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -118,10 +129,11 @@ class ForkedSession(Session):
 
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         process_exit.disown_handlers()
+        succession = None if configuration.has_workers(config) else restarter.fork_sessions(link)
         self._coverage = coverage.Diversion()
         self._has_started = False
         config.add_cleanup(self._leave_if_start_failed)
-        super().__init__(config, policy, link, set(), [])
+        super().__init__(config, policy, link, set(), [], succession)
 
     def _leave_if_start_failed(self) -> None:
         if not self._has_started:
@@ -198,7 +210,9 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
     notices = (
         [f"{', '.join(sorted(ignored))}: ignored here, give it to `pytest-isolate run`"] if ignored else []
     )
-    session = Session(
-        config, policy._replace(required=required, mode=policy.mode or "auto"), link, foreign, notices
-    )
+    # A program that calls pytest.main() would lose its threads in a fork, and must get only one return.
+    can_restart = pytest_private.is_whole_program() and not configuration.has_workers(config)
+    succession = restarter.fork_sessions(link) if can_restart else None
+    policy = policy._replace(required=required, mode=policy.mode or "auto")
+    session = Session(config, policy, link, foreign, notices, succession)
     config.add_cleanup(session.part)

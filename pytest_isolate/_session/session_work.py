@@ -57,6 +57,9 @@ class SessionWork:
         if due := self._plugins.take_due(turn.item, turn.nextitem):
             self._run(turn, lambda: self._plugins.undo(due, turn.item, turn.nextitem))
 
+    def drop_busy_connections(self, turn: Turn) -> None:
+        self._run(turn, lambda: self._wide.drop_busy_connections(turn.item))
+
     def tear_down(self, turn: Turn, nextitem: pytest.Item | None) -> None:
         __tracebackhide__ = True
         if self._wide.needs_tear_down(turn.item, nextitem):

@@ -2,23 +2,30 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 import pytest
 
 from pytest_isolate._compat import pytest_private, uncompiled
+from pytest_isolate._compat.coverage import SessionCoverage
+from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._protocol import codec, control_messages
-from pytest_isolate._protocol.activity import Activity
+from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, Activity, OwnTest
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.progress import Covered, Progress
+from pytest_isolate._session.restarter import Succession
 from pytest_isolate._session.results import Results
 from pytest_isolate._supervisor import supervisor
 
 # The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
 _BACKSTOP_SECONDS = 15
+# A worker or controller may wait any time for the others.
+_WAITING_FOR_XDIST = Activity("session", "waiting for xdist", None)
 _SOURCES_PER_MESSAGE = 50
 _CONFTEST_HOOKS = """
     pytest_configure pytest_sessionstart pytest_report_header pytest_collection_modifyitems
@@ -43,6 +50,9 @@ class NoSupervisor:
 
     def on_sources(self, sources: dict[str, bool]) -> None: ...
 
+    def save_coverage(self, measured: SessionCoverage) -> None:
+        measured.take_unsaved()
+
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         return supervisor.unmet(policy, achieved)
 
@@ -55,7 +65,12 @@ class NoSupervisor:
 
 
 class Supervision(NoSupervisor):
-    def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient, module_count: int) -> None:
+    """Without a `succession`, only xdist can replace this pytest when a test ends it."""
+
+    def __init__(
+        self, config: pytest.Config, policy: Policy, link: ControlClient, succession: Succession | None
+    ) -> None:
+        module_count = len(sys.modules)
         self._config, self.link, self._module_count = config, link, module_count
         self._seconds = policy.limits.timeout_seconds
         # Plugins may take long over their own reports, and a short timeout is not meant for them.
@@ -67,7 +82,14 @@ class Supervision(NoSupervisor):
         self._current = self._between
         self._unmet: dict[bool, Requirement | None] = {}
         self._sources: dict[str, bool] = {}
-        self._results = Results(config, link) if link.keeps_report else None
+        self._succession = succession
+        self._progress = Progress(config, succession.progress) if succession else None
+        self._has_run_own_test = False
+        self._results = (
+            Results(config, link, bool(succession and succession.death)) if link.keeps_report else None
+        )
+        if self._progress:
+            config.pluginmanager.register(self._progress)
         if self._results:
             config.pluginmanager.register(self._results)
         self._sends_record = self._is_distributed = False
@@ -144,14 +166,37 @@ class Supervision(NoSupervisor):
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None:
         seconds = plan.limits.timeout_seconds
-        if seconds and not plan.in_session:
-            seconds += _BACKSTOP_SECONDS
-        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds or None))
+        self._announce(
+            Activity(item.nodeid, f"running {item.nodeid}", seconds + _BACKSTOP_SECONDS if seconds else None)
+        )
+
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
+        if self._succession and not self._has_run_own_test:
+            self._has_run_own_test = True
+            pytest_private.capture_into(self._config, self._succession.capture)
+        test = None
+        if self._succession or hasattr(self._config, "workerinput"):
+            excuse = pytest_private.expected_failure(item)
+            test = OwnTest(plan.limits, excuse and excuse[:MAX_NAME_CHARACTERS], time.time())
+        self._announce(
+            Activity(item.nodeid, f"running {item.nodeid}", plan.limits.timeout_seconds or None, test)
+        )
+
+    def on_own_test_end(self) -> None:
+        """The test has been reported, so a death from here on is not its own."""
+        self._announce(_WAITING_FOR_XDIST if self._is_distributed else self._between)
+
+    def has_seen_earlier_tests(self, plugin: object) -> bool:
+        return plugin is self._results or plugin is self._progress
+
+    def save_coverage(self, measured: SessionCoverage) -> None:
+        for plain in measured.take_unsaved():
+            if self._progress:
+                self._progress.save(Covered(plain))
 
     def on_test_end(self) -> None:
         if self._is_distributed:
-            # A worker or controller may wait any time for the others.
-            self._announce(Activity("session", "waiting for xdist", None))
+            self._announce(_WAITING_FOR_XDIST)
 
     def before_logging(self, reports: Iterable[pytest.TestReport]) -> None:
         if self._results:
@@ -164,7 +209,7 @@ class Supervision(NoSupervisor):
         self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", seconds))
 
     def on_fixture(self, words: str | None) -> None:
-        self.link.announce(self._current._replace(words=words) if words else self._current)
+        self.link.announce(self._current._replace(words=words, test=None) if words else self._current)
 
     def on_exit(self) -> None:
         self._announce(self._between._replace(words="waiting for its threads and exit handlers"))

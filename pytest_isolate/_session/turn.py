@@ -11,6 +11,7 @@ from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.results import Result
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._session import notices
+from pytest_isolate._session.moves import Move
 from pytest_isolate._session.planning import Plan
 
 
@@ -28,6 +29,8 @@ class Turn:
     caught_warnings: list[warnings.WarningMessage] = dataclasses.field(default_factory=list)
     state_changes: list[tuple[Snapshot, messages.StateChanges]] = dataclasses.field(default_factory=list)
     notices: list[str] = dataclasses.field(default_factory=list)
+    move: Move | None = None
+    keeps_snapshots: bool = False
     result: Result | None = None
     notes: dict[str, object] = dataclasses.field(default_factory=dict)
 

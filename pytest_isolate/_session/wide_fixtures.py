@@ -1,9 +1,8 @@
 """Fixtures wider than a child: built once and finalised once, in the session."""
 
 import contextlib
-import io
 import os
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import pytest
@@ -11,6 +10,8 @@ import pytest
 from pytest_isolate._child.assignment import Wanted
 from pytest_isolate._compat import phases, pytest_private
 from pytest_isolate._compat.pytest_private import Node
+from pytest_isolate._linux import open_files
+from pytest_isolate._session.fixture_resources import FixtureResources
 from pytest_isolate._session.planning import Plan, Planner, scope_node
 from pytest_isolate._session.setup_hooks import SetUpHooks
 
@@ -20,36 +21,49 @@ _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 class WideFixtures:
     """`watch` is told when the session starts on a fixture, and is None when it is done."""
 
-    def __init__(self, planner: Planner, watch: Callable[[str | None], None]) -> None:
+    def __init__(
+        self, planner: Planner, resources: FixtureResources, watch: Callable[[str | None], None]
+    ) -> None:
         self._planner = planner
         self._watch = watch
-        self.built: set[pytest.FixtureDef[Any]] = set()
+        self._resources = resources
+        self._is_watching = True
+        self.watchers: list[Callable[[bool], None]] = []
+        self.built: dict[pytest.FixtureDef[Any], pytest.FixtureRequest] = {}
         self.teardowns = 0
 
-    @pytest.hookimpl(wrapper=True)
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
         if request.scope == "function":
             return (yield)
-        self.built.add(fixturedef)
+        self.built[fixturedef] = request
         label = f"the {request.scope} fixture {fixturedef.argname!r}"
-        self._watch(f"setting up {label}")
+        self._tell(f"setting up {label}")
         try:
-            return (yield)
+            with self._resources.attributing(fixturedef) if self._is_watching else contextlib.nullcontext():
+                return (yield)
         finally:
-            self._watch(None)
+            self._tell(None)
             fixturedef.addfinalizer(lambda: self._note_teardown(fixturedef, label))
 
     def stop_watching(self) -> None:
         """In a child, whose own deadline covers its fixtures."""
-        self._watch = lambda words: None
+        self._is_watching = False
+
+    def _tell(self, words: str | None) -> None:
+        if self._is_watching:
+            self._watch(words)
+            for watcher in self.watchers:
+                watcher(words is not None)
 
     def _note_teardown(self, fixture: pytest.FixtureDef[Any], label: str) -> None:
-        self.built.discard(fixture)
+        self.built.pop(fixture, None)
+        self._resources.owned.pop(fixture, None)
         self.teardowns += 1
-        self._watch(f"tearing down {label}")
+        self._tell(f"tearing down {label}")
 
     def session_owns(self, plan: Plan, item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> Node | None:
         """The collector that the fixture lives for, if it is the session's to build."""
@@ -109,11 +123,6 @@ class WideFixtures:
         )
         if hooks:
             hooks.note_changes()  # one of them may have raised
-        for fixture in self.built:
-            # Otherwise every child would write out the same buffer again.
-            if fixture.cached_result and isinstance(value := fixture.cached_result[0], io.IOBase):
-                with contextlib.suppress(OSError, ValueError):
-                    value.flush()
         return call
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
@@ -146,13 +155,21 @@ class WideFixtures:
     def forget_errors(self, item: pytest.Item) -> None:
         """As pytest-rerunfailures has done in the child, so that a fixture that failed is tried again."""
         for fixture in [*self.built]:
-            if (
-                fixture.argname in pytest_private.fixture_names(item)
-                and fixture.cached_result
-                and fixture.cached_result[2]
-            ):
-                self.built.discard(fixture)
+            if fixture.argname in pytest_private.fixture_names(item) and pytest_private.has_failed(fixture):
+                self.built.pop(fixture, None)
                 pytest_private.forget_fixture(fixture)
+
+    def drop_busy_connections(self, item: pytest.Item) -> None:
+        """A child died, perhaps in mid-query. Their fixtures are built anew for the next test."""
+
+        def drop() -> None:
+            for fixture, connections in self._resources.busy_connections().items():
+                for descriptor in filter(None, (connection.descriptor() for connection in connections)):
+                    open_files.cut_off(descriptor)
+                if request := self.built.get(fixture):
+                    pytest_private.finalise_fixture(fixture, request)
+
+        phases.tear_down(item, drop)  # which is bound to fail, with the connection gone
 
     def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         active = pytest_private.active_nodes(item.session)
@@ -171,7 +188,7 @@ def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
     return pytest_private.is_built(fixture, pytest_private.scope_and_parameter(item, fixture)[1])
 
 
-def _switches(item: pytest.Item, built: set[pytest.FixtureDef[Any]]) -> bool:
+def _switches(item: pytest.Item, built: Iterable[pytest.FixtureDef[Any]]) -> bool:
     names = pytest_private.fixture_names(item)
     return not all(_is_ready_for(item, fixture) for fixture in built if fixture.argname in names)
 

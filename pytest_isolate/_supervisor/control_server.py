@@ -9,60 +9,24 @@ from collections.abc import Iterator
 from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.levels import Achieved
-from pytest_isolate._model.options import PER_CHILD, Policy, Setting, resolve
+from pytest_isolate._model.options import PER_CHILD, Setting, resolve
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol import endings, journal
-from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.activity import ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
-from pytest_isolate._protocol.control_messages import SharedFiles, Surroundings
+from pytest_isolate._protocol.control_messages import OWN_TICKET, SharedFiles, Surroundings
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._supervisor import changes, junit
+from pytest_isolate._supervisor import changes, junit, session_deaths
+from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.sandbox import Sandbox
 from pytest_isolate._supervisor.standalone import Assessor
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
-OWN_TICKET = 0  # under session scope, a pytest is its own child
 _MAX_NAMES_SHOWN = 200
-
-
-class Client:
-    """The supervisor's record of one connected pytest. Its pid is 0 until it has said hello."""
-
-    def __init__(self, connection: PacketSocket) -> None:
-        self.connection = connection
-        self.pid = 0
-        self.is_worker = False
-        self.is_launched = False  # whether it is the connection that the sandbox was started with
-        self.assessor: Assessor | None = None
-        self.is_connected = True
-        self.has_finished = False
-        self.report_path: str | None = None
-        self.starved_in: Activity | None = None
-        self.policy: Policy | None = None
-        self.activity = STARTING
-        self.busy_since = 0.0
-        self.files: SharedFiles | None = None
-        self.activity_file: ActivityFile | None = None
-        self.children: dict[int, ResourceGroup] = {}
-
-    def read_activity(self) -> bool:
-        """Returns whether it has started on something since the last look."""
-        news = self.activity_file.news() if self.activity_file else None
-        self.activity = news or self.activity
-        return news is not None
-
-    def entries(self) -> list[journal.Entry]:
-        return list(journal.read(self.files.journal)) if self.files else []
-
-    def close(self) -> None:
-        self.connection.close()
-        for descriptor in self.files or ():
-            os.close(descriptor)
-        self.files = None
 
 
 def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
@@ -163,6 +127,11 @@ class ControlServer:
                 self._admit(client, admit, packet)
             case messages.ReadUsage(ticket):
                 self._read_usage(client, ticket, packet)
+            case messages.TakeOver(pid) if not self._child_holding(packet.pid):
+                client.session_pid = packet.pid or pid
+            case messages.AskAboutDeath(nodeid):
+                with _answering(packet) as answer:
+                    answer.send(messages.DeathAnswer(session_deaths.look_into(client, nodeid, self.clients)))
             case messages.Release(ticket):
                 self._release(client, ticket)
             case messages.Retire(tickets):
@@ -210,7 +179,7 @@ class ControlServer:
         if hello.report and not client.is_worker:
             client.report_path = self._place_for_report(*hello.report)
         self.has_had_clients = True
-        client.pid = packet.pid or hello.pid
+        client.pid = client.session_pid = packet.pid or hello.pid
         client.files = SharedFiles(*(self._sandbox.scratch.nameless_file() for _ in SharedFiles._fields))
         client.activity_file = ActivityFile(client.files.activity)
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
@@ -286,9 +255,9 @@ class ControlServer:
                 if cgroup is None:
                     raise ProtocolError
                 client.children[ticket] = cgroup
-                if packet.pid == client.pid:
+                if packet.pid == client.session_pid:
                     cgroup.admit_running(packet.pid)
-                entrances = [] if packet.pid == client.pid else cgroup.admit(packet.pid)
+                entrances = [] if packet.pid == client.session_pid else cgroup.admit(packet.pid)
             except OSError as error:
                 answer.send(messages.Denied(f"cannot make its cgroup: {error}"))
                 return

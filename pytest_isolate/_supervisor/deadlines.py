@@ -1,12 +1,17 @@
 """The supervisor's deadlines: one for the whole run, and one for whatever each pytest is doing."""
 
 import selectors
+import signal
 
 from pytest_isolate._linux import processes
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import POLL_SECONDS
-from pytest_isolate._supervisor.control_server import Client
+from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.run import Intervention, Run
+
+# For a test that runs in the session: how long after its deadline each signal is sent. The last two end
+# the session, and a new one goes on.
+_ESCALATION = ((0.0, endings.INTERRUPT_SIGNAL), (2.0, endings.TRACE_SIGNAL), (2.5, signal.SIGKILL))
 
 
 class Deadlines:
@@ -35,6 +40,8 @@ class Deadlines:
             if _output_is_blocked():
                 # Our reader, a pager perhaps, has stopped reading. The session is only waiting for it.
                 client.busy_since = now
+            elif client.activity.test:
+                _interrupt(client, now - client.busy_since - seconds)
             else:
                 self._time_out_client(client, seconds)
 
@@ -44,8 +51,15 @@ class Deadlines:
     def _end(self, intervention: Intervention, traced: list[Client]) -> None:
         if self._run.intervention is None:
             for client in traced:
-                processes.send(client.pid, endings.TRACE_SIGNAL)
+                processes.send(client.session_pid, endings.TRACE_SIGNAL)
             self._run.end(intervention, endings.TRACE_PATIENCE_SECONDS)
+
+
+def _interrupt(client: Client, overdue_seconds: float) -> None:
+    for seconds, number in _ESCALATION[client.interruptions :][:1]:
+        if overdue_seconds >= seconds:
+            client.interruptions += 1
+            processes.send(client.session_pid, number)
 
 
 def _output_is_blocked() -> bool:

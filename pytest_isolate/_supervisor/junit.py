@@ -13,12 +13,15 @@ from pytest_isolate._model.display import printable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Requirement, lowest
 from pytest_isolate._model.network import ALLOWED_PROPERTY
+from pytest_isolate._model.parsing import SCOPES
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol.journal import Case
 
 PREFIX = "isolation."
 LEVEL = "isolation.level"
 TEST_PROPERTIES = (LEVEL, "isolation.ending", "isolation.peak_memory_bytes", "isolation.cpu_seconds")
+SCOPE = "isolation.scope"
+WIDEST_SCOPE = "isolation.widest_scope"
 _TAGS = {"failed": "failure", "error": "error", "skipped": "skipped", "xfailed": "skipped"}
 _COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 MAX_NESTING = 64
@@ -168,22 +171,27 @@ def completed(root: Element, errors: Sequence[Case], stamp: Stamp) -> bytes:
 
 def apply(stamp: Stamp, root: Element) -> None:
     """Replace every property of ours, so that none is on the word of a test alone."""
-    level = stamp.achieved.level
+    level, scopes = stamp.achieved.level, {SCOPES[0]}
     for case in root.iter("testcase"):
         ours = [(name, value) for name, value in properties(case) if name.startswith(PREFIX)]
-        claimed = [(name, value) for name, value in ours if name in TEST_PROPERTIES]
+        claimed = [(name, value) for name, value in ours if name in (*TEST_PROPERTIES, SCOPE)]
         recorded = dict(claimed)
         if claimed or not is_skipped(case):
             own = stamp.level_of(_address_of(case), claimed)
             recorded[LEVEL] = own.value
             level = lowest(level, own)
+            # A test that names none ran in pytest's own process. An error may be of no test at all.
+            if recorded.get(SCOPE) not in SCOPES and (SCOPE in recorded or case.find("error") is None):
+                recorded[SCOPE] = "session"
+            scopes |= set() if is_skipped(case) else {recorded.get(SCOPE, SCOPES[0])}
         stamped = [*recorded.items()] if stamp.per_test else []
         if stamped != ours:
             _replace_properties(case, stamped)
     on_suite = [
         (LEVEL, level.value),
         (f"{PREFIX}required", str(stamp.required)),
-        (f"{PREFIX}scope", stamp.scope),
+        (SCOPE, stamp.scope),
+        (WIDEST_SCOPE, max(scopes, key=SCOPES.index)),
         (f"{PREFIX}ending", stamp.ending.value),
         (f"{PREFIX}collection", stamp.collection),
     ]

@@ -5,9 +5,10 @@ import os
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending, Limits, Usage
 from pytest_isolate._protocol import endings
+from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.conclusion import Mishap
-from pytest_isolate._supervisor.control_server import OWN_TICKET, Client
 from pytest_isolate._supervisor.run import Run
 
 

@@ -11,8 +11,9 @@ from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._supervisor import junit
+from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.conclusion import Conclusion
-from pytest_isolate._supervisor.control_server import Client, ControlServer
+from pytest_isolate._supervisor.control_server import ControlServer
 from pytest_isolate._supervisor.result_file import Writer
 
 

@@ -3,7 +3,8 @@
 from typing import NamedTuple
 
 from pytest_isolate._protocol.endings import Verdict
-from pytest_isolate._supervisor.control_server import Client, ControlServer
+from pytest_isolate._supervisor.client import Client
+from pytest_isolate._supervisor.control_server import ControlServer
 from pytest_isolate._supervisor.event_loop import EventLoop
 from pytest_isolate._supervisor.sandbox import Sandbox
 

@@ -23,6 +23,8 @@ class Cgroup(ResourceGroup):
 
     _memory_events: str
 
+    event_files: tuple[tuple[str, str], ...]
+
     def __init__(self, folders: dict[str, str]) -> None:
         self.folders = folders
 
@@ -36,6 +38,14 @@ class Cgroup(ResourceGroup):
     @abstractmethod
     def _halt(self) -> None:
         """Do what can be done at once to stop the tree from growing while it is killed."""
+
+    def events(self) -> str:
+        files = (
+            f"{self.folders[controller]}/{file}"
+            for controller, file in self.event_files
+            if controller in self.folders
+        )
+        return "".join(host.read_or(file, "") for file in files)
 
     def swap_gap(self) -> tuple[str, ...]:
         """A reason and a remedy if the memory limit leaves swap out, else nothing."""

@@ -18,6 +18,7 @@ _REMEDY = "run as root with a writable /sys/fs/cgroup, or boot with systemd.unif
 
 class CgroupV1(Cgroup):
     mechanism = "cgroup1"
+    event_files = (("memory", "memory.oom_control"), ("pids", "pids.events"))
     _memory_events = "memory.oom_control"
     _has_quota = False
     _parents_cpu_folder: str | None = None

@@ -15,6 +15,7 @@ class CgroupV2(Cgroup):
     """The folder is listed under "core" too, for the files that need no controller."""
 
     mechanism = "cgroup2"
+    event_files = (("memory", "memory.events"), ("pids", "pids.events"))
     _memory_events = "memory.events"
     _refusals: _CeilingRefusals | None = None
 

@@ -1,0 +1,68 @@
+"""What this process has open, and the positions in its files, which a fork shares."""
+
+import contextlib
+import stat
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.unpatched import os, socket
+
+
+def targets() -> dict[int, str]:
+    """Each descriptor with its path or kind. It is empty where there is no /proc."""
+    found = {}
+    for name in os.listdir("/proc/self/fd") if host.is_linux() else ():
+        with contextlib.suppress(OSError):
+            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+    return found
+
+
+def peer(descriptor: int) -> str:
+    """The address that a socket is connected to, unless it is one of a nameless pair."""
+    with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+        address = connection.getpeername()
+        return f"{address[0]}:{address[1]}" if isinstance(address, tuple) else os.fsdecode(address)
+    return ""
+
+
+@contextlib.contextmanager
+def _borrowed(descriptor: int) -> Iterator[socket.socket]:
+    is_blocking = os.get_blocking(descriptor)
+    connection = socket.socket(fileno=descriptor)
+    try:
+        yield connection
+    finally:
+        connection.detach()
+        os.set_blocking(descriptor, is_blocking)  # a default timeout has changed it
+
+
+def cut_off(descriptor: int) -> None:
+    """End a connection at once, for every process that holds it."""
+    with contextlib.suppress(OSError), _borrowed(descriptor) as connection:
+        connection.shutdown(socket.SHUT_RDWR)
+
+
+class Position(NamedTuple):
+    descriptor: int
+    offset: int
+    content: tuple[int, int, int]
+
+    def restore(self) -> "Position":
+        """Unless the file was written to, as the next write then belongs after that one."""
+        now = position_of(self.descriptor) or self
+        if now.content != self.content:
+            return now
+        if now.offset != self.offset:
+            os.lseek(self.descriptor, self.offset, os.SEEK_SET)
+        return self
+
+
+def position_of(descriptor: int) -> Position | None:
+    """None for all but a regular file."""
+    with contextlib.suppress(OSError):
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            content = status.st_ino, status.st_size, status.st_mtime_ns
+            return Position(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR), content)
+    return None

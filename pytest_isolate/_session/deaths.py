@@ -1,0 +1,65 @@
+"""The reports of a test that ended the session, or the xdist worker, in which it ran."""
+
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import pytest
+
+from pytest_isolate._compat import xdist
+from pytest_isolate._linux.unpatched import time
+from pytest_isolate._model.results import Result
+from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
+from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
+from pytest_isolate._session import notices, report_log
+from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.verdicts import Death
+
+
+def is_named(nodeid: str, death: DeathFacts) -> bool:
+    return nodeid[:MAX_NAME_CHARACTERS] == death.name
+
+
+def subject_named(nodeid: str) -> Subject:
+    path, _, name = nodeid.partition("::")
+    return Subject(nodeid, (path, None, name.replace("::", ".")))
+
+
+def attempt_that_died(
+    subject: Subject,
+    facts: DeathFacts,
+    wait_status: int | None,
+    surroundings: Surroundings,
+    output: Sequence[tuple[str, str]] = (),
+) -> Attempt:
+    now = time.time()
+    attempt = Attempt(subject, facts.test.limits, surroundings, facts.test.started)
+    attempt.excuse = facts.test.excuse
+    attempt.on_counters(facts.usage)
+    if facts.is_overdue:
+        attempt.on_deadline()
+    attempt.on_death(Death(wait_status, facts.trace, output))
+    ending = attempt.conclude(now).ending
+    result = Result(surroundings.achieved.level, ending, facts.usage.peak_memory_bytes or 0, 0.0)
+    attempt.stamp(report_log.properties_of(result, "session"))
+    return attempt
+
+
+class WorkerDeaths:
+    """In an xdist controller. xdist replaces a worker that died, and this gives its test the true ending."""
+
+    def __init__(self, config: pytest.Config, link: ControlClient) -> None:
+        self._config, self._link = config, link
+
+    @pytest.hookimpl(optionalhook=True, wrapper=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> Generator[None, object, object]:
+        result = yield
+        wait_status = xdist.wait_status(report.node)
+        if facts := self._link.ask_about_death(crashitem):
+            attempt = attempt_that_died(subject_named(crashitem), facts, wait_status, self._link.surroundings)
+            if report.outcome == "rerun":
+                attempt.turn_into_rerun()
+            notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])
+            xdist.allow_another_restart(self._config)
+            xdist.replace_crash_report(self._config, report, attempt.reports)
+        return result

@@ -1,0 +1,98 @@
+"""The reports of the tests that are finished, saved as they come for a session that may have to go on."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_isolate._compat import serialisation
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._protocol import codec
+from pytest_isolate._protocol.child_messages import Warned
+
+_MAX_TEXT_CHARACTERS = 2**20
+_BARE_REPORT = pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")
+_BARE_FIELD_COUNT = len(vars(_BARE_REPORT))
+_BARE_PHASES = ("setup", "call", "teardown")
+
+
+class Passed(NamedTuple):
+    """A short form for the usual test, which has nothing to show. It holds each phase's duration."""
+
+    nodeid: str
+    started: float
+    durations: list[float]
+    properties: Any
+
+    def reports(self, item: pytest.Item) -> Iterator[pytest.TestReport]:
+        start, keywords = self.started, dict.fromkeys(item.keywords, 1)
+        properties = [(name, value) for name, value in self.properties]
+        for when, duration in zip(_BARE_PHASES, self.durations, strict=True):
+            yield pytest.TestReport(
+                self.nodeid, item.location, keywords, "passed", None, when,  # type: ignore[arg-type]
+                duration=duration, start=start, stop=start + duration, user_properties=properties,
+            )  # fmt: skip
+            start += duration
+
+
+class Round(NamedTuple):
+    nodeid: str
+    serialised_reports: list[Any]
+    is_repeated: bool
+
+
+class CaughtWarning(NamedTuple):
+    nodeid: str
+    warned: Warned
+
+
+class Covered(NamedTuple):
+    measurements: Any
+
+
+Entry = Passed | Round | CaughtWarning | Covered
+_DECODER: codec.Decoder[Entry] = codec.Decoder(Entry)
+
+
+def read(descriptor: int) -> list[Entry]:
+    """The last line may have been cut short."""
+    lines = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\n")
+    return [entry for entry in map(_DECODER.decode_or_none, lines) if entry is not None]
+
+
+class Progress:
+    def __init__(self, config: pytest.Config, descriptor: int) -> None:
+        self._config, self._descriptor, self._pid = config, descriptor, os.getpid()
+        self._reports: list[pytest.TestReport] = []
+
+    def save(self, entry: Entry) -> None:
+        if os.getpid() == self._pid:
+            os.write(self._descriptor, b"\n" + codec.encode(entry))
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        self._reports.append(report)
+        if report.when != "teardown":
+            return
+        reports, self._reports = self._reports, []
+        if len(reports) == len(_BARE_PHASES) and all(map(_is_bare, reports)):
+            durations = [one.duration for one in reports]
+            self.save(Passed(report.nodeid, reports[0].start, durations, report.user_properties))
+        else:
+            serialised = [
+                serialisation.pack_report(self._config, one, _MAX_TEXT_CHARACTERS) for one in reports
+            ]
+            self.save(Round(report.nodeid, serialised, any(str(one.outcome) == "rerun" for one in reports)))
+
+    def pytest_warning_recorded(
+        self, warning_message: warnings.WarningMessage, when: str, nodeid: str
+    ) -> None:
+        if when == "runtest":
+            self.save(CaughtWarning(nodeid, serialisation.pack_warning(warning_message)))
+
+
+def _is_bare(report: pytest.TestReport) -> bool:
+    if report.outcome != "passed" or len(vars(report)) != _BARE_FIELD_COUNT:
+        return False
+    is_ours = all(str(pair[0]).startswith("isolation.") for pair in report.user_properties)
+    return is_ours and not report.sections

@@ -1,0 +1,101 @@
+"""The process that starts a new session when a test has ended the last one.
+
+It is the pytest as it was before any conftest was loaded, so each session that it forks starts afresh.
+"""
+
+import contextlib
+import resource
+import signal
+import tempfile
+import traceback
+from collections.abc import Iterator
+from typing import NamedTuple, NoReturn
+
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._linux import host, libc, processes
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.errors import EXIT_FAULT
+from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._protocol.control_messages import DeathFacts
+
+_ENDING_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
+_AWAITED_SIGNALS = _ENDING_SIGNALS | {signal.SIGWINCH, signal.SIGCHLD}
+
+
+class Succession(NamedTuple):
+    """What the sessions of one run have in common, and how the last one died, unless this is the first.
+
+    `progress` and `capture` are descriptors. `started` is pytest's own record of the time.
+    """
+
+    progress: int
+    capture: tuple[int, int]
+    started: object
+    death: DeathFacts | None = None
+    wait_status: int | None = None
+
+
+def fork_sessions(link: ControlClient) -> Succession:
+    """Returns in each new session. The caller's process ends as the last session did."""
+    succession = Succession(_new_file(), (_new_file(), _new_file()), pytest_private.now())
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
+    # Without a handler, some systems discard the signal although it is blocked.
+    on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
+    if host.is_linux():
+        libc.adopt_orphans()
+    while pid := processes.fork():
+        with _ending_the_process():
+            wait_status, was_told_to_end = _wait_for(pid)
+            death = None if was_told_to_end else link.ask_about_death()
+            if death is None:
+                _end_with(wait_status)
+            # The servers that its fixtures started would hold the ports that the next session needs.
+            processes.kill_until_gone(lambda: processes.descendants(os.getpid()))
+            succession = succession._replace(death=death, wait_status=wait_status)
+    # Its own group, so that a test which signals its group does not end the restarter.
+    os.setpgid(0, 0)
+    link.take_over()
+    signal.signal(signal.SIGCHLD, on_child or signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return succession
+
+
+def _new_file() -> int:
+    with tempfile.TemporaryFile() as file:
+        return os.dup(file.fileno())
+
+
+@contextlib.contextmanager
+def _ending_the_process() -> Iterator[None]:
+    """No error may unwind into pytest, which would then run the tests here."""
+    try:
+        yield
+    except BaseException:
+        traceback.print_exc()
+        processes.exit_now(EXIT_FAULT)
+
+
+def _wait_for(session: int) -> tuple[int, bool]:
+    """Passes signals on meanwhile. Returns its wait status, and whether one of them should end the run."""
+    with contextlib.suppress(OSError):
+        os.setpgid(session, session)
+    was_told_to_end = False
+    while True:
+        number = signal.sigwait(_AWAITED_SIGNALS)
+        if number != signal.SIGCHLD:
+            was_told_to_end |= number in _ENDING_SIGNALS
+            processes.send(-session, number)
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] == session:
+                return reaped[1], was_told_to_end
+
+
+def _end_with(wait_status: int) -> NoReturn:
+    if os.WIFSIGNALED(wait_status):
+        number = os.WTERMSIG(wait_status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # as for SIGKILL
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
+    processes.exit_now(os.WEXITSTATUS(wait_status))

@@ -1,0 +1,49 @@
+"""The supervisor's record of one connected pytest."""
+
+import os
+
+from pytest_isolate._linux.resource_group import ResourceGroup
+from pytest_isolate._model.options import Policy
+from pytest_isolate._protocol import journal
+from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
+from pytest_isolate._protocol.control_messages import SharedFiles
+from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._supervisor.standalone import Assessor
+
+
+class Client:
+    """Its pid is 0 until it has said hello. `session_pid` differs if that process is the restarter."""
+
+    def __init__(self, connection: PacketSocket) -> None:
+        self.connection = connection
+        self.pid = self.session_pid = 0
+        self.is_worker = False
+        self.is_launched = False  # whether it is the connection that the sandbox was started with
+        self.assessor: Assessor | None = None
+        self.is_connected = True
+        self.has_finished = False
+        self.report_path: str | None = None
+        self.starved_in: Activity | None = None
+        self.policy: Policy | None = None
+        self.activity = STARTING
+        self.busy_since = 0.0
+        self.interruptions = 0  # of the test that it is running itself
+        self.files: SharedFiles | None = None
+        self.activity_file: ActivityFile | None = None
+        self.children: dict[int, ResourceGroup] = {}
+
+    def read_activity(self) -> bool:
+        """Returns whether it has started on something since the last look."""
+        news = self.activity_file.news() if self.activity_file else None
+        if news:
+            self.activity, self.interruptions = news, 0
+        return news is not None
+
+    def entries(self) -> list[journal.Entry]:
+        return list(journal.read(self.files.journal)) if self.files else []
+
+    def close(self) -> None:
+        self.connection.close()
+        for descriptor in self.files or ():
+            os.close(descriptor)
+        self.files = None
