@@ -131,4 +131,4 @@ def test_scribbles_in_the_activity_file_do_not_hide_the_next_post(scribble):
         reader.news()
         for _ in range(2):
             poster.post(activity.Activity("name", "words\n", 5))
-            assert [reader.news(), reader.news()] == [("name", "words\n", 5), None]
+            assert [reader.news(), reader.news()] == [("name", "words\n", 5, None), None]

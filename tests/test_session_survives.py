@@ -15,8 +15,8 @@ SUITE = """
         with ThreadPoolExecutor(1) as made:
             made.submit(int).result()
             yield made
-    def test_first(pool, record_property):
-        record_property("owner", "blue")
+    def test_first(pool, request):
+        request.node.user_properties.append(("owner", "blue"))
         warnings.warn("early")
     def test_fails(): assert "left" == "right"
     def test_aborts():
@@ -60,7 +60,7 @@ def test_each_ending_is_one_failure_in_one_summary_and_one_report(request, way):
         *XDIST * (way == "xdist"),
     ]
     run = project.isolated(*flags).expect(
-        1, "'left' == 'right'", "in test_aborts", passed=2, failed=7, xfailed=1, warning=2
+        1, "'left' == 'right'", "in test_aborts", passed=2, failed=7, xfailed=1, warning=1
     )
     report = project.report
     assert report.endings() == dict.fromkeys(report.cases, "completed") | ENDINGS

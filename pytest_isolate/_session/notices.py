@@ -9,7 +9,7 @@ from pytest_isolate._model import display
 
 _ATTRIBUTE = "isolation_notices"
 _MAX_LINES = 20
-WORKER_REPLACED = "ended its xdist worker; that worker's coverage, and what its plugins had gathered, is lost"
+WORKER_REPLACED = "ended an xdist worker, whose coverage and plugin state are lost"
 
 
 def attach(report: pytest.TestReport, notices: Iterable[str]) -> None:

@@ -15,6 +15,7 @@ from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
+from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
@@ -72,7 +73,7 @@ class Session:
         is_remote = "isolate_sends_record" in getattr(config, "workerinput", ())
         if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
-        if is_remote or self._link.surroundings.achieved.mechanisms["network"].name == "seccomp":
+        if is_remote or not has_loopback(self._link.surroundings.achieved.mechanisms["network"]):
             rerunfailures.do_without_loopback(config)
         given = config.option.basetemp and os.path.realpath(config.option.basetemp)
         config.option.basetemp = self._link.surroundings.redirects.get(given, config.option.basetemp)

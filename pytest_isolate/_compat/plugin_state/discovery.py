@@ -3,8 +3,8 @@
 import contextlib
 import dataclasses
 import inspect
+import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
@@ -24,7 +24,7 @@ _REPORTING_HOOKS = """
     pytest_runtest_protocol pytest_runtest_logreport pytest_runtest_logfinish pytest_report_teststatus
     pytest_runtestloop pytest_sessionfinish pytest_terminal_summary pytest_unconfigure
 """
-_STDLIB = sysconfig.get_path("stdlib")
+_STDLIB = os.path.dirname(os.__file__)
 
 
 @dataclasses.dataclass
