@@ -96,3 +96,80 @@ def test_same_reports_and_fixture_events(suite):
             == plain
         )
         assert plain[2], "the suite has to run something"
+
+
+# Each kind of test: its fixture's body, its own body, and the outcome and ending that it must be given.
+KINDS = {
+    "passes": ("yield", "pass", ("passed", "completed")),
+    "fails": ("yield", "assert False", ("failure", "completed")),
+    "errs": ("yield; assert False", "pass", ("error", "completed")),
+    "crashes": ("yield", "os.abort()", ("failure", "signal")),
+    "exits": ("yield", "os._exit(0)", ("failure", "exit")),
+    "crashes_early": ("os.abort(); yield", "pass", ("failure", "signal")),
+    "crashes_late": ("yield; os.abort()", "pass", ("failure", "signal")),
+    "fails_then_crashes": ("yield; os.abort()", "assert False", ("failure", "signal")),
+    "skips_then_crashes": ("yield; os.abort()", "pytest.skip()", ("failure", "signal")),
+    "sees_the_thread": ("yield", "before = len(SERVED); ask(); assert before == count_asked() - 1", None),
+}
+THREAD = """
+import socket, threading
+SERVED, ADDRESS = [], []
+def serve(listener):
+    while True:
+        with listener.accept()[0]: SERVED.append(1)
+def ask():
+    with socket.create_connection(ADDRESS[0]) as client: client.recv(1)
+    with open("asked", "a") as file: file.write("x")
+def count_asked(): return os.path.getsize("asked")
+@pytest.fixture(scope="module")
+def server():
+    listener = socket.create_server(("127.0.0.1", 0))
+    ADDRESS.append(listener.getsockname())
+    open("asked", "w").close()
+    threading.Thread(target=serve, args=(listener,), daemon=True).start()
+"""
+SHORTCUTS = {
+    "prefork": "from pytest_isolate._session.prefork import Prefork\nPrefork.top_up = lambda *_: None",
+    "early_start": "from pytest_isolate._session.child_attempts import ChildAttempts\nChildAttempts.start_next_early = lambda *_: None",
+}
+
+
+@settings(max_examples=24)
+@given(
+    kinds=st.lists(st.sampled_from([*KINDS, "passes", "passes", "sees_the_thread"]), min_size=3, max_size=7),
+    scope=st.sampled_from([None, None, "test", "module", "session"]),
+    shows_output=st.booleans(),
+    is_observed=st.booleans(),
+    switched_off=st.sets(st.sampled_from(list(SHORTCUTS))),
+)
+def test_the_outcomes_are_the_same_whatever_is_watching_or_switched_off(
+    kinds, scope, shows_output, is_observed, switched_off
+):
+    with tempfile.TemporaryDirectory() as folder:
+        project, text, expected = Project(Path(folder)), THREAD, {}
+        for number, kind in enumerate(kinds):
+            fixture, body, outcome = KINDS[kind]
+            uses = f"narrow_{number}" + ", server" * (outcome is None)
+            text += f"@pytest.fixture\ndef narrow_{number}(): {fixture}\ndef test_{number}({uses}): {body}\n"
+            expected[f"test_{number}"] = outcome or ("passed", "completed")
+        project.tests(text)
+        project.conftest("def pytest_runtest_logreport(report): pass" * is_observed)
+        project.write("shortcuts.py", "\n".join(SHORTCUTS[name] for name in switched_off))
+        flags = [
+            "-p",
+            "shortcuts",
+            "--isolate-write=.",
+            *["-s"] * shows_output,
+            *[f"--isolate-scope={scope}"] * bool(scope),
+        ]
+        run, report = project.isolated(*flags), project.report
+        assert {
+            name: (case.outcome, case.isolation["ending"]) for name, case in report.cases.items()
+        } == expected
+        tags = [tag for tag, _ in expected.values()]
+        counts = {
+            "passed": len(tags) - tags.count("failure"),
+            "failed": tags.count("failure"),
+            "error": tags.count("error"),
+        }
+        run.expect(int(set(tags) != {"passed"}), **{word: count for word, count in counts.items() if count})

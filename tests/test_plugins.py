@@ -222,3 +222,21 @@ def test_a_rerun_tries_a_failed_wide_fixture_again_for_later_tests_too(project):
     def test_second(unsteady): pass
     """)
     project.isolated("-p", "pytest_rerunfailures").expect(0, passed=2, rerun=1)
+
+
+@pytest.mark.parametrize(
+    ("flags", "reruns"),
+    [
+        (["--rerun-exclude-path=test_it.py"], 0),
+        (["--max-suite-reruns=3"], 3),
+        (["-o", "only_rerun=KeyError"], 2),
+        (["-o", "only_rerun=SIGABRT"], 4),
+        (["--rerun-except=SIGABRT"], 2),
+    ],
+)
+def test_a_crash_obeys_the_filters_of_rerunfailures(project, flags, reruns):
+    project.tests(
+        "def test_raises(): {}['key']\ndef test_dies(): os.abort()\ndef test_dies_too(): os.abort()"
+    )
+    run = project.isolated("-p", "pytest_rerunfailures", "--reruns=2", *flags).expect(1)
+    assert run.counts == {"failed": 3} | ({"rerun": reruns} if reruns else {})

@@ -274,3 +274,19 @@ def test_unusual_reports_and_warnings_still_cross(project):
     def test_warns(): warnings.warn(Worded("in words"))
     """)
     project.pytest("--isolate").expect(0, "Worded: in words", xfailed=1, passed=2, warning=1)
+
+
+@pytest.mark.parametrize("scope", ["test", "session"])
+def test_a_test_that_removes_parts_of_os_is_at_most_one_failure(project, scope):
+    project.tests("""
+    import shutil
+    def guard():
+        for name in "kill system putenv remove rmdir fchdir fork rename chdir getcwd listdir unlink".split():
+            setattr(os, name, None)
+        shutil.rmtree = None
+    def test_passes(tmp_path): guard()
+    def test_fails(tmp_path): guard(); assert False
+    def test_fakes_it(): os.getcwd = lambda: 1 / 0; assert False
+    def test_next(tmp_path): assert os.getcwd()
+    """)
+    project.isolated(f"--isolate-scope={scope}").expect(1, passed=2, failed=2)
