@@ -187,3 +187,26 @@ class TestWhatWePrint:
     def test_a_file_name_cannot_steer_the_terminal(self, sandboxed):
         sandboxed.tests("def test_it(): open('\\x1b[2Jname', 'w').close()")
         assert "\x1b" not in sandboxed.isolated().expect(0, "\\x1b[2Jname").output
+
+
+@pytest.mark.parametrize("flags", [["--isolate"], ["--isolate", "--isolate-scope=session"], []])
+def test_a_pause_longer_than_the_timeout_fails_no_test(project, flags):
+    project.tests("""
+    pytestmark = pytest.mark.isolated(timeout=2) if not os.environ.get("CI") else []
+    def test_it():
+        open("out/ready", "w").close()
+        while not os.path.exists("out/go"): time.sleep(0.01)
+    """)
+    process = project.start_pytest(
+        "--isolate-write=out", "--isolate-timeout=2", *flags, env={"CI": "1"} if flags else {}
+    )
+    wait_for((project / "out/ready").exists)
+    everything = project.processes()
+    for one in everything:
+        one.send_signal(signal.SIGSTOP)
+    time.sleep(3)
+    for one in everything:
+        one.send_signal(signal.SIGCONT)
+    time.sleep(0.2)
+    (project / "out/go").touch()
+    finish(process).expect(0, passed=1)
