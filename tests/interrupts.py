@@ -42,6 +42,8 @@ def interrupted_runs(count):
 
 
 if __name__ == "__main__":
+    # A shell's & leaves SIGINT ignored. The runs would inherit that, but not a handler.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     statuses = collections.Counter(interrupted_runs(int(sys.argv[1]) if sys.argv[1:] else 100))
     print("runs by exit status:", dict(statuses))
     sys.exit(set(statuses) != {2})
