@@ -70,6 +70,12 @@ def test_a_result_without_a_supervisor(project, flags):
     assert read_result(project / "r.json")["status"] == "failed"
 
 
+def test_the_flags_of_the_result_need_no_marked_test(project):
+    project.tests("def test_it(): pass")
+    assert "applies only" not in project.pytest(JSON).expect(0, passed=1).output
+    assert read_result(project / "r.json")["status"] == "passed"
+
+
 def test_an_older_result_never_stays(project):
     project.conftest("open('out/ready', 'w').close(); time.sleep(30)")
     project.write("r.json", "older")

@@ -10,7 +10,7 @@ from pytest_isolate._model import display, levels
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._model.levels import Achieved, Level
-from pytest_isolate._model.options import Policy
+from pytest_isolate._model.options import OF_RESULT, Policy
 from pytest_isolate._model.results import Ending
 from pytest_isolate._supervisor import junit
 
@@ -93,7 +93,8 @@ class Summary:
 
     def _level_lines(self, is_quiet: bool) -> list[str]:
         if self.achieved is None and self._policy.mode is None and self.unisolated:
-            typed = [one.origin for one in self._policy.settings if one.origin == flag(one.name)]
+            settings = [one for one in self._policy.settings if one.name not in OF_RESULT]
+            typed = [one.origin for one in settings if one.origin == flag(one.name)]
             return [
                 f"isolation: none; without --isolate, {name} applies only to marked tests"
                 for name in typed[:1]
