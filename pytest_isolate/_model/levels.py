@@ -106,9 +106,6 @@ class Achieved(NamedTuple):
                 groups.setdefault(self.mechanisms[guarantee], []).append(guarantee)
         return groups
 
-    def to_plain(self) -> list[object]:
-        return [{guarantee: list(held) for guarantee, held in self.mechanisms.items()}, self.cpu_limited]
-
     @classmethod
     def from_plain(cls, plain: list[object]) -> Achieved:
         mechanisms, cpu_limited = plain
