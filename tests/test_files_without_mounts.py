@@ -390,17 +390,16 @@ def test_each_refusal_has_a_true_hint(container):
     for name in ("data.txt", "../tmp/theirs"):
         container.write(name, "old")
     container.tests("""
-    import psutil
     def test_old(): open("data.txt", "w")
     def test_onto_old(): open("draft", "w").close(); os.replace("draft", "data.txt")
     def test_theirs(): open("/tmp/theirs")
     def test_program():
         with open("/tmp/program", "w") as file: file.write("#!/bin/sh")
         os.chmod("/tmp/program", 0o755), subprocess.run("/tmp/program")
-    def test_process(): open(f"/proc/{psutil.Process().parent().ppid()}/environ")
+    def test_process(): open(f"/proc/{os.environ['OUTSIDE']}/environ")
     def test_own_mode(): os.mkdir("sealed", 0o500); open("sealed/file", "w")
     """)
-    container.isolated().expect(1, failed=6)
+    container.isolated(f"--isolate-env=OUTSIDE={os.getpid()}").expect(1, failed=6)
     hints = {
         name: case.text.partition("pytest-isolate: ")[2] for name, case in container.report.cases.items()
     }
