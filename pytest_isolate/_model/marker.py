@@ -40,9 +40,10 @@ def _environment(value: object) -> tuple[str, ...]:
 def _network(value: object) -> bool | tuple[str, ...]:
     if isinstance(value, bool):
         return value
-    entries = [value] if isinstance(value, str) else value
+    # A bare word such as "no" cannot be a service.
+    entries = [value] if isinstance(value, str) and not value.isalpha() else value
     if not isinstance(entries, list | tuple | set | frozenset):
-        raise BadValue('expected True, False, or a list of services such as ["db:5432"]')
+        raise BadValue('expected True or False, or a list of services such as ["db:5432"]')
     return tuple(map(str, entries)) or False
 
 
