@@ -8,6 +8,14 @@ from pytest_isolate._linux.unpatched import os, socket
 
 _NEW_ADDRESS, _CREATE_AND_ACKNOWLEDGE = 20, 0x505
 _LOCAL, _NO_DUPLICATE_DETECTION, _LOOPBACK_INDEX = 2, 0x2, 1
+_SPARE_ADDRESSES = ("127.255.255.254", "fe80::1")
+
+
+def look_configured() -> None:
+    """Under AI_ADDRCONFIG, glibc resolves nothing in a family whose only address is 127.0.0.1 or ::1."""
+    for spare in _SPARE_ADDRESSES:
+        with contextlib.suppress(OSError):  # the kernel may lack IPv6
+            add_to_loopback(Internet.of(spare, 0))
 
 
 def add_to_loopback(address: Internet) -> None:

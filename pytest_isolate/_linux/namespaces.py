@@ -6,7 +6,7 @@ import fcntl
 import re
 import struct
 
-from pytest_isolate._linux import host, libc
+from pytest_isolate._linux import host, interfaces, libc
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
@@ -50,6 +50,7 @@ def enter_inner(private_network: bool, private_cgroups: bool) -> None:
     if private_network:
         with contextlib.closing(socket.socket(socket.AF_INET, socket.SOCK_DGRAM)) as control:
             fcntl.ioctl(control, _SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", _IFF_UP_AND_RUNNING))
+        interfaces.look_configured()
 
 
 def identity(kind: str) -> int:
