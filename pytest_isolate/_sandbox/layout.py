@@ -12,7 +12,7 @@ from pytest_isolate._linux import host, paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.needs import Needs as Needs
 from pytest_isolate._model.options import Policy
-from pytest_isolate._sandbox import secrets
+from pytest_isolate._sandbox import linked_tools, repository, secrets
 
 
 class Access(Enum):
@@ -37,6 +37,7 @@ class Layout:
     def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
         self.project = os.path.realpath(needs.project)
         self.homes = _home_folders()
+        self._credentials = list(secrets.credentials(self.homes))
         self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
         self.notices: list[str] = []
         self.links: dict[str, str] = {}
@@ -65,6 +66,9 @@ class Layout:
             # The tree's own symlinks reveal nothing, but for the Python of a virtual environment in it.
             if not (needs.is_unread and paths.link_within(path, self.project)) or _is_python(path):
                 self._keep_readable(path)
+        self._add_linked_tools(needs)
+        self.is_below_repository = False
+        self._add_repository(needs)
         for path in outputs:
             self.links |= paths.symlinks_on_the_way(path)
         for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in outputs} - {"/"}):
@@ -116,6 +120,30 @@ class Layout:
                 if status.st_uid and not status.st_mode & 0o001:
                     self.places.setdefault(folder, Access.PRIVATE)
 
+    def _holds_secrets(self, path: str) -> bool:
+        real = os.path.realpath(path)
+        return secrets.is_dotenv(os.path.basename(real)) or paths.is_within_any(real, self._credentials)
+
+    def _add_linked_tools(self, needs: Needs) -> None:
+        for path in sorted(set(linked_tools.needed_paths(self.project if needs.is_unread else None))):
+            if not self._holds_secrets(path):
+                self._keep_readable(path)
+
+    def _add_repository(self, needs: Needs) -> None:
+        found = repository.find(self.project, needs.is_unread, {*self.homes, *self.temp_folders})
+        if found is None:
+            return
+        self.is_below_repository = found.top != self.project
+        for path in repository.files_of_working_tree(self.project, found.top):
+            self._keep_readable(path)
+        for folder in found.folders:
+            was_out_of_sight = self.access(real := os.path.realpath(folder)) in OURS
+            if not self._holds_secrets(folder):
+                self._keep_readable(folder)
+                for config in repository.configs_with_credentials(real) if was_out_of_sight else ():
+                    if config not in self.revealed:
+                        self.hide(config)
+
     def _reveal(self, policy: Policy) -> None:
         for path in policy.read:
             self._keep_readable(path, whole=True)
@@ -144,7 +172,7 @@ class Layout:
         named = {*self.revealed, *self.write}
         trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
         above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
-        for path in sorted({*secrets.dotenv_files(trees), *above, *secrets.credentials(self.homes)} - named):
+        for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):
