@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 
 class Needs(NamedTuple):
-    """What a run must be able to see, apart from what its policy says."""
+    """What a run must be able to see, apart from what its policy says.
+
+    `kept_runs` is the number of runs whose `tmp_path` folders pytest leaves in the temp folder.
+    """
 
     project: str
     readable: tuple[str, ...] = ()
     config_files: tuple[str, ...] = ()
     programs: tuple[str, ...] = ()
     is_unread: bool = False
+    kept_runs: int = 0

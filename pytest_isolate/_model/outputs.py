@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Kind(Enum):
     JUNIT = auto()
     FILE = auto()
+    STATE = auto()  # a file that the run reads as well, and may remove
     REPORT = auto()  # a file or a folder, only ever added to
     CACHE = auto()  # a folder that the run reads as well
     BASETEMP = auto()  # a folder that pytest empties first
@@ -15,12 +16,16 @@ class Kind(Enum):
 
 
 class Output(NamedTuple):
-    """`path` has no symlinks. `given` is the same place before they were resolved, and `typed` its text."""
+    """`path` has no symlinks. `given` is the same place before they were resolved, and `typed` its text.
+
+    `guessed_from` is the flag, if only its name suggests that this is an output.
+    """
 
     path: str
     kind: Kind
     given: str = ""
     typed: str = ""
+    guessed_from: str = ""
 
     def covers(self, path: str) -> bool:
         separators = "/." if self.kind is Kind.COVERAGE else "/"

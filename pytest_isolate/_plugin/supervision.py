@@ -37,6 +37,7 @@ def supervise(
             str(config.rootpath),
             tuple(configuration.named_paths(config, arguments)),
             (str(config.inipath),) if config.inipath else (),
+            kept_runs=configuration.kept_runs(config),
         ),
         configuration.kept_outputs(config, arguments),
         joinable=configuration.has_workers(config),

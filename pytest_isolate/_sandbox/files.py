@@ -12,7 +12,8 @@ from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
 from pytest_isolate._sandbox import layer_storage, patterns
-from pytest_isolate._sandbox.layout import OURS, Layout
+from pytest_isolate._sandbox.base_temp import Reservation
+from pytest_isolate._sandbox.layout import OURS, Access, Layout
 from pytest_isolate._sandbox.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.scratch import Scratch
 
@@ -38,6 +39,8 @@ class Files:
         self.kept = kept
         self.layout: Layout | None = None
         self.view: View | None = None
+        self.reservation: Reservation | None = None
+        self._kept_runs = needs.kept_runs
         self.storages: dict[str, int] = {}
         self.redirects: dict[str, str] = {}
         # Without mounts: the outputs that are written in place, and the links in the stand-in for home.
@@ -80,6 +83,9 @@ class Files:
                 paths.is_within(place, one.path) for place in self.view.places
             ):
                 self.redirects[one.path] = _SPARE_BASETEMP
+        if self._kept_runs and self.layout.access(self.scratch.parent) is Access.PRIVATE:
+            with contextlib.suppress(OSError):  # pytest could not use it either
+                self.reservation = Reservation(self.scratch.parent)
         return self.view
 
     def use_landlock(self) -> None:
@@ -101,7 +107,8 @@ class Files:
                         shutil.copy2(one.path, self.redirects[one.path])
                 continue
             with contextlib.suppress(OSError):
-                self._add_placeholder(one)
+                if one.kind is not Kind.STATE:  # an empty one would be read
+                    self._add_placeholder(one)
                 self.direct.append(one.path)
         self.storages = {"scratch": os.open(self.scratch.path, os.O_RDONLY)}
         self.storages["temp"] = os.open(self.temp_folder, os.O_RDONLY)
@@ -145,6 +152,8 @@ class Files:
 
     def settle_placeholders(self) -> list[str]:
         """Remove what was made on the host for the run alone. Returns a line if some had to stay."""
+        if self.reservation:
+            self.reservation.release()
         coverage = [one for one in self.kept if one.kind is Kind.COVERAGE]
         problems = self.scratch.remove_made_files(lambda path: any(one.covers(path) for one in coverage))
         while self._new_caches:

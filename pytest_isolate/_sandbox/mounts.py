@@ -91,7 +91,7 @@ class View:
         return os.path.join(self.scratch, *self.store(path) or ())
 
     def build(
-        self, carried: Iterable[str], folders: Iterable[str], control_folder: str | None
+        self, carried: Iterable[str], folders: Iterable[str], control_folder: str | None, own_network: bool
     ) -> dict[str, int]:
         """Returns a descriptor for each storage, which outlives the namespace.
 
@@ -116,6 +116,19 @@ class View:
         }
         kinds = {place: os.path.isdir(f"/proc/self/fd/{tree}") for place, tree in trees.items()}
 
+        # The clones keep these alive, and /proc/mounts should not list what tests cannot see.
+        for storage in ("layers", "layers", "memory"):
+            with contextlib.suppress(OSError):
+                libc.unmount(f"{self.scratch}/{storage}")
+        if own_network:
+            _show_own_interfaces(f"{self.scratch}/stage")
+        covered = [
+            mount.point
+            for mount in host.mounts()
+            if self.access(mount.point) in (Access.PRIVATE, Access.MEMORY) and mount.point != "/dev/pts"
+        ]
+        covered = list(filter(os.path.isdir, covered))
+
         libc.restrict_mounts("/", libc.MOUNT_ATTR_RDONLY | _SAFE)
         for place in sorted(trees):
             try:
@@ -131,6 +144,7 @@ class View:
             if self.access(folder) in OURS:
                 os.makedirs(folder, exist_ok=True)
         self._add_links()
+        _add_stand_ins(covered)
         for place, tree in trees.items():
             if self.places[place] is Access.HIDE:
                 libc.restrict_mounts(tree, libc.MOUNT_ATTR_RDONLY, recursive=False)
@@ -252,6 +266,29 @@ def _mirror_folders(lower: str, upper: str, places: Container[str]) -> None:
         for name in names:
             if not os.path.islink(f"{folder}/{name}"):
                 os.mkdir(os.path.join(upper, os.path.relpath(folder, lower), name))
+
+
+def _show_own_interfaces(stage: str) -> None:
+    """A sysfs lists the interfaces of the network in which it was mounted. The rest stays the host's."""
+    try:
+        libc.mount("sysfs", stage, libc.MS_RDONLY | libc.MS_NOSUID | libc.MS_NODEV | libc.MS_NOEXEC)
+    except OSError:
+        return  # refused where a container masks a part of /sys
+    for part in ("class/net", "devices/virtual/net"):
+        with contextlib.suppress(OSError):
+            tree = libc.clone_mounts(f"{stage}/{part}")
+            try:
+                libc.attach_mounts(tree, f"/sys/{part}")
+            finally:
+                os.close(tree)
+    libc.unmount(stage)
+
+
+def _add_stand_ins(points: Iterable[str]) -> None:
+    """The kernel lists a mount of the host's that we have covered, and programs expect to find it."""
+    for point in points:
+        with contextlib.suppress(OSError):
+            os.makedirs(point)
 
 
 def _mount_kernel_filesystems(terminals: bool) -> None:

@@ -14,10 +14,12 @@ COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.
 _JUNIT_FLAGS = ("--junitxml", "--junit-xml")
 _FILE_FLAGS = """
     --html --log-file --report-log --json-report-file --benchmark-json --csv --md --ctrf
-    --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport --durations-path
+    --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport
 """
-_FOLDER_FLAGS = ("--alluredir", "--tap-outdir")
+_FOLDER_FLAGS = ("--alluredir", "--tap-outdir", "--memray-bin-path")
 _OTHER_FLAGS = ("--debug", "--json-report", "--basetemp", "--cov-report", "-o", "--override-ini")
+_TESTMON_FLAGS = {"--testmon", "--testmon-noselect", "--testmon-nocollect", "--testmon-forceselect"}
+_HTML_ASSET = re.compile(r"style\.css|.*_\d+_\d+\.\w+")
 _REPORT_WORDS = re.compile(
     r"--([a-z0-9]+[-_])*(report|output|results?)([-_](file|path|dir|json|xml|html|csv))?"
 )
@@ -63,6 +65,7 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
     flags = {*_JUNIT_FLAGS, *_FILE_FLAGS.split(), *_FOLDER_FLAGS, *_OTHER_FLAGS}
     # In `uv run -- pytest ...`, the flags come after the separator.
     words = [argument for argument in arguments if argument != "--"]
+    yield from _state_of_plugins(words, given, project)
     for flag, value in options.scan(words, flags.union(filter(_REPORT_WORDS.fullmatch, given))):
         if flag == "--debug":
             yield output(value or "pytestdebug.log", Kind.FILE)
@@ -82,12 +85,35 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
             yield output(value.removeprefix("cache_dir="), Kind.CACHE, project)
         elif flag in _FILE_FLAGS.split():
             yield output(value, Kind.FILE)
-            if flag == "--html":
-                yield output("assets/style.css", Kind.FILE, os.path.dirname(value))
-        elif flag in _FOLDER_FLAGS or (
-            _REPORT_WORDS.fullmatch(flag) and _is_report_path(value, f"{flag}={value}" in arguments)
-        ):
+            if flag == "--html" and "--self-contained-html" not in given:
+                yield _html_assets(os.path.dirname(value))
+        elif flag in _FOLDER_FLAGS:
             yield output(value, Kind.REPORT)
+        elif _REPORT_WORDS.fullmatch(flag) and _is_report_path(value, f"{flag}={value}" in arguments):
+            yield output(value, Kind.REPORT)._replace(guessed_from=flag)
+
+
+def _state_of_plugins(words: Sequence[str], given: set[str], project: str) -> Iterator[Output]:
+    """What pytest-split and pytest-testmon hand from one run to the next."""
+    named = [value for _, value in options.scan(words, ["--durations-path"]) if value]
+    yield from (output(path, Kind.STATE) for path in named)
+    found = [output(".test_durations", Kind.STATE)] if "--store-durations" in given and not named else []
+    if given & _TESTMON_FLAGS:
+        database = os.environ.get("TESTMON_DATAFILE") or ".testmondata"
+        found += (
+            output(database + suffix, Kind.STATE, project) for suffix in ("", "-wal", "-shm", "-journal")
+        )
+    yield from (one for one in found if not os.path.islink(one.given))
+
+
+def _html_assets(base: str) -> Output:
+    """A folder of this name that holds other files is the project's own, and tests must not change it."""
+    folder = output("assets", Kind.REPORT, base)
+    try:
+        is_the_reports = all(map(_HTML_ASSET.fullmatch, os.listdir(folder.path)))
+    except OSError as error:
+        is_the_reports = isinstance(error, FileNotFoundError)
+    return folder if is_the_reports else output("assets/style.css", Kind.FILE, base)
 
 
 def _is_report_path(value: str, is_attached: bool) -> bool:

@@ -46,6 +46,11 @@ class Scratch:
         self.folder(_HAS_SHORT_FOLDER)
         return _short_folder(self.path)
 
+    def give_up_short_folder(self) -> None:
+        """Free its name. What it holds is still removed with this folder."""
+        os.rename(_short_folder(self.path), f"{self.path}/short-folder")
+        os.rmdir(f"{self.path}/{_HAS_SHORT_FOLDER}")
+
     def start_journal(self) -> None:
         from pytest_isolate._sandbox.made_files import Journal
 

@@ -65,6 +65,9 @@ class Namespaces(Walls):
         self._private_network = policy.network == "private"
         self._unified = run_cgroup.folders.get("core") if run_cgroup else None
         self.variables = _bytecode_variables(policy)
+        if self._layout.is_below_repository:
+            # git stops looking for its repository at a mount, and the layer is one.
+            self.variables["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         self._services, self._service_mounts = services, None
         if services:
             from pytest_isolate._sandbox.service_mounts import ServiceMounts
@@ -92,13 +95,13 @@ class Namespaces(Walls):
     def build(self) -> dict[str, int]:
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
         kept = self._files.kept
-        carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE)]
+        carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE, Kind.STATE)]
+        folders = [os.path.dirname(one.path) for one in kept]
+        folders += self._files.reservation.predecessors() if self._files.reservation else []
         with (
             self._service_mounts.building() if self._service_mounts else contextlib.nullcontext() as listeners
         ):
-            storages = self._view.build(
-                carried, [os.path.dirname(one.path) for one in kept], self._control_folder
-            )
+            storages = self._view.build(carried, folders, self._control_folder, self._private_network)
         libc.drop_privileges()
         return storages if listeners is None else storages | {LISTENERS: listeners}
 

@@ -130,6 +130,14 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
     return outputs.distinct(found, root)
 
 
+def kept_runs(config: pytest.Config) -> int:
+    """For how many runs pytest keeps `tmp_path` folders, unless it is told where to put them."""
+    with contextlib.suppress(TypeError, ValueError):  # pytest will report it
+        if not config.known_args_namespace.basetemp and config.getini("tmp_path_retention_policy") != "none":
+            return max(0, int(config.getini("tmp_path_retention_count")))
+    return 0
+
+
 def report(config: pytest.Config) -> Output | None:
     given = getattr(config.known_args_namespace, "xmlpath", None)
     return outputs.junit(given, str(config.rootpath)) if given else None

@@ -19,6 +19,8 @@ from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.record import JUnitReports
 from pytest_isolate._supervisor.run import Run
 
+_TESTS_FAILED = 1 << 8  # as a wait status
+
 
 def folder_for_changes(policy: Policy, project: str) -> str | None:
     """Symlinks are resolved before the run, so that those which a test plants lead nowhere."""
@@ -65,6 +67,10 @@ class Aftermath:
         if server.lists_tests or self._policy.session_disk:
             disk.measure()
         usage = self._usage(wall_seconds, disk.peak_bytes)
+        if job.needs.kept_runs and sandbox.status == _TESTS_FAILED:
+            from pytest_isolate._supervisor import failed_temp
+
+            self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
         self.lines += self.outputs.collect(self._changes_folder)
         changed = changes.changed_files(sandbox.files)
         mishap = post_mortem.mishap(

@@ -42,6 +42,8 @@ class KeptOutputs:
         for one in self._files.kept:
             try:
                 self._keep(one)
+                if one.guessed_from and os.lstat(one.path).st_ctime_ns > self._files.started_ns:
+                    self._lines.append(f"kept {one.typed}, as {one.guessed_from} looks like a report's flag")
             except (FileNotFoundError, NotADirectoryError):
                 continue  # the run did not write it
             except OSError as error:
@@ -59,6 +61,8 @@ class KeptOutputs:
         with export.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
             if one.kind is Kind.COVERAGE:
                 self._keep_coverage(source, name, one.path)
+            elif one.kind is Kind.STATE:
+                self._exporter.copy(source, name, one.path, deletions=True)
             elif one.kind is Kind.CACHE:
                 self._sharing_exporter.copy(source, name, one.path, deletions=True)
             else:
