@@ -14,6 +14,7 @@ from pytest_isolate._sandbox.watchdog.memory import AddedMemory
 # The next round comes before a hog of this speed could reach a limit, within these bounds.
 _BYTES_PER_SECOND, _TASKS_PER_SECOND = 8 * 2**30, 10_000
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.05
+_SURGE_PROCESSES = 16
 _MOST_PIDS_LISTED = 10_000
 _NOTHING = Footprint(0, 0, 0, False)
 
@@ -38,8 +39,8 @@ class _Account:
         if self._bytes > self._most_bytes and not self.has_too_many_tasks():
             self._bytes = self.memory.at_least(tree)
 
-    def has_too_many_tasks(self) -> bool:
-        return self.tasks > self._most_tasks
+    def has_too_many_tasks(self, margin: int = 0) -> bool:
+        return self.tasks > self._most_tasks + margin
 
     def has_too_much_memory(self) -> bool:
         return self._bytes > self._most_bytes
@@ -66,6 +67,7 @@ class Watchdog:
         self._accounts: dict[int, _Account] = {}
         self._whole: _Account | None = None
         self._next_round = 0.0
+        self._processes = 0
 
     def answer(self, request: object) -> messages.Reading:
         match request:
@@ -94,15 +96,39 @@ class Watchdog:
         if self._whole is None:
             return _LONGEST_PAUSE_SECONDS
         if time.monotonic() >= self._next_round:
-            started = time.process_time()
-            self._membership.refresh()
-            trees = {tag: self._check(tag) for tag in self._accounts}
-            spared = {tag: tree for tag, tree in trees.items() if not self._accounts[tag].is_doomed}
-            self._check_ceilings(self._whole, spared)
-            pause = min(map(_pause, (self._whole, *self._accounts.values())))
-            # Rounds take at most a quarter of a core, however much there is to count.
-            self._next_round = time.monotonic() + max(pause, 3 * (time.process_time() - started))
+            pause = self._make_round(self._whole)
+            self._next_round = time.monotonic() + pause
         return max(0, self._next_round - time.monotonic())
+
+    def _make_round(self, whole: _Account) -> float:
+        started, before = time.process_time(), self._processes
+        self._membership.refresh()
+        self._processes = sum(map(len, self._membership.groups.values()))
+        if self._processes - before >= _SURGE_PROCESSES:
+            self._check_surge(whole)
+            return _SHORTEST_PAUSE_SECONDS
+        trees = {tag: self._check(tag) for tag in self._accounts}
+        self._check_ceilings(whole, {tag: trees[tag] for tag in trees if not self._accounts[tag].is_doomed})
+        pause = min(map(_pause, (whole, *self._accounts.values())))
+        # Rounds take at most a quarter of a core, however much there is to count.
+        return max(pause, 3 * (time.process_time() - started))
+
+    def _check_surge(self, whole: _Account) -> None:
+        """A fork bomb leaves us too little of a core to read each process, so go by their number alone.
+
+        The margin allows for those that ended while they were being listed.
+        """
+        for tag, account in self._accounts.items():
+            account.tasks = len(self._membership.groups[tag])
+            if not account.is_doomed and account.has_too_many_tasks(_SURGE_PROCESSES):
+                account.blame_for_tasks()
+        spared = [account for account in self._accounts.values() if not account.is_doomed]
+        whole.tasks = sum(account.tasks for account in spared)
+        if whole.has_too_many_tasks(_SURGE_PROCESSES):
+            max(spared, key=lambda account: account.tasks).blame_for_tasks()
+        for tag, account in self._accounts.items():
+            if account.is_doomed:
+                self._membership.kill(tag)
 
     def _check(self, tag: int) -> _Tree:
         account = self._accounts[tag]
