@@ -1,6 +1,7 @@
 """Memory and tasks on a host without cgroups. Every hog is bounded, and ends by itself."""
 
 import shutil
+import signal
 import subprocess
 import sys
 
@@ -8,9 +9,11 @@ import psutil
 import pytest
 from harness import MIB, finish, wait_for
 
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import process_usage, processes
+from pytest_isolate._linux.process_usage import Footprint
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol.watchdog_messages import Forget, Read, Watch
+from pytest_isolate._sandbox.watchdog.memory import AddedMemory
 from pytest_isolate._sandbox.watchdog.patrol import Watchdog
 
 HELPERS = """
@@ -57,6 +60,7 @@ def test_pids_subprocesses(): [subprocess.Popen(["sleep", "20"]) for _ in range(
 def test_pids_threads(): threads(10)
 def test_pids_daemons():
     for _ in range(12): subprocess.run(["setsid", "--fork", "sleep", "20"])
+def test_pids_bomb(): os.system("f() { for n in $@; do shift; f $@ & done; exec sleep 20; }; f $(seq 8)")
 def test_completed_exactly(): threads(9)
 def test_completed_one_after_another():
     for _ in range(30): subprocess.run(["true"])
@@ -85,8 +89,8 @@ def test_a_tests_own_tree_is_counted_and_nothing_else(watched):
     watched.tests(HELPERS + MEMORY, "test_memory.py")
     watched.tests(HELPERS + TASKS, "test_tasks.py")
     run = watched.isolated("--tb=line")
-    assert_ended_as_named(watched, 15)
-    run.expect(1, "passed its memory limit of 100 MiB", "it was killed when it had", failed=8, passed=7)
+    assert_ended_as_named(watched, 16)
+    run.expect(1, "passed its memory limit of 100 MiB", "it was killed when it had", failed=9, passed=7)
     watched.command("gate", "r.xml", "--require=sandbox,memory,pids").expect(0)
     watched.command("gate", "r.xml", "--require=strict").expect(69, "memory=watchdog, pids=watchdog")
 
@@ -199,3 +203,31 @@ for child in children: child.kill(); child.wait()
         survivor = psutil.Process(first)
         assert survivor.status() != psutil.STATUS_ZOMBIE
         survivor.kill()
+
+
+def test_shared_pages_are_not_counted_again_as_their_holders_end_during_the_count(monkeypatch):
+    script = """
+import os, sys
+held = b"x" * (60 << 20)
+os.fork(), os.fork()
+touched = b"y" * (1 << 20)
+os.write(1, b"%d\\n" % os.getpid())
+sys.stdin.read()
+"""
+    read_share, seen = process_usage.share, []
+
+    def read_then_end(pid):
+        share = read_share(pid)
+        if share:
+            seen.append(share.proportional_bytes)
+            processes.send(pid, signal.SIGKILL)
+            wait_for(lambda: not ((left := process_usage.footprint(pid)) and left.is_alive))
+        return share
+
+    monkeypatch.setattr(process_usage, "share", read_then_end)
+    with subprocess.Popen(
+        [sys.executable, "-Sc", script], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as first:
+        pids = [int(first.stdout.readline()) for _ in range(4)]
+        counted = AddedMemory(0, Footprint(1, 0, 0, True)).at_least(pids, suspect_bytes=100 * MIB)
+    assert counted < 100 * MIB < sum(seen)

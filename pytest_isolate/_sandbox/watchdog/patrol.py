@@ -37,7 +37,7 @@ class _Account:
     def count(self, tree: _Tree) -> None:
         self.tasks, self._bytes = _tasks(tree), self.memory.at_most(tree)
         if self._bytes > self._most_bytes and not self.has_too_many_tasks():
-            self._bytes = self.memory.at_least(tree)
+            self._bytes = self.memory.at_least(tree, self._most_bytes)
 
     def has_too_many_tasks(self, margin: int = 0) -> bool:
         return self.tasks > self._most_tasks + margin
