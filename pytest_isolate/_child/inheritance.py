@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import log_handlers, process_exit, pytest_private, stream_locks
+from pytest_isolate._compat import idle_executors, log_handlers, process_exit, pytest_private, stream_locks
 from pytest_isolate._compat.databases import Databases
 from pytest_isolate._compat.faulthandler_timer import FaulthandlerTimer
 from pytest_isolate._compat.random_state import RandomState
@@ -34,6 +34,7 @@ class Inheritance:
         self._has_run_project_code = True
         self._loop_policy: Any = None
         self._loops: object = None
+        self._idle_executors: list[Any] = []
         self._pending_exceptions: list[list[object]] = []
         self._interrupt = _DeferredInterrupt()
         self._timer = FaulthandlerTimer()
@@ -84,6 +85,7 @@ class Inheritance:
         queues = pytest_private.exception_queues(self._config)
         self._pending_exceptions = [[queue.popleft() for _ in range(len(queue))] for queue in queues]
         self._has_other_threads = len(sys._current_frames()) > 1
+        self._idle_executors = idle_executors.find() if self._has_other_threads else []
         self._interrupt.defer()
         self._timer.pause()
         try:
@@ -103,6 +105,7 @@ class Inheritance:
         process_exit.disown_handlers()
         self.random_state.restore()
         self.databases.renew_in_child()
+        idle_executors.forget_threads(self._idle_executors)
         if self._loops is not None:
             self._loop_policy._local = self._loops
         for queue in pytest_private.exception_queues(self._config):

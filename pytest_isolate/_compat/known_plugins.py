@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import idle_executors, pytest_private
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import BadValue
 
@@ -88,9 +88,10 @@ def ide_notice() -> str | None:
 
 
 def owns_thread(thread: threading.Thread) -> bool:
-    """Whether it serves a plugin rather than the tests."""
+    """Whether it serves a plugin rather than the tests, or a child can do without it."""
     target = getattr(thread, "function", None) or getattr(thread, "_target", None)
-    return str(getattr(target, "__module__", "")).partition(".")[0] in _UNDERSTOOD
+    package = str(getattr(target, "__module__", "")).partition(".")[0]
+    return package in _UNDERSTOOD or idle_executors.executor_of(thread) is not None
 
 
 def forks_by_itself(impl: Impl) -> bool:
