@@ -45,6 +45,8 @@ class ForkedTests:
             item.session.shouldstop = "cannot isolate as required"
         if attempt.has_died and self._children.resources.busy_connections():
             self._children.work.drop_busy_connections(turn)
+        if attempt.has_died:
+            self._children.work.flush_django(turn)
         if turn.move:
             self._discard(turn, attempt)
             self._children.work.undo_set_up_hooks(turn)

@@ -6,7 +6,7 @@ from typing import TypeVar
 import pytest
 
 from pytest_isolate._child.assignment import SessionSetUp
-from pytest_isolate._compat import known_plugins, pytest_private
+from pytest_isolate._compat import django_flush, known_plugins, phases, pytest_private
 from pytest_isolate._session.plugin_bridge import PluginBridge
 from pytest_isolate._session.prefork import Prefork
 from pytest_isolate._session.supervision import NoSupervisor
@@ -59,6 +59,13 @@ class SessionWork:
 
     def drop_busy_connections(self, turn: Turn) -> None:
         self._run(turn, lambda: self._wide.drop_busy_connections(turn.item))
+
+    def flush_django(self, turn: Turn) -> None:
+        """For a child that died."""
+        if django_flush.is_owed_by(item := turn.item, [*self._wide.built]):
+            report = self._run(turn, lambda: phases.tear_down(item, lambda: django_flush.run(item)))
+            if report.failed:
+                turn.late_teardowns.append(report)
 
     def tear_down(self, turn: Turn, nextitem: pytest.Item | None) -> None:
         __tracebackhide__ = True
