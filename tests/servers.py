@@ -52,7 +52,7 @@ def _serving(command, is_ready, stop=signal.SIGTERM, **keywords):
 
 
 @contextlib.contextmanager
-def running_postgres():
+def running_postgres(tls=False):
     found = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
     if not found:
         pytest.skip("needs PostgreSQL")
@@ -71,9 +71,14 @@ def running_postgres():
         (folder / "password").chmod(0o600)
         initdb = [programs / "initdb", "--no-sync", "-Upostgres", "-Apassword", "--pwfile=password", "-EUTF8"]
         subprocess.run([*initdb, "--locale=C", "data"], cwd=folder, check=True, capture_output=True, **user)
+        if tls:
+            certify = (
+                "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -keyout server.key -out server.crt"
+            )
+            subprocess.run(certify.split(), cwd=folder / "data", check=True, capture_output=True, **user)
         address = ["-h", "127.0.0.1", "-p", str(server.port)]
         with _serving(
-            [programs / "postgres", "-D", "data", "-F", "-k", server.folder, *address],
+            [programs / "postgres", "-D", "data", "-F", f"--ssl={tls}", "-k", server.folder, *address],
             lambda: subprocess.run([programs / "pg_isready", "-q", "-Upostgres", *address]).returncode == 0,
             signal.SIGQUIT,
             cwd=folder,

@@ -15,15 +15,31 @@ class Connection(NamedTuple):
     is_busy: bool
     forget: Callable[[], None]
 
-    def descriptor(self) -> int | None:
-        """For the usual drivers."""
+    def _endpoint(self) -> Any:
+        """For the usual drivers: their transport, their socket, or the connection itself."""
         inner = getattr(self.driver, "driver_connection", self.driver)
-        transport = getattr(inner, "_transport", None)
+        return getattr(inner, "_transport", None) or getattr(inner, "_sock", inner)
+
+    def descriptor(self) -> int | None:
         with contextlib.suppress(Exception):
-            return int(
-                (transport.get_extra_info("socket") if transport else getattr(inner, "_sock", inner)).fileno()
-            )
+            end = self._endpoint()
+            return int((end.get_extra_info("socket") if hasattr(end, "get_extra_info") else end).fileno())
         return None
+
+    def is_encrypted(self) -> bool:
+        """Then each process counts the messages for itself, so only one of them can ever use it."""
+        with contextlib.suppress(Exception):
+            end = self._endpoint()
+            if hasattr(end, "get_extra_info"):
+                return end.get_extra_info("ssl_object") is not None
+            return hasattr(end, "cipher") or bool((getattr(end, "pgconn", None) or end.info).ssl_in_use)
+        return False
+
+    def discard(self) -> None:
+        """Or its pool, which cannot tell that it was cut off, would hand it out again."""
+        with contextlib.suppress(Exception):
+            self.driver.close()
+        self.forget()
 
 
 class Databases:

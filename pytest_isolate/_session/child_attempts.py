@@ -42,6 +42,10 @@ class BelowRequirement(Exception):
     """A child came out below the required level, so its test is not run."""
 
 
+class NeedsSession(Exception):
+    """The test's wide fixtures have turned out to hold what no child can use. `turn.move` says what."""
+
+
 class ChildAttempts:
     def __init__(
         self,
@@ -182,6 +186,9 @@ class ChildAttempts:
                 self.close_shared(turn)
         if needs_set_up:
             self.work.set_up(turn)
+            if plan.may_move and (move := self.moves.foreseen(item)):
+                turn.move = move
+                raise NeedsSession
         self.work.set_up_for_later_tests(turn)
         if self._has_run_a_test:
             self._has_run_a_test = False

@@ -96,6 +96,17 @@ class FixtureResources:
             if resources.processes & getattr(sys.modules.get("multiprocessing.process"), "_children", set()):
                 yield f"the process pool that {label(owner)} started"
 
+    def with_encrypted_connections(self, item: pytest.Item) -> list[Fixture]:
+        """The test's fixtures that hold one which a child cannot renew."""
+        if not any(resources.transactions for resources in self.owned.values()):
+            return []
+        used = self.used_by(item)
+        return [
+            fixture
+            for fixture, connections in self.busy_connections().items()
+            if fixture in used and any(connection.is_encrypted() for connection in connections)
+        ]
+
     def busy_connections(self) -> dict[Fixture, list[Connection]]:
         busy = {id(one.driver): one for one in self._databases.connections() if one.is_busy}
         return {

@@ -13,7 +13,7 @@ from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._session import notices
 from pytest_isolate._session.attempt import Attempt, Subject
-from pytest_isolate._session.child_attempts import BelowRequirement, ChildAttempts
+from pytest_isolate._session.child_attempts import BelowRequirement, ChildAttempts, NeedsSession
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor
 from pytest_isolate._session.turn import Turn
@@ -40,6 +40,9 @@ class ForkedTests:
             attempt = self._attempt_until_settled(turn)
         except (BadValue, Unavailable) as error:
             attempt = _not_run(turn, "failed", str(error))
+        except NeedsSession:
+            self._children.work.undo_set_up_hooks(turn)
+            return
         except BelowRequirement:
             attempt = _not_run(turn, "skipped", "pytest-isolate cannot isolate this test as required")
             item.session.shouldstop = "cannot isolate as required"

@@ -44,7 +44,10 @@ class Moves:
         self._fruitless: Counter[object] = Counter()
 
     def foreseen(self, item: pytest.Item) -> Move | None:
-        """An earlier test has shown that this one would need the session too."""
+        """Its fixtures, or an earlier test, have shown that this one needs the session."""
+        if fixtures := self._resources.with_encrypted_connections(item):
+            owners = " and ".join(map(label, fixtures))
+            return Move(Cause(f"a fork cannot share the TLS connection of {owners}"))
         for cause in self._proven:
             uses_them = all(
                 fixture in pytest_private.definitions(item, fixture.argname)

@@ -166,10 +166,14 @@ class WideFixtures:
             for fixture, connections in self._resources.busy_connections().items():
                 for descriptor in filter(None, (connection.descriptor() for connection in connections)):
                     open_files.cut_off(descriptor)
-                if request := self.built.get(fixture):
-                    pytest_private.finalise_fixture(fixture, request)
+                # Its teardown may well fail, with the connection gone.
+                with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
+                    if request := self.built.get(fixture):
+                        pytest_private.finalise_fixture(fixture, request)
+                for connection in connections:
+                    connection.discard()
 
-        phases.tear_down(item, drop)  # which is bound to fail, with the connection gone
+        phases.tear_down(item, drop)
 
     def needs_tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> bool:
         active = pytest_private.active_nodes(item.session)
