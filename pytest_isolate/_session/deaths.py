@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import xdist
+from pytest_isolate._compat import snapshot_guard, xdist
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
@@ -42,6 +42,7 @@ def attempt_that_died(
     ending = attempt.conclude(now).ending
     result = Result(surroundings.achieved.level, ending, facts.usage.peak_memory_bytes or 0, 0.0)
     attempt.stamp(report_log.properties_of(result, "session"))
+    snapshot_guard.mark_as_unseen(attempt.phases["teardown"])
     return attempt
 
 

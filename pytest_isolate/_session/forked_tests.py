@@ -5,6 +5,7 @@ from typing import Literal
 from pytest_isolate._compat import (
     pytest_private,
     rerunfailures,
+    snapshot_guard,
     syrupy,
 )
 from pytest_isolate._linux.unpatched import time
@@ -105,6 +106,8 @@ class ForkedTests:
             item.ihook.pytest_isolate_result(item=item, result=turn.result)
         attempt.phases["teardown"].__dict__.update(turn.notes)
         notices.attach(attempt.phases["teardown"], turn.notices)
+        if turn.keeps_snapshots:
+            snapshot_guard.mark_as_unseen(attempt.phases["teardown"])
         self._log.finish(item, attempt, turn.caught_warnings)
         if turn.keeps_snapshots:
             syrupy.keep_snapshots_of(item.config, [item])

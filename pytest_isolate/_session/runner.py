@@ -5,7 +5,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import known_plugins, pytest_private
+from pytest_isolate._compat import known_plugins, pytest_private, snapshot_guard
 from pytest_isolate._compat.coverage import SessionCoverage
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.options import Policy
@@ -41,6 +41,8 @@ class Runner:
             self._in_session = InSessionTests(config, supervisor, log, policy.scope == "session")
             self._children.wide.watchers.append(self._in_session.on_wide_fixture)
         config.pluginmanager.register(Notices())
+        if snapshot_guard.is_needed():
+            config.pluginmanager.register(snapshot_guard.SnapshotGuard(config))
         pytest_private.intercept(config.hook.pytest_runtest_protocol, self._on_protocol)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
