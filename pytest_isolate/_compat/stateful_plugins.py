@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import pytest_private, snapshot_guard
 
 
 class StatefulPlugin(NamedTuple):
@@ -42,7 +42,9 @@ def _package_of(value: object) -> str:
     return str(name).partition(".")[0]
 
 
-def _imports_inline_snapshot(item: pytest.Item) -> bool:
+def _may_use_inline_snapshot(item: pytest.Item) -> bool:
+    if snapshot_guard.inline_snapshot_trims():  # as its config file may ask
+        return True
     members = getattr(getattr(item, "module", None), "__dict__", {}).values()
     # The type's module first, as asking a lazy proxy for its own would wake it.
     kinds = ("builtins", "inline_snapshot")
@@ -55,6 +57,18 @@ def _is_decorated_as_flaky(item: pytest.Item) -> bool:
 
 def _marks_every_dependency(item: pytest.Item) -> bool:
     return str(item.config.getini("automark_dependency")).lower() in ("true", "1", "yes", "y", "t", "on")
+
+
+def _is_a_reported_scenario(item: pytest.Item) -> bool:
+    options = ("cucumber_json_path", "gherkin_terminal_reporter")
+    is_scenario = "_pytest_bdd_example" in pytest_private.fixture_names(item)
+    return is_scenario and any(item.config.getoption(name, None) for name in options)
+
+
+def _is_a_step(item: pytest.Item) -> bool:
+    return not {"________step_name_", "test_step", "steps_data"}.isdisjoint(
+        pytest_private.fixture_names(item)
+    )
 
 
 def _has_wide_anyio_fixture(item: pytest.Item) -> bool:
@@ -73,12 +87,16 @@ _PLUGINS = (
     StatefulPlugin("syrupy", "syrupy", fixtures=("snapshot",)),
     StatefulPlugin("snapshottest", "snapshottest", fixtures=("snapshot",)),
     StatefulPlugin(
-        "inline-snapshot", "inline_snapshot", options=("inline_snapshot",), also_if=_imports_inline_snapshot
+        "inline-snapshot", "inline_snapshot", options=("inline_snapshot",), also_if=_may_use_inline_snapshot
     ),
     StatefulPlugin("pytest-benchmark", "pytest_benchmark", fixtures=("benchmark", "benchmark_weave")),
     StatefulPlugin(
         "pytest-dependency", "pytest_dependency", markers=("dependency",), also_if=_marks_every_dependency
     ),
+    StatefulPlugin("pytest-codspeed", "pytest_codspeed", options=("codspeed",)),
+    StatefulPlugin("pytest-bdd", "pytest_bdd", also_if=_is_a_reported_scenario),
+    StatefulPlugin("pytest-steps", "pytest_steps", also_if=_is_a_step),
+    StatefulPlugin("pytest-harvest", "pytest_harvest", fixtures=("fixture_store",)),
     StatefulPlugin("allure-pytest", "allure_pytest", options=("allure_report_dir",)),
     StatefulPlugin(
         "flaky", "flaky", markers=("flaky",), options=("force_flaky",), also_if=_is_decorated_as_flaky

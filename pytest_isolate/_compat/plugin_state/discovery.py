@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import inspect
+import itertools
 import os
 import sys
 from collections.abc import Iterator
@@ -73,6 +74,10 @@ def unknown_plugins(config: pytest.Config) -> list[Plugin]:
                 plugin = found.setdefault(id(impl.plugin), Plugin(_name_of(config, impl), impl.plugin))
                 plugin.packages.add(function.__module__.partition(".")[0])
                 getattr(plugin, kind).update(_follow(function, plugin))
+    # What one object of a package gathers, another may report.
+    for plugin, other in itertools.permutations(found.values(), 2):
+        if plugin.packages & other.packages:
+            plugin.reporting_names |= other.reporting_names
     return list(found.values())
 
 

@@ -1,6 +1,7 @@
 """The plugins' state at a fork. The child lists its changes to it, and the session applies them."""
 
 import contextlib
+import contextvars
 import io
 import logging
 from collections.abc import Iterable
@@ -86,6 +87,8 @@ class Snapshot:
         self._entered.add(id(value))
         if holder_class := holders.holder_class(kind):
             self._add(holder_class(value, plugin, root, is_foreign), depth)
+        elif type(value) is contextvars.ContextVar:
+            self._enter(value.get(None), plugin, root, is_foreign, depth)
         elif issubclass(kind, io.IOBase):
             self._files.append(value)  # type: ignore[arg-type]
         elif not known_plugins.keeps_nothing(kind.__module__):
