@@ -13,7 +13,7 @@ from pytest_isolate._model.errors import Unavailable
 
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _IS_WAITING = 0x80082102  # the first of its two numbers, which every kernel knows
-_CONTINUE, _ADD_AND_SEND, _WAKE_ON_THIS_CORE = 1, 2, 1
+_CONTINUE, _REPLACE, _ADD_AND_SEND, _WAKE_ON_THIS_CORE = 1, 1, 2, 1
 _NOTIFICATION, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _ADDITION, _ID = struct.Struct("=QIIII"), struct.Struct("=Q")
 _IS_64_BIT = 0x80000000
@@ -105,6 +105,10 @@ class Call:
             if error.errno != errno.EINVAL:
                 raise
             self.finish(add(0))  # before Linux 5.14
+
+    def replace_descriptor(self, theirs: int, ours: int, close_on_exec: bool) -> None:
+        request = _ADDITION.pack(self._id, _REPLACE, ours, theirs, os.O_CLOEXEC * close_on_exec)
+        ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
 
     def _respond(self, value: int, error: int, flags: int) -> None:
         try:  # noqa: SIM105, as this runs for every call

@@ -21,9 +21,51 @@ class Entry(NamedTuple):
     inode: int
 
 
-def receivers(protocol: int, destination: Internet) -> list[int]:
+class Table:
+    """Where the sockets are looked up. After `pin`, that stays the network namespace of that moment."""
+
+    def __init__(self) -> None:
+        self._kernel: socket.socket | None = None
+        self._files: dict[str, int] = {}
+
+    def pin(self) -> list[int]:
+        """Returns the descriptors that hold on to the namespace."""
+        with contextlib.suppress(OSError):
+            self._kernel = _connect_to_kernel()
+        for name in ("tcp", "tcp6", "udp", "udp6"):
+            with contextlib.suppress(OSError):
+                self._files[name] = os.open(f"/proc/net/{name}", os.O_RDONLY)
+        return [*self._files.values(), *([self._kernel.fileno()] if self._kernel else [])]
+
+    def close(self) -> None:
+        if self._kernel:
+            self._kernel.close()
+        while self._files:
+            os.close(self._files.popitem()[1])
+
+    def netlink(self) -> contextlib.AbstractContextManager[socket.socket]:
+        return (
+            contextlib.nullcontext(self._kernel) if self._kernel else contextlib.closing(_connect_to_kernel())
+        )
+
+    def text(self, name: str) -> str:
+        if name not in self._files:
+            path = f"/proc/net/{name}"
+            return host.read_or(path, "") if name.endswith("6") else host.read(path)
+        os.lseek(self._files[name], 0, os.SEEK_SET)
+        return b"".join(iter(lambda: os.read(self._files[name], 65536), b"")).decode()
+
+
+_OWN = Table()
+
+
+def _connect_to_kernel() -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
+
+
+def receivers(protocol: int, destination: Internet, table: Table = _OWN) -> list[int]:
     """The inodes of the sockets that could get what is sent there."""
-    entries = bound(protocol, destination.port)
+    entries = bound(protocol, destination.port, table)
     ips = (destination.ip, ANY_V4, ANY_V6) if destination.is_v4 else (destination.ip, ANY_V6)
     ranked = [[entry.inode for entry in entries if entry.address.ip == ip] for ip in ips]
     if protocol == socket.IPPROTO_TCP:
@@ -38,21 +80,21 @@ def has_listener(destination: Internet) -> bool:
     return any(entry.address.ip in ips for entry in bound(socket.IPPROTO_TCP, destination.port))
 
 
-def bound(protocol: int, port: int = 0) -> list[Entry]:
+def bound(protocol: int, port: int = 0, table: Table = _OWN) -> list[Entry]:
     """TCP listeners or UDP sockets, on one port or on all."""
     entries: list[Entry] = []
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
-            entries += list(_from_netlink(family, protocol, port))
+            entries += list(_from_netlink(table, family, protocol, port))
         except OSError:  # the kernel lacks sock_diag, which is many times faster
-            entries += _from_proc(family, protocol)
+            entries += _from_proc(table, family, protocol)
     return [entry for entry in entries if port in (0, entry.address.port)]
 
 
-def _from_netlink(family: int, protocol: int, port: int) -> Iterator[Entry]:
+def _from_netlink(table: Table, family: int, protocol: int, port: int) -> Iterator[Entry]:
     states = 1 << _TCP_LISTEN if protocol == socket.IPPROTO_TCP else _ALL_STATES
     request = _REQUEST.pack(family, protocol, states, port.to_bytes(2))
-    with contextlib.closing(socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)) as kernel:
+    with table.netlink() as kernel:
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _BY_FAMILY, _DUMP_REQUEST) + request)
         while True:
             data, start = kernel.recv(65536), 0
@@ -68,9 +110,10 @@ def _from_netlink(family: int, protocol: int, port: int) -> Iterator[Entry]:
                 start += (length + 3) & ~3
 
 
-def _from_proc(family: int, protocol: int) -> Iterator[Entry]:
-    path = f"/proc/net/{'tcp' if protocol == socket.IPPROTO_TCP else 'udp'}"
-    text = host.read(path) if family == socket.AF_INET else host.read_or(f"{path}6", "")
+def _from_proc(table: Table, family: int, protocol: int) -> Iterator[Entry]:
+    text = table.text(
+        ("tcp" if protocol == socket.IPPROTO_TCP else "udp") + "6" * (family == socket.AF_INET6)
+    )
     for row in map(str.split, text.splitlines()[1:]):
         if protocol != socket.IPPROTO_TCP or int(row[3], 16) == _TCP_LISTEN:
             digits, port = row[1].split(":")

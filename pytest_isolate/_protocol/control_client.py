@@ -17,6 +17,7 @@ from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.control_messages import Surroundings as Surroundings
 from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._protocol.touch_log import TouchLog
 
 _GRANT_BYTES = 16384
 _ANSWERS: codec.Decoder[messages.Answer] = codec.Decoder(messages.Answer)
@@ -54,6 +55,7 @@ class ControlClient:
         self.has_cgroups = welcome.has_cgroups
         self.takes_report, self.lists_tests = welcome.takes_report, welcome.lists_tests
         self.keeps_report = self.takes_report or self.lists_tests
+        self.touch_log = TouchLog(descriptors.pop())
         files = messages.SharedFiles(*descriptors)
         self.trace, self.journal, self.report, self.coverage = (
             files.trace,
@@ -166,7 +168,7 @@ class ControlClient:
         return self._ask(messages.ListDiscarded(), messages.Discarded)[0]
 
     def leave_to_session(self) -> None:
-        """In a child, give up everything but the file for tracebacks."""
+        """In a child, give up everything but the file for tracebacks and the touch log."""
         self._connection.close()
         for file in (self.journal, self.report, self.coverage, self._activity_file.descriptor):
             os.close(file)
@@ -174,6 +176,7 @@ class ControlClient:
     def close(self) -> None:
         self.leave_to_session()
         os.close(self.trace)
+        os.close(self.touch_log.descriptor)
 
 
 def _checked(answer: object, expected: type[_Answer]) -> _Answer:

@@ -21,6 +21,7 @@ class Surroundings(NamedTuple):
     homes: list[str]
     redirects: dict[str, str]
     notices: list[str]
+    unwatched: str = ""  # why changes and refusals cannot be seen
 
 
 class Hello(NamedTuple):
@@ -32,7 +33,7 @@ class Hello(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    """The answer to Hello. The descriptors of SharedFiles come with it."""
+    """The answer to Hello. The descriptors of SharedFiles come with it, and then that of the touch log."""
 
     surroundings: Surroundings
     settings: list[Setting]

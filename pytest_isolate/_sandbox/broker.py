@@ -57,22 +57,40 @@ class Broker:
     def __init__(self) -> None:
         self._watches: list[Watch] = []
         self._handlers: dict[str, list[Handler]] = {}
+        self._kept_open = [2]  # for a fault in a handler
+        self._poller = select.poll()
+        self._readers: dict[int, Callable[[], None]] = {}
 
     def add(self, handler: Handler) -> None:
         self._watches += handler.watches
         for name in {watch.name for watch in handler.watches}:
             self._handlers.setdefault(name, []).append(handler)
 
+    def keep_open(self, *descriptors: int) -> None:
+        self._kept_open += descriptors
+
+    def when_readable(self, descriptor: int, read: Callable[[], None]) -> None:
+        """`read` must not block, and may be called when there is nothing to read."""
+        self._readers[descriptor] = read
+        self._poller.register(descriptor, select.POLLIN)
+
+    def stop_reading(self, descriptor: int) -> None:
+        del self._readers[descriptor]
+        self._poller.unregister(descriptor)
+
     def open(self) -> None:
         self._ours, self._theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         self._ours.settimeout(None)
 
     def descriptors(self) -> list[int]:
-        """Those that init must keep open. Standard error is for a fault in a handler."""
-        return [self._ours.fileno(), 2]
+        """Those that init must keep open."""
+        return [self._ours.fileno(), *self._kept_open]
 
-    def attach(self, next_filter: seccomp.Filter) -> None:
-        """From here on, this process and its descendants are served. The caller enforces `next_filter`."""
+    def attach(self, next_filter: seccomp.Filter | None) -> None:
+        """From here on, this process and its descendants are served.
+
+        `next_filter` closes the ways round the broker, and the caller enforces it. Mere watching needs none.
+        """
         watches = [
             Watch("sendmsg", seccomp.differs(2, _HANDOVER_FLAGS)) if watch.name == "sendmsg" else watch
             for watch in self._watches
@@ -85,6 +103,8 @@ class Broker:
         self._theirs.sendmsg([b"."], rights, _HANDOVER_FLAGS)
         self._theirs.close()
         os.close(listener)
+        if next_filter is None:
+            return
         next_filter.deny("sendmsg", seccomp.bits(2, seccomp.INT_MASK, _HANDOVER_FLAGS))
         next_filter.deny_io_uring()
         next_filter.keep_memory_readable()
@@ -96,7 +116,7 @@ class Broker:
         sys.settrace(None)
         sys.setprofile(None)
         socket.setdefaulttimeout(None)
-        poller, wakeup = select.poll(), _wake_when_a_child_ends()
+        poller, wakeup, listener = self._poller, _wake_when_a_child_ends(), -1
         poller.register(wakeup, select.POLLIN)
         for _, _, rights in self._ours.recvmsg(1, socket.CMSG_SPACE(4))[1]:
             listener = array.array("i", rights)[0]
@@ -108,6 +128,9 @@ class Broker:
                 if source == wakeup:
                     os.read(wakeup, 4096)
                     reap()
+                elif source != listener:
+                    if read := self._readers.get(source):
+                        read()
                 elif not events & select.POLLIN:
                     poller.unregister(source)
                 elif call := notifications.receive(source):

@@ -20,6 +20,7 @@ from pytest_isolate._sandbox.broker import Answer, Descriptor
 
 if TYPE_CHECKING:
     from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.watchers.refusals import Refusals
 
 _NETLINK_ROUTE, _NETLINK_SOCK_DIAG = 0, 4
 _MSG_FASTOPEN = 0x20000000
@@ -30,7 +31,10 @@ _REMEMBERED_SOCKETS, _UNDECIDED_SOCKETS = 50_000, 256
 class Loopback:
     """A handler. Unix sockets at or beneath `open_paths` may be reached, whoever made them."""
 
-    def __init__(self, open_paths: Sequence[str], services: "Services | None" = None) -> None:
+    def __init__(
+        self, open_paths: Sequence[str], refusals: "Refusals", services: "Services | None" = None
+    ) -> None:
+        self._refusals = refusals
         self._open_paths, self._services = open_paths, services
         self._allowed = services.addresses if services else set()
         self._has_remote = not all(address.is_loopback for address in self._allowed)
@@ -54,8 +58,13 @@ class Loopback:
             return None
         for destination in addresses.destinations(call):
             if code := self._objection(call, destination):
-                return _refuse(call, destination, code)
+                return self._refuse(call, destination, code)
         return None
+
+    def _refuse(self, call: Call, destination: Address, code: int) -> Answer:
+        is_no_socket = isinstance(destination, SocketFile) and code != errno.EACCES
+        stand_in = None if is_no_socket else self._refusals.note(call, destination)
+        return _fail_or_drop(call, destination, code) if stand_in is None else stand_in
 
     def _make(self, call: Call) -> Answer:
         family, kind, protocol = map(call.integer, range(3))
@@ -147,8 +156,8 @@ class Loopback:
         return errno.ECONNREFUSED if is_often_forwarded else 0
 
 
-def _refuse(call: Call, destination: Address, code: int) -> int:
-    """Every refusal passes through here. As in a namespace, a datagram for a closed port is just lost."""
+def _fail_or_drop(call: Call, destination: Address, code: int) -> int:
+    """As in a namespace, a datagram for a closed port is just lost."""
     is_lost = code == errno.ECONNREFUSED and isinstance(destination, Internet) and not opens_connection(call)
     if is_lost and call.name == "sendto":
         return call.arguments[2]

@@ -12,6 +12,7 @@ from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model import endpoints
 from pytest_isolate._sandbox.broker import Answer, Descriptor
 from pytest_isolate._sandbox.services import HOSTS_FILE, Services
+from pytest_isolate._sandbox.watchers.refusals import Refusals
 
 # A process gives up the services by lowering this limit, which its descendants inherit and cannot raise.
 # It matters only to real-time tasks.
@@ -26,8 +27,8 @@ class ClosedServices:
 
     watches = (Watch("connect"),)
 
-    def __init__(self, services: Services) -> None:
-        self._services = services
+    def __init__(self, services: Services, refusals: Refusals) -> None:
+        self._services, self._refusals = services, refusals
         self._unmarked = resource.getrlimit(_MARK)[1]
 
     def answer(self, call: Call) -> None:
@@ -39,6 +40,7 @@ class ClosedServices:
             if (isinstance(to, Internet) and to.as_destination() in self._services.addresses) or (
                 isinstance(to, SocketFile) and self._services.has_socket(addresses.real_path(call, to.path))
             ):
+                self._refusals.note_closed(call, to)
                 raise OSError(errno.EPERM, "this test has network=False")
 
 

@@ -5,13 +5,10 @@ import contextlib
 import errno
 from collections.abc import Iterator
 
-from pytest_isolate._linux import interfaces, libc, notifications, paths, seccomp
+from pytest_isolate._linux import interfaces, libc, paths
 from pytest_isolate._linux.addresses import Internet
 from pytest_isolate._linux.unpatched import os, socket
-from pytest_isolate._model.errors import Unavailable
-from pytest_isolate._sandbox.broker import Broker
 from pytest_isolate._sandbox.layout import Access, Layout
-from pytest_isolate._sandbox.service_handlers import ClosedServices
 from pytest_isolate._sandbox.services import HOSTS_FILE, NO_ANSWER, Services, sockets_at
 
 MAX_LISTENERS_PER_MESSAGE = 200
@@ -21,32 +18,18 @@ _IPV6_IS_OFF = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL, errno.EACCES, errno.ENO
 
 
 class ServiceMounts:
-    """Made by the supervisor. `building` runs in init, and `enter` in the process that it forks."""
+    """Made by the supervisor. `building` runs in init."""
 
     def __init__(self, services: Services, layout: Layout, scratch: str) -> None:
         self._services, self._scratch = services, scratch
         self._refusals = services.refusals
-        self.broker: Broker | None = None
         _show_sockets(services, layout)
-        with contextlib.suppress(Unavailable):
-            seccomp.prepare()
-            if not notifications.obstacle():
-                self.broker = Broker()
-                self.broker.add(ClosedServices(services))
 
     @contextlib.contextmanager
     def building(self) -> Iterator[int]:
         """Around the building of the view. Gives a socket from which the listeners can be received."""
         with _covering_hosts_file(self._services, self._scratch):
             yield _make_listeners(self._services, self._refusals)
-        if self.broker:
-            self.broker.open()
-
-    def enter(self) -> None:
-        if self.broker:
-            rules = seccomp.Filter()
-            self.broker.attach(rules)
-            rules.enforce()
 
 
 def _show_sockets(services: Services, layout: Layout) -> None:

@@ -12,6 +12,7 @@ from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.network import NO_LOOPBACK
 from pytest_isolate._model.options import Policy
+from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox import landlock, mounts
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Access
@@ -20,6 +21,7 @@ from pytest_isolate._sandbox.outputs import Kind
 if TYPE_CHECKING:
     from pytest_isolate._sandbox.broker import Broker
     from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.watchers.refusals import Refusals
 
 LISTENERS = "listeners"  # among what `build` returns: the socket that holds the relay's listeners
 HELD_BY_WALLS = ("network", "filesystem", "processes")
@@ -31,9 +33,10 @@ class Walls:
 
     uses_namespaces = False
     broker: "Broker | None" = None
+    unwatched = ""  # why changes and refusals cannot be seen
 
     def __init__(self, reason: str, remedy: str) -> None:
-        self._absent = Mechanism("none", reason, remedy)
+        self._absent, self.unwatched = Mechanism("none", reason, remedy), reason
         self.variables: dict[str, str] = {}
 
     def control_folder(self, on_host: str) -> str:
@@ -56,6 +59,7 @@ class Namespaces(Walls):
         self,
         policy: Policy,
         files: Files,
+        log: TouchLog,
         run_cgroup: Cgroup | None,
         control_folder: str | None,
         services: "Services | None" = None,
@@ -73,7 +77,7 @@ class Namespaces(Walls):
             from pytest_isolate._sandbox.service_mounts import ServiceMounts
 
             self._service_mounts = ServiceMounts(services, self._layout, files.scratch.path)
-            self.broker = self._service_mounts.broker
+        self._refusals = self._make_broker(log)
         if self._private_network:
             self._layout.hide_host_sockets()
         for mount in host.mounts() if self._unified else ():
@@ -89,10 +93,31 @@ class Namespaces(Walls):
             with contextlib.suppress(Unavailable):
                 seccomp.prepare()
 
+    def _make_broker(self, log: TouchLog) -> "Refusals | None":
+        """It only watches, unless there are services to close to a test."""
+        from pytest_isolate._sandbox.broker import Broker
+        from pytest_isolate._sandbox.watchers import refusals, watching
+
+        if obstacle := watching.obstacle():
+            self.unwatched = obstacle.reason
+            return None
+        self.broker, services = Broker(), self._services
+        noted = watching.add_to(self.broker, log, self._files, _host_names(services))
+        if services:
+            from pytest_isolate._sandbox.service_handlers import ClosedServices
+
+            self.broker.add(ClosedServices(services, noted))
+        if self._private_network:
+            self.broker.add(refusals.NamespaceRefusals(noted, services.addresses if services else set()))
+        return noted
+
     def control_folder(self, on_host: str) -> str:
         return mounts.CONTROL_FOLDER
 
     def build(self) -> dict[str, int]:
+        if self.broker and self._refusals:
+            self.broker.keep_open(*self._refusals.host_sockets.pin())
+            self.broker.open()
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
         kept = self._files.kept
         carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE, Kind.STATE)]
@@ -115,8 +140,12 @@ class Namespaces(Walls):
             landlock.forbid_outside_sockets(
                 [mounts.CONTROL_FOLDER, *_named_sockets(self._files, self._services)]
             )
-        if self._service_mounts:
-            self._service_mounts.enter()
+        if self.broker and self._refusals:
+            self._refusals.host_sockets.close()
+            closing = seccomp.Filter() if self._services else None
+            self.broker.attach(closing)
+            if closing:
+                closing.enforce()
         apart = {kind for kind, outside in self._outside.items() if namespaces.identity(kind) != outside}
         if "pid" not in apart or not os.statvfs("/").f_flag & os.ST_RDONLY:
             raise Unavailable("the kernel does not show the namespaces that it accepted")
@@ -136,6 +165,7 @@ class Filters(Walls):
         self,
         policy: Policy,
         files: Files,
+        log: TouchLog,
         control_folder: str | None,
         why: Unavailable,
         services: "Services | None" = None,
@@ -155,7 +185,8 @@ class Filters(Walls):
             self._abi = landlock.abi()
         except Unavailable as error:
             self._missing["filesystem"] = self._missing["processes"] = error
-        self._no_broker = self._missing.get("network") or self._make_broker()
+        self._no_broker = self._missing.get("network") or self._make_broker(log)
+        self.unwatched = self._no_broker.reason if self._no_broker else ""
         if self._no_broker and files.layout and (losses := self._losses()):
             files.layout.notices.append(f"{self._no_broker.reason}, so {'; '.join(losses)}")
         if not self._abi:
@@ -172,24 +203,28 @@ class Filters(Walls):
         )
         self.variables |= self._guarded.variables
 
-    def _make_broker(self) -> Unavailable | None:
+    def _make_broker(self, log: TouchLog) -> Unavailable | None:
         """Returns why there can be none."""
         from pytest_isolate._linux import notifications
         from pytest_isolate._sandbox import broker, loopback, signal_scope
+        from pytest_isolate._sandbox.watchers import watching
 
         if obstacle := notifications.obstacle():
             return obstacle
         self.broker = broker.Broker()
+        refusals = watching.add_to(self.broker, log, self._files, _host_names(self._services))
         if self._services:
             from pytest_isolate._sandbox.service_handlers import ClosedServices, HostsFile
 
-            self.broker.add(ClosedServices(self._services))
+            self.broker.add(ClosedServices(self._services, refusals))
             if self._services.hosts_file:
                 self.broker.add(HostsFile(self._services.hosts_file))
         if self._private_network:
             own = [self._files.scratch.folder("shared"), self._files.temp_folder]
             self.broker.add(
-                loopback.Loopback([*own, *map(os.path.realpath, self._open_sockets(None))], self._services)
+                loopback.Loopback(
+                    [*own, *map(os.path.realpath, self._open_sockets(None))], refusals, self._services
+                )
             )
         if 0 < self._abi < landlock.ABI_SCOPES:
             self.broker.add(signal_scope.SignalScope())
@@ -285,6 +320,10 @@ def _named_sockets(files: Files, services: "Services | None") -> list[str]:
 
 def _names(services: "Services | None", only_unix: bool = False) -> tuple[str, ...]:
     return tuple(str(one) for one in (services.endpoints if services else ()) if one.path or not only_unix)
+
+
+def _host_names(services: "Services | None") -> list[str]:
+    return [one.host for one in services.endpoints] if services else []
 
 
 def _can_type_into_terminal() -> bool:

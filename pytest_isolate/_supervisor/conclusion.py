@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_isolate._model import display, errors, levels, run_result
+from pytest_isolate._model import display, errors, levels, run_result, touched
 from pytest_isolate._model.results import Ending
 from pytest_isolate._model.run_result import ReportedTest, RunResult, RunUsage, Status
 from pytest_isolate._protocol import journal
@@ -78,7 +78,9 @@ def conclude(facts: Facts) -> Conclusion:
     status, reason = _status(facts, stamp.ending, mishap, tests)
     if status == "passed" and (reason := _failure(facts, tests, outcomes, shortfall)):
         status = "failed"
-    refused = (one for test in tests for one in test.properties.get("refused_connections", ()))
+    refused = (
+        one for test in tests for one in touched.without_count(test.properties.get("refused_connections", ()))
+    )
     result = RunResult(
         status=status,
         reason=_sentence(reason) if reason else None,
@@ -158,7 +160,7 @@ def _typed(claimed: list[tuple[str, str]]) -> Iterator[tuple[str, object]]:
                 yield name, int(text)
             elif name.endswith("_seconds"):
                 yield from [(name, float(text))] if math.isfinite(float(text)) else ()
-            elif text.startswith("[") or name in ("changed_files", "refused_connections", "leaked_processes"):
+            elif text.startswith("[") or name in touched.KINDS.values():
                 entries = json.loads(text)
                 yield from [(name, [*map(str, entries)])] if isinstance(entries, list) else ()
             else:

@@ -40,6 +40,7 @@ def surroundings(sandbox: Sandbox, cpu_limited: bool) -> Surroundings:
         layout.homes if layout else [],
         sandbox.files.redirects,
         [*filter(None, [tree.notice if tree else ""]), *sandbox.files.notices()],
+        unwatched=sandbox.unwatched,
     )
 
 
@@ -197,7 +198,7 @@ class ControlServer:
             takes_report=client.report_path is not None,
             lists_tests=self.lists_tests,
         )
-        client.connection.send(welcome, client.files)
+        client.connection.send(welcome, [*client.files, self._sandbox.touch_log.descriptor])
 
     def _give_terms(self, client: Client) -> None:
         policy, sandbox = self._sandbox.spec.policy, self._sandbox

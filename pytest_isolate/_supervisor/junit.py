@@ -9,6 +9,7 @@ from xml.etree import ElementTree
 from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
+from pytest_isolate._model import touched
 from pytest_isolate._model.display import printable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Level, Requirement, lowest
@@ -174,7 +175,9 @@ def apply(stamp: Stamp, root: Element) -> None:
     level, scopes = stamp.achieved.level, {SCOPES[0]}
     for case in root.iter("testcase"):
         ours = [(name, value) for name, value in properties(case) if name.startswith(PREFIX)]
-        claimed = [(name, value) for name, value in ours if name in (*TEST_PROPERTIES, SCOPE)]
+        claimed = [
+            (name, value) for name, value in ours if name in (*TEST_PROPERTIES, SCOPE, *touched.PROPERTIES)
+        ]
         recorded = dict(claimed)
         if claimed or not is_skipped(case):
             own = stamp.level_of(_address_of(case), claimed)

@@ -18,6 +18,7 @@ from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
+from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.scratch import Scratch
@@ -41,6 +42,7 @@ class Sandbox:
         self.pid = self.keeper = self._unanswered = 0
         self.status: int | None = None
         self.usage = Usage()
+        self.unwatched = ""
         self._is_running = self._closes_resources = False
         self.services = _find_services(spec.policy)
         self._relay_cleanup = contextlib.ExitStack()
@@ -50,6 +52,8 @@ class Sandbox:
             self.scratch = Scratch()
             cleanup.callback(self.scratch.remove)
             cleanup.callback(lambda: resources.close() if self._closes_resources else None)
+            self.touch_log = TouchLog(self.scratch.nameless_file())
+            cleanup.callback(os.close, self.touch_log.descriptor)
             self.files = Files(spec.policy, spec.needs, spec.kept, self.scratch)
             self.control_folder = self.scratch.folder("control_folder") if spec.joinable else None
             # Init, and the building of the walls, must not count against one test's limits.
@@ -97,7 +101,9 @@ class Sandbox:
         run_cgroup = self.resources.tree.root if self.resources.tree else None
         try:
             with handshake.trying_walls():
-                chosen = walls.Namespaces(policy, self.files, run_cgroup, self.control_folder, self.services)
+                chosen = walls.Namespaces(
+                    policy, self.files, self.touch_log, run_cgroup, self.control_folder, self.services
+                )
             return self._launch(chosen)
         except Unavailable as error:
             why = namespaces.diagnose(error)
@@ -105,11 +111,14 @@ class Sandbox:
         self.files.close()
         self._keeper_cleanup.close()
         try:
-            return self._launch(walls.Filters(policy, self.files, self.control_folder, why, self.services))
+            return self._launch(
+                walls.Filters(policy, self.files, self.touch_log, self.control_folder, why, self.services)
+            )
         except (Unavailable, OSError) as error:
             raise Fault(f"{why.reason}, and the fallback failed: {error}") from None
 
     def _launch(self, chosen: walls.Walls) -> bool:
+        self.unwatched = chosen.unwatched
         try:
             if self._fork_keeper(chosen):
                 return True
@@ -163,7 +172,11 @@ class Sandbox:
         variables = chosen.variables | environment.assignments(self.spec.policy.env)
         if self.control_folder:
             variables[SUPERVISOR_VARIABLE] = f"{chosen.control_folder(self.control_folder)}/{SOCKET_NAME}"
-        return init.Inheritance(self.hidden_variables, variables, self.spec.keeps_descriptor)
+
+        def keeps(descriptor: int) -> bool:
+            return descriptor == self.touch_log.descriptor or self.spec.keeps_descriptor(descriptor)
+
+        return init.Inheritance(self.hidden_variables, variables, keeps)
 
     def _guide(self, chosen: walls.Walls) -> None:
         """Our half of the handshake. No project code has run yet, so what we hear is true."""

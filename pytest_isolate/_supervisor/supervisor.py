@@ -10,6 +10,7 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.spec import SandboxSpec
+from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._supervisor import aftermath, conclusion, standalone
@@ -87,6 +88,7 @@ class Supervisor:
                 cleanup.pop_all()
                 launching.pop_all()
                 connection.close()
+                os.close(sandbox.touch_log.descriptor)  # each pytest is handed it when it says hello
                 if self._output:
                     self._output.become_standard_streams()
                 self._signals.restore()
@@ -161,6 +163,8 @@ class Supervisor:
         if run.intervention is None:
             run.sandbox.release()
             run.loop.run()
+        run.sandbox.touch_log.catch_up()
+        run.refused_connections.update(map(touch_log.words_for, run.sandbox.touch_log.all_refusals()))
         return disk
 
     def _publish(self, facts: conclusion.Facts, writer: Writer) -> conclusion.Conclusion:

@@ -1,0 +1,155 @@
+"""The log of what the processes in a sandbox touch, one event to a line.
+
+Init appends an event before it lets the call go on. So the log is complete when a test ends, and a
+session learns that the test touched nothing from one read that returns nothing.
+"""
+
+import fcntl
+from collections import defaultdict
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._protocol import codec
+
+MAX_BYTES = 256 * 2**20
+_READ_BYTES = 2**16
+Version = tuple[int, int, int]  # a file's mode, size and time of modification
+UNKNOWN_VERSION = (0, 0, 0)
+
+
+class Named(NamedTuple):
+    """An owner that is not a test."""
+
+    owner: int
+    name: str
+
+
+class Changing(NamedTuple):
+    """A call is about to change this file, unless it fails. `on_host` is the path that the user knows."""
+
+    owner: int
+    path: str
+    on_host: str
+    before: Version | None
+
+
+class Refused(NamedTuple):
+    """`target` is HOST:PORT, a Unix socket or, for a lookup, a name. `closed` is by `network=False`."""
+
+    owner: int
+    target: str
+    kind: Literal["service", "datagram", "lookup", "closed"]
+
+
+class Sought(NamedTuple):
+    """Python could not look up this name. A resolver's query lacks the port, and may add a domain."""
+
+    owner: int
+    name: str
+    port: int
+
+
+class Full(NamedTuple):
+    """No more is logged."""
+
+    owner: int = 0
+
+
+Event = Named | Changing | Refused | Sought | Full
+_DECODER: codec.Decoder[Event] = codec.Decoder(Event)
+
+
+def version_of(path: str) -> Version | None:
+    try:
+        status = os.lstat(path)
+    except OSError:
+        return None
+    return status.st_mode, status.st_size, status.st_mtime_ns
+
+
+def differs_now(change: Changing) -> bool:
+    return version_of(change.path) != change.before
+
+
+class TouchLog:
+    """Either side's view of the log. A reader starts at what is its end now."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
+        status = os.fstat(descriptor)
+        self._identity, self._position = (status.st_dev, status.st_ino), status.st_size
+        self._unfinished = b""
+        self._changes: defaultdict[int, dict[str, Changing]] = defaultdict(dict)
+        self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
+        self.names: dict[int, str] = {}
+        self.is_full = False
+
+    def append(self, event: Event) -> None:
+        try:
+            # A test may have closed the descriptor, and opened a file of its own under that number.
+            status = os.fstat(self.descriptor)
+            if (status.st_dev, status.st_ino) == self._identity and status.st_size < MAX_BYTES:
+                line = codec.encode(event) + b"\n"
+                is_last = status.st_size + len(line) >= MAX_BYTES
+                os.write(self.descriptor, line + (codec.encode(Full()) + b"\n" if is_last else b""))
+        except OSError:
+            pass  # the call that is being logged must not fail for it
+
+    def catch_up(self) -> None:
+        while self._position < 2 * MAX_BYTES and (
+            data := os.pread(self.descriptor, _READ_BYTES, self._position)
+        ):
+            self._position += len(data)
+            *lines, rest = (self._unfinished + data).split(b"\n")
+            self._unfinished = rest[-_READ_BYTES:]
+            for event in map(_DECODER.decode_or_none, lines):
+                match event:
+                    case Changing():
+                        self._changes[event.owner].setdefault(event.path, event)
+                    case Refused() | Sought():
+                        self._refusals[event.owner][event] = None
+                    case Named():
+                        self.names[event.owner] = event.name
+                    case Full():
+                        self.is_full = True
+
+    def has_events(self, owner: int) -> bool:
+        return owner in self._changes or owner in self._refusals
+
+    def forget(self, owner: int) -> None:
+        self._changes.pop(owner, None)
+        self._refusals.pop(owner, None)
+
+    def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
+        """A file that was made and removed again is no change, nor is one that was only opened."""
+        return sorted({one.on_host for one in self._changes.get(owner, {}).values() if has_changed(one)})
+
+    def refusals(self, owner: int) -> list[Refused]:
+        """In the order in which they came. A lookup whose port is known counts as that service."""
+        events = self._refusals.get(owner, {})
+        sought: defaultdict[str, list[Refused]] = defaultdict(list)
+        for one in events:
+            if isinstance(one, Sought):
+                target = f"{one.name}:{one.port}" if one.port else one.name
+                sought[one.name].append(Refused(owner, target, "service" if one.port else "lookup"))
+        found: list[Refused] = []
+        for one in events:
+            if isinstance(one, Refused):
+                found += _as_sought(one, sought) if one.kind == "lookup" else [one]
+        return list(dict.fromkeys(found))
+
+    def all_refusals(self) -> list[Refused]:
+        return [one for owner in self._refusals for one in self.refusals(owner)]
+
+
+def _as_sought(lookup: Refused, sought: dict[str, list[Refused]]) -> list[Refused]:
+    """A resolver adds a search domain to a short name, and init takes it off again, even from a long one."""
+    names = [lookup.target] if lookup.target in sought else sought
+    longer = (name for name in names if f"{name}.".startswith(f"{lookup.target}."))
+    return [one for name in longer for one in sought[name]] or [lookup]
+
+
+def words_for(refused: Refused) -> str:
+    return f"{refused.target} (UDP)" if refused.kind == "datagram" else refused.target
