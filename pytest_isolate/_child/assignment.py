@@ -30,6 +30,7 @@ class Assignment(NamedTuple):
     memory_bytes: int | None
     env: tuple[str, ...]
     is_live: bool
+    times_imports: bool
     set_up: SessionSetUp | None
     requested: Sequence[Wanted]
     wide_fixtures: Collection[pytest.FixtureDef[Any]]

@@ -11,6 +11,7 @@ import pytest
 from pytest_isolate._child.assignment import Assignment, Wanted
 from pytest_isolate._child.finalizers import Finalizers
 from pytest_isolate._child.hooks import ChildHooks
+from pytest_isolate._child.import_timer import ImportTimer
 from pytest_isolate._child.sender import Sender
 from pytest_isolate._compat import (
     coverage,
@@ -50,10 +51,13 @@ class _Child:
         self._module_count = len(sys.modules)
         self._item: pytest.Item | None = None
         self._surveys_pages = False
+        self._imports = ImportTimer()
 
     def follow_orders(self) -> None:
         try:
             self._assignment.inheritance.claim()
+            if self._assignment.times_imports:
+                self._imports.start()
             os.environ.update(environment.assignments(self._assignment.env))
             if self._assignment.memory_bytes:
                 large_output.send_in_pieces(self._config, self._assignment.memory_bytes, self._sender.send)
@@ -102,6 +106,7 @@ class _Child:
             pages.own_pages() if self._surveys_pages else None,
             self._assignment.snapshot.take_changes(self._item) if self._assignment.snapshot else None,
             used_plugins,
+            self._imports.take() or None,
         )
 
     def _start_over(self, wanted: Wanted) -> NoReturn:

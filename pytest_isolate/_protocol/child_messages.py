@@ -118,6 +118,7 @@ class Effects(NamedTuple):
     pages: list[int] | None = None
     state: StateChanges | None = None
     stateful_plugins: tuple[str, ...] = ()
+    import_seconds: dict[str, float] | None = None
 
 
 class Done(NamedTuple):

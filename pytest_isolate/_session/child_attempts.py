@@ -19,7 +19,7 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import fork_hints, hints, notices, report_log
+from pytest_isolate._session import fork_hints, hints, notices, repeated_imports, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_monitor import ChildMonitor
@@ -128,6 +128,8 @@ class ChildAttempts:
         turn.caught_warnings += monitor.warnings
         discarded = self._release(child, monitor, turn, is_well=ending is Ending.COMPLETED)
         turn.notes = self._supervisor.notes(child.handle.surroundings.achieved, discarded)
+        if conclusion and conclusion.effects.import_seconds:
+            turn.notes[repeated_imports.ATTRIBUTE] = conclusion.effects.import_seconds
         attempt.stamp(report_log.properties_of(turn.result, turn.plan.scope))
         if not isinstance(conclusion, messages.NeedsFixture):
             self._account_for_the_fork(turn, child, attempt, monitor)

@@ -16,7 +16,7 @@ from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import processes
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import child_handle
+from pytest_isolate._session import child_handle, repeated_imports
 from pytest_isolate._session.child_handle import ChildHandle, Spawner
 from pytest_isolate._session.planning import Plan, Planner
 from pytest_isolate._session.threads import SessionThreads, Thread
@@ -114,6 +114,7 @@ class ChildPool:
             memory_bytes=plan.limits.memory_bytes,
             env=plan.env,
             is_live=self.is_live,
+            times_imports=repeated_imports.are_timed(self._config),
             set_up=set_up,
             requested=requested,
             wide_fixtures=self._wide.built,

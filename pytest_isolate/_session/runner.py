@@ -9,6 +9,7 @@ from pytest_isolate._compat import known_plugins, pytest_private, snapshot_guard
 from pytest_isolate._compat.coverage import SessionCoverage
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.options import Policy
+from pytest_isolate._session import repeated_imports
 from pytest_isolate._session.child_attempts import ChildAttempts
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.forked_tests import ForkedTests
@@ -41,6 +42,7 @@ class Runner:
             self._in_session = InSessionTests(config, supervisor, log, policy.scope == "session")
             self._children.wide.watchers.append(self._in_session.on_wide_fixture)
         config.pluginmanager.register(Notices())
+        config.pluginmanager.register(repeated_imports.RepeatedImports())
         if snapshot_guard.is_needed():
             config.pluginmanager.register(snapshot_guard.SnapshotGuard(config))
         pytest_private.intercept(config.hook.pytest_runtest_protocol, self._on_protocol)
