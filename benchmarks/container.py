@@ -11,7 +11,7 @@ import subprocess
 import sys
 import time
 
-from compare import spread
+from timing import spread
 
 CONTAINER = "bwrap --dev-bind / / --ro-bind /sys /sys --unshare-user --disable-userns --uid 1000 --gid 1000"
 

@@ -1,36 +1,28 @@
-"""What a run holds while it lasts, sampled from outside."""
+"""The memory that a run holds, sampled from outside."""
 
 import contextlib
 import re
 import subprocess
 import time
 from pathlib import Path
-from typing import NamedTuple
 
-_PAUSE_SECONDS = 0.05
-
-
-class Footprint(NamedTuple):
-    """The supervisor's private memory while tests run and at its peak, and the most cgroups seen at once."""
-
-    running_bytes: int
-    peak_bytes: int
-    cgroups: int
+_PAUSE_SECONDS = 0.2
 
 
-def _child_cgroups() -> set[str]:
-    """By name, as cgroup v1 has a folder for each controller."""
-    return {folder.name for folder in Path("/sys/fs/cgroup").glob("**/pytest-isolate-run-*/child-*")}
+def _share_bytes(pid: int) -> int:
+    """Of a process and its descendants. A page that several of them share counts once in all."""
+    total = 0
+    with contextlib.suppress(OSError):  # it may end at any time
+        if share := re.search(r"\nPss:\s*(\d+)", Path(f"/proc/{pid}/smaps_rollup").read_text()):
+            total = 1024 * int(share[1])
+        for listing in Path(f"/proc/{pid}/task").glob("*/children"):
+            total += sum(_share_bytes(int(child)) for child in listing.read_text().split())
+    return total
 
 
-def follow(supervisor: subprocess.Popen[bytes]) -> Footprint:
-    running = peak = cgroups = 0
-    while supervisor.poll() is None:
-        # A cgroup may go while it is listed, and the process too.
-        with contextlib.suppress(OSError):
-            children = len(_child_cgroups())
-            if held := re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{supervisor.pid}/status").read_text()):
-                peak, cgroups = max(peak, 1024 * int(held[1])), max(cgroups, children)
-                running = peak if children else running
+def peak_bytes(process: subprocess.Popen[bytes]) -> int:
+    peak = 0
+    while process.poll() is None:
+        peak = max(peak, _share_bytes(process.pid))
         time.sleep(_PAUSE_SECONDS)
-    return Footprint(running, peak, cgroups)
+    return peak

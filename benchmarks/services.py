@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from compare import spread
+from timing import spread
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 from harness import COMMAND, LOCKED_DOWN

@@ -2,18 +2,27 @@
 
 from typing import NamedTuple
 
-PLAIN, FORKED, STRICT, NOT_INSTALLED = "plain", "forked", "strict", "plain, not installed"
+from timing import FORKED, PLAIN, SESSION, STRICT
+
+NOT_INSTALLED, MARKER, RUN = "plain, not installed", "the marker alone", "run"
 WAYS = {
     PLAIN: [],
     NOT_INSTALLED: [],
+    RUN: [],
+    MARKER: ["--mark-all"],
     FORKED: ["--forked"],
     STRICT: ["--isolate=strict"],
     "sandbox, no cgroup": ["--isolate=sandbox", "--isolate-cgroup=off"],
     "process": ["--isolate=process"],
     "strict, module scope": ["--isolate=strict", "--isolate-scope=module"],
-    "strict, session scope": ["--isolate=strict", "--isolate-scope=session"],
+    SESSION: ["--isolate=strict", "--isolate-scope=session"],
 }
 TESTS_PER_FILE = 50
+_MARKING = """
+def pytest_addoption(parser): parser.addoption("--mark-all", action="store_true")
+def pytest_itemcollected(item):
+    if item.config.option.mark_all: item.add_marker("isolated")
+"""
 
 
 class Workload(NamedTuple):
@@ -25,7 +34,7 @@ class Workload(NamedTuple):
     bodies: tuple[str, ...] = ("pass",)
     conftest: str = ""
     arguments: tuple[str, ...] = ()
-    shows_footprint: bool = False
+    shows_memory: bool = False
 
     def files(self) -> dict[str, str]:
         files = {"pytest.ini": "[pytest]\n", "conftest.py": self.conftest}
@@ -37,18 +46,21 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "trivial": Workload(
-        1000, 15, ways=tuple(way for way in WAYS if way != NOT_INSTALLED), shows_footprint=True
+    "trivial": Workload(1000, 5, ways=(PLAIN, FORKED, STRICT, SESSION)),
+    "two-workers": Workload(1000, 3, arguments=("-p", "xdist.plugin", "-n2")),
+    "marker": Workload(100, 3, ways=(PLAIN, FORKED, MARKER), conftest=_MARKING),
+    "ten-tests": Workload(10, 15, ways=(PLAIN, NOT_INSTALLED, STRICT, RUN)),
+    "two-thousand": Workload(2000, 1, ways=(PLAIN, STRICT)),
+    "twenty-thousand": Workload(20_000, 1, ways=(PLAIN, STRICT, SESSION), shows_memory=True),
+    "other-ways": Workload(
+        1000, 3, ways=(PLAIN, FORKED, "sandbox, no cgroup", "process", "strict, module scope")
     ),
-    "alternating": Workload(100, 5, bodies=("pass", "time.sleep(0.05)")),
+    "alternating": Workload(100, 3, bodies=("pass", "time.sleep(0.05)")),
     "slow-fixture": Workload(
         100,
-        5,
+        3,
         conftest="import pytest, time\n"
         "@pytest.fixture(scope='session', autouse=True)\ndef slow(): time.sleep(0.1)\n",
     ),
-    "large-parent": Workload(200, 5, conftest="HELD = [str(number) * 10 for number in range(3_000_000)]\n"),
-    "two-workers": Workload(1000, 5, arguments=("-p", "xdist.plugin", "-n2")),
-    "one-test": Workload(1, 100, ways=(PLAIN, NOT_INSTALLED, STRICT)),
-    "ten-thousand": Workload(10_000, 1, ways=(PLAIN, STRICT), shows_footprint=True),
+    "large-parent": Workload(200, 3, conftest="HELD = [str(number) * 10 for number in range(3_000_000)]\n"),
 }
