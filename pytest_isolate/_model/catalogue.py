@@ -30,10 +30,11 @@ OPTIONS = {
     "junit": ("KIND", "full (default), or suite to leave out per-test properties"),
     "json": ("PATH", "write the result of the run here, however it ends"),
     "expect": ("NODEID", "these tests must run and pass; @FILE holds one a line; repeatable"),
+    "fail-on": ("KINDS", "fail a test that touches any of these: files, network, processes; repeatable"),
     "changes": ("FOLDER", "copy the project files that the run made or changed here"),
 }
 PATH_LISTS = ("write", "layer", "protect", "hide", "read")
-LISTS = ("env", "allow", "expect", *PATH_LISTS)
+LISTS = ("env", "allow", "expect", "fail-on", *PATH_LISTS)
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"

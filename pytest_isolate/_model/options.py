@@ -10,7 +10,7 @@ import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_isolate._model import parsing
+from pytest_isolate._model import parsing, touched
 from pytest_isolate._model.catalogue import LISTS, OPTIONS, PATH_LISTS, flag, ini_key, variable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import Level, Requirement
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT_SECONDS = 300.0
 DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
-PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit")
+PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
 OF_RESULT = ("json", "expect", "changes")
 
@@ -44,6 +44,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "session-output": lambda text: parsing.size(text, least_bytes=2**10),
     "env": parsing.environment_entry,
     "network": lambda text: parsing.word(text, ("private", "host")),
+    "fail-on": lambda text: parsing.words(text, tuple(touched.KINDS)),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
 }
 
@@ -80,6 +81,7 @@ class Policy(NamedTuple):
     json: str | None
     expect: tuple[str, ...]
     changes: str | None
+    fail_on: tuple[str, ...]
     settings: tuple[Setting, ...]
 
     def waives_requirement(self) -> bool:
@@ -122,7 +124,7 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         json=values.get("json"),
         changes=values.get("changes"),
         settings=settings,
-        **{name: tuple(values[name]) for name in LISTS},
+        **{name.replace("-", "_"): tuple(values[name]) for name in LISTS},
     )
 
 

@@ -96,6 +96,11 @@ def word(text: str, choices: Sequence[str]) -> str:
     return chosen
 
 
+def words(text: str, choices: Sequence[str]) -> list[str]:
+    """One or more, with commas or spaces between them."""
+    return [word(one, choices) for one in text.replace(",", " ").split() or [text]]
+
+
 def mode(text: str) -> str:
     return word(_MODE_SYNONYMS.get(_tidy(text), text), MODES)
 

@@ -45,6 +45,13 @@ def without_count(entries: Sequence[str]) -> Sequence[str]:
     return entries[:MAX_LISTED]
 
 
+def merged(one: Sequence[str], other: Sequence[str]) -> Sequence[str]:
+    """Of lists that were capped already, the true count is known only for one."""
+    if len(one) > MAX_LISTED or len(other) > MAX_LISTED:
+        return max(one, other, key=len)
+    return _capped([*dict.fromkeys([*one, *other])])
+
+
 def _capped(entries: Sequence[str]) -> list[str]:
     rest = len(entries) - MAX_LISTED
     return [*entries[:MAX_LISTED], *([f"... and {rest} more, {len(entries)} in all"] if rest > 0 else [])]

@@ -12,7 +12,9 @@ from typing import Literal, NamedTuple
 import pytest
 
 from pytest_isolate._compat import pytest_private
+from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import Ending, Limits, Usage
+from pytest_isolate._model.touched import KINDS, NOTHING, Touched
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_messages import Surroundings
 from pytest_isolate._protocol.endings import COMPLETED, Verdict
@@ -22,7 +24,9 @@ from pytest_isolate._session.verdicts import Death
 Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 _PREFIX = "isolation."
+_ENTRIES_NAMED = 20
 _TITLES = {
+    Ending.COMPLETED: "Side effect",
     Ending.TIMEOUT: "Timeout",
     Ending.MEMORY: "Out of memory",
     Ending.PIDS: "Too many processes",
@@ -68,6 +72,9 @@ class Attempt:
         self._counters = Usage()
         self._death: Death | None = None
         self._is_excusable = True
+        self._touched = NOTHING
+        self._forbidden: Sequence[str] = ()
+        self.own_failures: Sequence[pytest.TestReport] = ()  # apart from what --isolate-fail-on adds
         self.trace = ""
         self._session_seconds = 0.0
         self._session_sections: list[tuple[str, str]] = []
@@ -113,6 +120,11 @@ class Attempt:
     def on_counters(self, usage: Usage) -> None:
         self._counters = usage
 
+    def on_touched(self, touched: Touched, fail_on: Sequence[str]) -> None:
+        if touched is not NOTHING:
+            self._touched = touched
+            self._forbidden = [kind for kind in KINDS if kind in fail_on and getattr(touched, kind)]
+
     def on_deadline(self) -> None:
         self._observed = verdicts.out_of_time(self._limits)
 
@@ -153,6 +165,9 @@ class Attempt:
         self.verdict = self._judge()
         if self.verdict is not COMPLETED:
             self._fail(self.verdict, now)
+        self.own_failures = self._entries_that_failed()
+        if self._forbidden:
+            self._fail_for_touching(now)
         if "teardown" not in self.phases:
             self._insert(self._blank_report("teardown", now))
         return self.verdict
@@ -169,6 +184,17 @@ class Attempt:
         if verdict is COMPLETED and self._death:
             verdict = verdicts.by_death(self._death, limits, surroundings)
         return verdict
+
+    def _fail_for_touching(self, now: float) -> None:
+        """No xfail or skip excuses it. A test that has failed already keeps its own failure."""
+        deeds = " and ".join(self._touched.phrases(_ENTRIES_NAMED, self._forbidden))
+        explanation = printable(f"{deeds}, which --isolate-fail-on={','.join(self._forbidden)} forbids.")
+        failures = [one for one in self.phases.values() if one.outcome not in ("passed", "skipped")]
+        if failures:
+            pytest_private.append_to_failure(failures[0], f"pytest-isolate: the test {explanation}")
+        else:
+            self._is_excusable = False
+            self._fail(Verdict(Ending.COMPLETED, explanation), now)
 
     def _entries_that_failed(self) -> list[pytest.TestReport]:
         return [
@@ -255,6 +281,8 @@ class Attempt:
 
     def stamp(self, properties: list[tuple[str, object]]) -> None:
         """On every report, as JUnit takes properties from the teardown, or from the call if both failed."""
+        if self._touched is not NOTHING:
+            properties = properties + self._touched.properties()
         for report in self.reports:
             own = report.user_properties and [
                 pair for pair in report.user_properties if not str(pair[0]).startswith(_PREFIX)

@@ -13,13 +13,22 @@ from pytest_isolate._compat import (
     pytest_private,
     stateful_plugins,
 )
+from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import fork_hints, hints, notices, repeated_imports, report_log
+from pytest_isolate._session import (
+    fork_hints,
+    hints,
+    network_hints,
+    notices,
+    repeated_imports,
+    report_log,
+    touches,
+)
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_monitor import ChildMonitor
@@ -62,13 +71,14 @@ class ChildAttempts:
         inheritance = Inheritance(config)
         self.resources = FixtureResources(config, inheritance.databases)
         self.moves = Moves(self.resources)
-        self.wide = WideFixtures(planner, self.resources, supervisor.on_fixture)
+        self.wide = WideFixtures(planner, self.resources, supervisor.on_fixture, lambda: spawner.touches)
         threads = SessionThreads(pytest_private.is_xdist_worker() or hasattr(config, "workerinput"))
         self.pool = ChildPool(config, spawner, planner, self.wide, threads, inheritance)
         self.prefork = Prefork(self.pool, spawner, planner, self.wide, self.moves)
         self._plugins = PluginBridge()
         self.work = SessionWork(self.wide, self._plugins, self.prefork, supervisor)
         self._coverage = measured
+        self._owner = owner_tags.NOBODY  # of the test that was ordered last
         self._preforks = self._has_run_a_test = False
         config.pluginmanager.register(self.wide)
 
@@ -123,6 +133,8 @@ class ChildAttempts:
             raise KeyboardInterrupt
         if isinstance(conclusion, messages.Done):
             attempt.on_done(self._config.getoption("setuponly", False))
+        found = self._look_at_touches(child, monitor)
+        attempt.on_touched(found.touched, self._policy.fail_on)
         ending = attempt.conclude(time.time()).ending
         turn.result = child.handle.result(ending, monitor.counters)
         turn.caught_warnings += monitor.warnings
@@ -132,21 +144,42 @@ class ChildAttempts:
             turn.notes[repeated_imports.ATTRIBUTE] = conclusion.effects.import_seconds
         attempt.stamp(report_log.properties_of(turn.result, turn.plan.scope))
         if not isinstance(conclusion, messages.NeedsFixture):
-            self._account_for_the_fork(turn, child, attempt, monitor)
+            self._account_for_the_fork(turn, child, attempt, monitor, found)
+            if not turn.move:  # otherwise its changes are still there when it starts over
+                child.handle.touches.log.forget(self._owner)
         return attempt, conclusion
 
+    def _look_at_touches(self, child: ForkedChild, monitor: ChildMonitor) -> touches.Findings:
+        """A child of our own counts as a task until we have waited for it."""
+        handle = child.handle
+        is_alone = (
+            monitor.counters.tasks == 1 and monitor.conclusion is not None and not handle.has_own_sandbox
+        )
+        return handle.touches.of(
+            self._owner, () if is_alone else handle.touches.left_by(self._owner, handle.pid)
+        )
+
     def _account_for_the_fork(
-        self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor
+        self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor, found: touches.Findings
     ) -> None:
         """Move the test if its child lacked something, or else say what that was."""
         item, lost = turn.item, child.lost_threads
         plugins = monitor.conclusion.effects.stateful_plugins if monitor.conclusion else ()
+        failures = attempt.own_failures
+        refusals = [child.handle.touches.refusals_behind(item, one, found) for one in failures]
+        # The session would be refused too. A hang may yet be for want of a thread.
+        is_refused = any(refusals) and not attempt.has_died
         if turn.plan.may_move:
             if plugins:
                 turn.move = Move(Cause(stateful_plugins.reason(plugins)))
             elif monitor.is_stalled:
                 turn.move = self.moves.after_stall(item, lost, attempt.trace)
-            elif attempt.has_failed and not (turn.set_up and turn.set_up.error) and not monitor.was_debugged:
+            elif (
+                failures
+                and not is_refused
+                and not (turn.set_up and turn.set_up.error)
+                and not monitor.was_debugged
+            ):
                 turn.move = self.moves.after_failure(item, lost, attempt)
         if turn.move:
             return
@@ -155,9 +188,12 @@ class ChildAttempts:
         turn.keeps_snapshots = bool(used) or attempt.has_died
         if lost:
             turn.notices += map(notices.lost_threads, self.moves.lost_by(item, lost))
-        for report in attempt.reports if attempt.has_failed else ():
-            if report.failed:
-                hints.add(report, child.handle.surroundings)
+        if self._policy.fail_on:
+            turn.notices += notices.unchecked(self._policy.fail_on, child.handle.surroundings.unwatched)
+        for report, refused in zip(failures, refusals, strict=True):
+            hints.add(report, child.handle.surroundings)
+            network_hints.add(report, refused, child.handle.surroundings)
+            if not is_refused:
                 fork_hints.add(report, lost, [*self.resources.shared_with(item)])
 
     def _show(self, turn: Turn, child: ForkedChild, attempt: Attempt, monitor: ChildMonitor) -> None:
@@ -211,6 +247,7 @@ class ChildAttempts:
             self.pool.shared = None if is_last else child
         # First, as the test might end the session at once and has to be the one that is blamed.
         self._supervisor.on_test(item, plan)
+        self._owner = touches.start_test(item.nodeid, child.handle.pid)
         self.pool.order(child, item, nextitem, is_last)
 
     def _follow(
@@ -240,6 +277,8 @@ class ChildAttempts:
                 return [] if is_well else self.close_shared(turn)
             self.pool.shared = None
         is_alone = is_well and monitor.conclusion is not None and monitor.counters.tasks == 1
+        if child.handle.has_own_sandbox:
+            turn.touched_by_others |= child.handle.touches.of_others()
         discarded = child.handle.close(is_alone)
         if not child.lost_threads:  # which may be using the files
             self.pool.inheritance.rewind_files()

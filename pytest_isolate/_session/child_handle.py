@@ -19,6 +19,7 @@ from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
 from pytest_isolate._protocol.control_client import Counters, Surroundings
 from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.touches import Touches
 
 Main = Callable[[Channel[Order], mmap.mmap | None], NoReturn]
 _RESERVE_BYTES = 48 * 2**20
@@ -56,6 +57,8 @@ class ChildHandle(ABC):
     surroundings: Surroundings
     pid: int
     trace: int
+    touches: Touches
+    has_own_sandbox = False
     cgroup: Counters | None = None
     status: int | None = None
     is_ready = False
@@ -98,7 +101,10 @@ class ChildHandle(ABC):
 
 
 class Spawner(ABC):
-    def __init__(self) -> None:
+    """`touches` is of the sandbox that this process is in."""
+
+    def __init__(self, touches: Touches | None = None) -> None:
+        self.touches = touches
         self.pattern = pages.Pattern()
 
     @abstractmethod

@@ -6,6 +6,7 @@ from typing import Any
 import pytest
 
 from pytest_isolate._compat import snapshot_guard, xdist
+from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
@@ -13,6 +14,7 @@ from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
 from pytest_isolate._session import notices, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.touches import Touches
 from pytest_isolate._session.verdicts import Death
 
 
@@ -30,6 +32,7 @@ def attempt_that_died(
     facts: DeathFacts,
     wait_status: int | None,
     surroundings: Surroundings,
+    touches: Touches,
     output: Sequence[tuple[str, str]] = (),
 ) -> Attempt:
     now = time.time()
@@ -39,6 +42,7 @@ def attempt_that_died(
     if facts.is_overdue:
         attempt.on_deadline()
     attempt.on_death(Death(wait_status, facts.trace, output))
+    attempt.on_touched(touches.of(owner_tags.owner_named(subject.nodeid)).touched, fail_on=())
     ending = attempt.conclude(now).ending
     result = Result(surroundings.achieved.level, ending, facts.usage.peak_memory_bytes or 0, 0.0)
     attempt.stamp(report_log.properties_of(result, "session"))
@@ -49,15 +53,17 @@ def attempt_that_died(
 class WorkerDeaths:
     """In an xdist controller. xdist replaces a worker that died, and this gives its test the true ending."""
 
-    def __init__(self, config: pytest.Config, link: ControlClient) -> None:
-        self._config, self._link = config, link
+    def __init__(self, config: pytest.Config, link: ControlClient, touches: Touches) -> None:
+        self._config, self._link, self._touches = config, link, touches
 
     @pytest.hookimpl(optionalhook=True, wrapper=True)
     def pytest_handlecrashitem(self, crashitem: str, report: Any) -> Generator[None, object, object]:
         result = yield
         wait_status = xdist.wait_status(report.node)
         if facts := self._link.ask_about_death(crashitem):
-            attempt = attempt_that_died(subject_named(crashitem), facts, wait_status, self._link.surroundings)
+            attempt = attempt_that_died(
+                subject_named(crashitem), facts, wait_status, self._link.surroundings, self._touches
+            )
             if report.outcome == "rerun":
                 attempt.turn_into_rerun()
             notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])

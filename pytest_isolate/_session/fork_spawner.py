@@ -20,6 +20,7 @@ from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session import child_handle
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.touches import Touches
 
 _MOST_AHEAD = 8
 
@@ -38,7 +39,7 @@ class _Forked(ChildHandle):
     def __init__(self, spawner: "ForkSpawner", pid: int, slot: _Slot, surroundings: Surroundings) -> None:
         self.channel, self.trace, self.surroundings = slot.ours, spawner.link.trace, surroundings
         self._spawner, self.pid, self._ticket, self._tag = spawner, pid, slot.ticket, slot.tag
-        self._is_reaped = False
+        self.touches, self._is_reaped = spawner.touches, False
 
     def on_ready(self, grant: str | None) -> None:
         super().on_ready(grant)
@@ -86,8 +87,10 @@ class _Forked(ChildHandle):
 class ForkSpawner(Spawner):
     """`foreign` descriptors are not the children's to use."""
 
-    def __init__(self, link: ControlClient, foreign: set[int]) -> None:
-        super().__init__()
+    touches: Touches
+
+    def __init__(self, link: ControlClient, foreign: set[int], touches: Touches) -> None:
+        super().__init__(touches)
         self.link = link
         self._foreign = foreign
         self._tickets = itertools.count(OWN_TICKET + 1)

@@ -12,7 +12,7 @@ from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import notices
+from pytest_isolate._session import notices, touch_summary
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_attempts import BelowRequirement, ChildAttempts, NeedsSession
 from pytest_isolate._session.report_log import ReportLog
@@ -105,6 +105,7 @@ class ForkedTests:
         if turn.result:
             item.ihook.pytest_isolate_result(item=item, result=turn.result)
         attempt.phases["teardown"].__dict__.update(turn.notes)
+        touch_summary.attach(attempt.phases["teardown"], turn.touched_by_others)
         notices.attach(attempt.phases["teardown"], turn.notices)
         if turn.keeps_snapshots:
             snapshot_guard.mark_as_unseen(attempt.phases["teardown"])

@@ -12,11 +12,12 @@ import pytest
 
 from pytest_isolate._compat import known_plugins, pytest_private, stdlib_repair, syrupy
 from pytest_isolate._compat.pytest_private import Impl
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._linux.unpatched import os, time
+from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Result
 from pytest_isolate._protocol import endings
-from pytest_isolate._session import hints, notices, report_log
+from pytest_isolate._session import hints, network_hints, notices, report_log, touches
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.moves import Move
 from pytest_isolate._session.own_limits import OwnLimits
@@ -31,6 +32,7 @@ class _Running:
     plan: Plan
     move: Move | None
     started: float
+    owner: int
     attempt: Attempt | None = None
     is_overdue: bool = False
     needs_new_deadline: bool = False
@@ -38,10 +40,16 @@ class _Running:
 
 class InSessionTests:
     def __init__(
-        self, config: pytest.Config, supervisor: Supervision, log: ReportLog, is_session_scope: bool
+        self,
+        config: pytest.Config,
+        supervisor: Supervision,
+        log: ReportLog,
+        policy: Policy,
+        seen: touches.Touches,
     ) -> None:
         self._config, self._supervisor, self._log = config, supervisor, log
-        self._is_session_scope = is_session_scope
+        self._is_session_scope = policy.scope == "session"
+        self._fail_on, self._touches = policy.fail_on, seen
         self._surroundings = supervisor.link.surroundings
         self._level = self._surroundings.achieved.level
         self._execute = pytest_private.hook_executor(config)
@@ -74,13 +82,15 @@ class InSessionTests:
         self._limits.enter(plan.limits, item.nodeid)
         self._limits.start_test()
         self._supervisor.on_own_test(item, plan)
-        self._running, self._last = _Running(item, plan, move, time.monotonic()), None
+        owner = touches.start_test(item.nodeid)
+        self._running, self._last = _Running(item, plan, move, time.monotonic(), owner), None
         try:
             protocol()
             syrupy.write_snapshots(self._config)
             return self._last
         finally:
             self._running = None
+            owner_tags.set_tag(owner_tags.NOBODY)
             self._log.release_recorders()
             self._supervisor.on_own_test_end()
             if not self._is_session_scope:
@@ -148,16 +158,22 @@ class InSessionTests:
             has_failed = True
         if has_failed or usage.memory_kills or usage.refused_forks:
             attempt.excuse = pytest_private.expected_failure(item)
+        found = self._touches.of(running.owner, self._touches.left_by(running.owner, self._pid))
+        attempt.on_touched(found.touched, self._fail_on)
+        if self._touches.log.has_events(running.owner):  # a plugin may run the test again
+            self._touches.log.forget(running.owner)
+            touches.start_test(item.nodeid)
         ending = attempt.conclude(time.time()).ending
         result = Result(self._level, ending, usage.peak_memory_bytes or 0, max(0.0, usage.cpu_seconds or 0.0))
         attempt.stamp(report_log.properties_of(result, "session"))
-        for report in attempt.reports if has_failed else ():
-            if report.failed:
-                hints.add(report, self._surroundings)
+        for report in attempt.own_failures:
+            hints.add(report, self._surroundings)
+            network_hints.add(report, self._touches.refusals_behind(item, report, found), self._surroundings)
         teardown = attempt.phases["teardown"]
         teardown.__dict__.update(self._supervisor.notes(self._surroundings.achieved, []))
-        if why := running.move.cause.words if running.move else running.plan.moved_for:
-            notices.attach(teardown, [notices.moved(why)])
+        unchecked = notices.unchecked(self._fail_on, self._surroundings.unwatched) if self._fail_on else []
+        if (why := running.move.cause.words if running.move else running.plan.moved_for) or unchecked:
+            notices.attach(teardown, [*([notices.moved(why)] if why else []), *unchecked])
         self._log.log_up_to_teardown(item, attempt)
         self._log.release_recorders()
         if self._config.hook.pytest_isolate_result.get_hookimpls():

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import pytest
 
+from pytest_isolate._linux import host
 from pytest_isolate._model import display
 
 _ATTRIBUTE = "isolation_notices"
@@ -30,6 +31,12 @@ def forked_despite(plugin: str) -> str:
 
 def lost_threads(fixture: str) -> str:
     return f"ran without the threads of {fixture}; if they share memory, pass --isolate-scope=session"
+
+
+def unchecked(fail_on: Iterable[str], unwatched: str) -> list[str]:
+    """`unwatched` says why nothing sees changes and refusals on this host, if that is so."""
+    blind = ",".join(kind for kind in dict.fromkeys(fail_on) if kind != "processes" or not host.is_linux())
+    return [f"could not be held to --isolate-fail-on={blind}: {unwatched}"] if blind and unwatched else []
 
 
 def moved(cause: str) -> str:

@@ -24,6 +24,7 @@ from pytest_isolate._session import deaths, notices, progress
 from pytest_isolate._session.attempt import Subject
 from pytest_isolate._session.planning import Planner
 from pytest_isolate._session.restarter import Succession
+from pytest_isolate._session.touches import Touches
 
 _MAX_OUTPUT_BYTES = 2**20
 
@@ -38,10 +39,12 @@ class Resumption:
         planner: Planner,
         surroundings: Surroundings,
         has_seen_them: Callable[[object], bool],
+        touches: Touches,
     ) -> None:
         assert succession.death is not None
         self._config, self._succession, self._death = config, succession, succession.death
         self._planner, self._surroundings, self._has_seen_them = planner, surroundings, has_seen_them
+        self._touches = touches
         self._entries = progress.read(succession.progress)
         self._output = [
             (name, text)
@@ -150,7 +153,12 @@ class Resumption:
         self._call_recorders(hooks.pytest_runtest_logstart, nodeid=subject.nodeid, location=subject.location)
         self._muting.close()
         attempt = deaths.attempt_that_died(
-            subject, self._death, self._succession.wait_status, self._surroundings, self._output
+            subject,
+            self._death,
+            self._succession.wait_status,
+            self._surroundings,
+            self._touches,
+            self._output,
         )
         notices.attach(attempt.phases["teardown"], [notices.restarted(self._plugins_that_forgot())])
         crashes = 1 + sum(

@@ -38,8 +38,8 @@ class Runner:
         self._children = ChildAttempts(config, policy, planner, spawner, supervisor, log, self._coverage)
         self._forked = ForkedTests(self._children, supervisor, log)
         self._in_session: InSessionTests | None = None
-        if isinstance(supervisor, Supervision):
-            self._in_session = InSessionTests(config, supervisor, log, policy.scope == "session")
+        if isinstance(supervisor, Supervision) and spawner.touches:
+            self._in_session = InSessionTests(config, supervisor, log, policy, spawner.touches)
             self._children.wide.watchers.append(self._in_session.on_wide_fixture)
         config.pluginmanager.register(Notices())
         config.pluginmanager.register(repeated_imports.RepeatedImports())
@@ -124,4 +124,4 @@ class Runner:
             item, plan, lambda: self._call(impls, item, nextitem), move, is_start_logged
         )
         if move and attempt and attempt.verdict:
-            self._children.moves.learn(move, attempt.has_failed, attempt.verdict.ending)
+            self._children.moves.learn(move, bool(attempt.own_failures), attempt.verdict.ending)

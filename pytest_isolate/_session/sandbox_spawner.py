@@ -1,7 +1,7 @@
 """Children of a pytest that runs on the host: each gets a sandbox, of which that pytest is the supervisor."""
 
 import signal
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import pytest
 
@@ -17,22 +17,35 @@ from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
+from pytest_isolate._protocol.touch_log import Changing
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._session import child_handle, configuration
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.touches import Touches
 from pytest_isolate._supervisor import changes, control_server
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.resources import Resources
 from pytest_isolate._supervisor.sandbox import Sandbox
 
 
+def _touches_in(sandbox: Sandbox) -> Touches:
+    def has_changed() -> Callable[[Changing], bool]:
+        changed = set(changes.changed_files(sandbox.files))
+        return lambda change: change.on_host in changed
+
+    homes = sandbox.files.layout.homes if sandbox.files.layout else []
+    return Touches(sandbox.touch_log, os.path.realpath(sandbox.spec.needs.project), homes, has_changed)
+
+
 class _Sandboxed(ChildHandle):
+    has_own_sandbox = True
+
     def __init__(
         self, sandbox: Sandbox, connection: Channel[ChildEvent], trace: int, cpu_limited: bool
     ) -> None:
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
-        self.pid, self.cgroup = sandbox.pid, sandbox.cgroup
+        self.pid, self.cgroup, self.touches = sandbox.pid, sandbox.cgroup, _touches_in(sandbox)
         self.surroundings = control_server.surroundings(sandbox, cpu_limited)
 
     def has_ended(self) -> bool:
@@ -115,6 +128,8 @@ class SandboxSpawner(Spawner):
         if is_inside:
             try:
                 ours.close()
+                self.touches = _touches_in(sandbox)
+                self.touches.log_failed_lookups()
                 child_handle.trace_into(trace)
                 achieved = Achieved(self._resources.mechanisms)
                 reserve = child_handle.reserve(achieved)

@@ -27,6 +27,7 @@ from pytest_isolate._session.resumption import Resumption
 from pytest_isolate._session.runner import Runner
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._session.supervision import Supervision
+from pytest_isolate._session.touches import Imports, Touches
 
 
 class Session:
@@ -57,20 +58,26 @@ class Session:
         notices = [*notices, *surroundings.notices, *filter(None, [known_plugins.ide_notice()])]
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
-        runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign), self._supervision)
-        for plugin in (self, self._supervision, self._summary, runner):
+        touches = Touches(link.touch_log, os.path.realpath(config.rootpath), surroundings.homes)
+        if not (has_network or surroundings.unwatched):
+            touches.log_failed_lookups()
+        self._summary.touched.ask_others = touches.of_others
+        self._summary.touched.is_log_full = lambda: link.touch_log.is_full
+        runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign, touches), self._supervision)
+        for plugin in (self, self._supervision, self._summary, runner, Imports(config, touches)):
             config.pluginmanager.register(plugin)
         if succession and succession.death:
             has_seen = self._supervision.has_seen_earlier_tests
             config.pluginmanager.register(
-                Resumption(config, succession, self._planner, surroundings, has_seen)
+                Resumption(config, succession, self._planner, surroundings, has_seen, touches)
             )
         if configuration.has_workers(config):
-            config.pluginmanager.register(WorkerDeaths(config, link))
+            config.pluginmanager.register(WorkerDeaths(config, link, touches))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         is_remote = "isolate_sends_record" in getattr(config, "workerinput", ())
+        self._summary.has_own_sandbox = is_remote
         if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
         if is_remote or not has_loopback(self._link.surroundings.achieved.mechanisms["network"]):

@@ -12,6 +12,7 @@ from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._model.levels import Achieved, Level
 from pytest_isolate._model.options import OF_RESULT, Policy
 from pytest_isolate._model.results import Ending
+from pytest_isolate._session.touch_summary import TouchSummary
 from pytest_isolate._supervisor import junit
 
 _HEAVIEST_SHOWN = 5
@@ -33,6 +34,8 @@ class Summary:
             sorted(self._discarded),
             len(self._discarded),
         )
+        self.touched = TouchSummary()
+        self.has_own_sandbox = False  # as a worker, into which the controller cannot look
         self._discarded: set[str] = set()
         self._levels = {Level.STRICT.value}
         self._was_skipped: set[str] = set()
@@ -62,6 +65,7 @@ class Summary:
         recorded = {name: value for name, value in report.user_properties if name in junit.TEST_PROPERTIES}
         if len(recorded) == len(junit.TEST_PROPERTIES) and (note or self._policy.mode):
             self.isolated += 1
+            self.touched.take(report)
             level, _, peak, seconds = (recorded[name] for name in junit.TEST_PROPERTIES)
             self._levels.add(str(level))
             if getattr(self._config.option, "verbose", 0) > 0:
@@ -74,13 +78,20 @@ class Summary:
         try:
             return (yield)
         finally:
+            if self.has_own_sandbox and hasattr(self._config, "workeroutput"):
+                self.touched.hand_to_controller(self._config.workeroutput)
             if self.refusal and not hasattr(self._config, "workerinput"):
                 session.exitstatus = EXIT_NOT_ISOLATED
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, node: object) -> None:
+        self.touched.take_from_worker(getattr(node, "workeroutput", {}))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if hasattr(self._config, "workerinput"):
             return
         is_quiet = self._config.get_verbosity() < 0
+        self.touched.write(terminalreporter)
         lines = self._level_lines(is_quiet)
         paths, count = self.ask_discarded()
         if count:

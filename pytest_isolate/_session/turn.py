@@ -9,6 +9,7 @@ from pytest_isolate._child.assignment import SessionSetUp, Wanted
 from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.results import Result
+from pytest_isolate._model.touched import Touched
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._session import notices
 from pytest_isolate._session.moves import Move
@@ -29,6 +30,7 @@ class Turn:
     caught_warnings: list[warnings.WarningMessage] = dataclasses.field(default_factory=list)
     state_changes: list[tuple[Snapshot, messages.StateChanges]] = dataclasses.field(default_factory=list)
     notices: list[str] = dataclasses.field(default_factory=list)
+    touched_by_others: dict[str, Touched] = dataclasses.field(default_factory=dict)
     move: Move | None = None
     keeps_snapshots: bool = False
     result: Result | None = None

@@ -14,6 +14,7 @@ from pytest_isolate._linux import open_files
 from pytest_isolate._session.fixture_resources import FixtureResources
 from pytest_isolate._session.planning import Plan, Planner, scope_node
 from pytest_isolate._session.setup_hooks import SetUpHooks
+from pytest_isolate._session.touches import Touches, fixture_name
 
 _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 
@@ -22,8 +23,13 @@ class WideFixtures:
     """`watch` is told when the session starts on a fixture, and is None when it is done."""
 
     def __init__(
-        self, planner: Planner, resources: FixtureResources, watch: Callable[[str | None], None]
+        self,
+        planner: Planner,
+        resources: FixtureResources,
+        watch: Callable[[str | None], None],
+        touches: Callable[[], Touches | None],
     ) -> None:
+        self._touches = touches
         self._planner = planner
         self._watch = watch
         self._resources = resources
@@ -40,10 +46,14 @@ class WideFixtures:
         if request.scope == "function":
             return (yield)
         self.built[fixturedef] = request
-        label = f"the {request.scope} fixture {fixturedef.argname!r}"
+        label = fixture_name(request.scope, fixturedef.argname)
         self._tell(f"setting up {label}")
+        touches = self._touches()
         try:
-            with self._resources.attributing(fixturedef) if self._is_watching else contextlib.nullcontext():
+            with (
+                self._resources.attributing(fixturedef) if self._is_watching else contextlib.nullcontext(),
+                touches.setting_up(fixturedef, label) if touches else contextlib.nullcontext(),
+            ):
                 return (yield)
         finally:
             self._tell(None)

@@ -1,0 +1,50 @@
+"""The processes that a test or a wide fixture has left running."""
+
+import shlex
+
+from pytest_isolate._linux import host, processes
+from pytest_isolate._linux.unpatched import os
+
+# One that was told to end, but not waited for, needs a moment.
+_PATIENCE_SECONDS = 0.25
+_MAX_COMMAND_CHARACTERS = 200
+_SIGKILL_MASK = 1 << 8
+# Python starts these once for a whole program, and they end with it.
+_HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")
+
+
+def commands_of(pids: list[int], runner: int) -> list[str]:
+    """Of those that stay. `runner` is the process that ran the test. `pids` may hold threads."""
+    staying = [pid for pid in pids if pid != runner]
+
+    def have_gone() -> bool:
+        staying[:] = [pid for pid in staying if _is_left(pid)]
+        return not staying
+
+    if not staying or not processes.has_own_proc() or processes.wait_until(have_gone, _PATIENCE_SECONDS):
+        return []
+    return sorted(map(_command, staying))
+
+
+def _is_left(pid: int) -> bool:
+    lines = (line.partition(":") for line in host.read_or(f"/proc/{pid}/status", "").splitlines())
+    status = {name: value.strip() for name, _, value in lines}
+    if status.get("Tgid") != str(pid) or (status["State"][0] in "ZX" and status["Threads"] == "1"):
+        return False
+    is_dying = (int(status.get("ShdPnd", "0"), 16) | int(status.get("SigPnd", "0"), 16)) & _SIGKILL_MASK
+    command = host.read_or(f"/proc/{pid}/cmdline", "")
+    # What a fork server starts has the same command as the server.
+    is_helper = any(helper in command for helper in _HELPERS) and command != host.read_or(
+        f"/proc/{status['PPid']}/cmdline", ""
+    )
+    return not is_dying and not is_helper
+
+
+def _command(pid: int) -> str:
+    command = host.read_or(f"/proc/{pid}/cmdline", "")
+    if command == host.read_or("/proc/self/cmdline", ""):
+        return "a fork of pytest"
+    program, *arguments = command.rstrip("\0").split("\0")
+    name = os.path.basename(program) if arguments else program
+    text = f"{name or host.read_or(f'/proc/{pid}/comm', '')} {shlex.join(arguments)}".strip()
+    return text if len(text) <= _MAX_COMMAND_CHARACTERS else f"{text[:_MAX_COMMAND_CHARACTERS]}..."

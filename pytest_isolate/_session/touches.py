@@ -1,0 +1,177 @@
+"""Putting what was touched down to the test, wide fixture or import that did it."""
+
+import _socket
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_isolate._compat import pytest_private
+from pytest_isolate._linux import owner_tags
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.touched import NOTHING, Touched
+from pytest_isolate._protocol import touch_log
+from pytest_isolate._protocol.touch_log import Changing, Named, Refused, Sought, TouchLog
+from pytest_isolate._session import leaks, network_hints
+
+_OUTSIDE_TESTS = "a hook or a plugin"
+_WIDE_SCOPES = ("class", "module", "package", "session")
+
+
+class Findings(NamedTuple):
+    touched: Touched = NOTHING
+    refusals: Sequence[Refused] = ()
+
+
+_NO_FINDINGS = Findings()
+
+
+def start_test(nodeid: str, pid: int = 0) -> int:
+    """Returns the test's number as an owner. Without `pid`, this process runs it."""
+    owner = owner_tags.owner_named(nodeid)
+    owner_tags.set_tag(owner_tags.new_tag(owner), pid)
+    return owner
+
+
+def fixture_name(scope: str, name: str) -> str:
+    return f"the {scope} fixture {name!r}"
+
+
+class Touches:
+    """A pytest's view of one sandbox's log. From outside the walls, `has_changed` has to look in for it."""
+
+    def __init__(
+        self,
+        log: TouchLog,
+        project: str,
+        homes: list[str],
+        has_changed: Callable[[], Callable[[Changing], bool]] = lambda: touch_log.differs_now,
+    ) -> None:
+        self.log, self._has_changed = log, has_changed
+        self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
+        self._new_processes = owner_tags.NewProcesses()
+
+    def left_by(self, owner: int, runner: int) -> list[str]:
+        return leaks.commands_of(self._new_processes.owned_by(owner), runner)
+
+    def of(self, owner: int, processes: Sequence[str] = ()) -> Findings:
+        log = self.log
+        log.catch_up()
+        if not (processes or log.has_events(owner)):
+            return _NO_FINDINGS
+        files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
+        refusals = log.refusals(owner)
+        connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
+        return Findings(Touched.capped(files, connections, processes), refusals)
+
+    def refusals_behind(
+        self, item: pytest.Item, failure: pytest.TestReport, own: Findings
+    ) -> Sequence[Refused]:
+        """An error in the set-up or teardown may be a wide fixture's."""
+        if own.refusals or failure.when == "call":
+            return own.refusals
+        names = (
+            fixture_name(scope, one) for one in pytest_private.fixture_names(item) for scope in _WIDE_SCOPES
+        )
+        return [one for name in names for one in self.log.refusals(owner_tags.owner_named(name))]
+
+    def of_others(self) -> dict[str, Touched]:
+        """What is put down to no test. Only a fixture is expected to have ended its processes by now."""
+        self.log.catch_up()
+        running: dict[int, list[int]] = {}
+        for pid in owner_tags.all_pids() if self.log.names else ():
+            running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
+        found = {}
+        for owner, name in [*self.log.names.items(), (owner_tags.NOBODY, _OUTSIDE_TESTS)]:
+            pids = running.get(owner, []) if name.startswith("the ") else []
+            if any(touched := self.of(owner, leaks.commands_of(pids, os.getpid())).touched):
+                found[name] = touched
+        return found
+
+    def _shortened(self, path: str) -> str:
+        prefix = next(filter(path.startswith, self._prefixes), None)
+        return path if prefix is None else self._prefixes[prefix] + path.removeprefix(prefix)
+
+    def enter(self, name: str) -> int:
+        """This process works for `name` from now on. Returns the tag that it had."""
+        owner, before = owner_tags.owner_named(name), owner_tags.tag_of()
+        self.log.append(Named(owner, name))
+        owner_tags.set_tag(owner_tags.new_tag(owner))
+        return before
+
+    @contextlib.contextmanager
+    def working_for(self, name: str) -> Iterator[int]:
+        before = self.enter(name)
+        try:
+            yield owner_tags.owner_named(name)
+        finally:
+            owner_tags.set_tag(before)
+
+    @contextlib.contextmanager
+    def setting_up(self, fixture: pytest.FixtureDef[Any], name: str) -> Iterator[None]:
+        """Its teardown is its own too. Finalizers run in reverse."""
+        before: list[int] = []
+        fixture.addfinalizer(lambda: owner_tags.set_tag(before.pop()) if before else None)
+        try:
+            with self.working_for(name):
+                yield
+        finally:
+            fixture.addfinalizer(lambda: before.append(self.enter(name)))
+
+    def log_failed_lookups(self) -> None:
+        """Only the caller knows the port for which it wanted a name."""
+        look_up, log = _socket.getaddrinfo, self.log
+
+        @functools.wraps(look_up)
+        def getaddrinfo(host: Any, port: Any, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return look_up(host, port, *arguments, **keywords)
+            except _socket.gaierror:
+                with contextlib.suppress(ValueError, TypeError, AttributeError):
+                    name = (host if isinstance(host, bytes) else host.encode("idna")).decode().lower()
+                    log.append(
+                        Sought(owner_tags.owner_in(owner_tags.tag_of()), name.rstrip("."), int(port or 0))
+                    )
+                raise
+
+        _socket.getaddrinfo = getaddrinfo
+
+
+class Imports:
+    """Gives each test file and conftest what its import touched, and a hint if that import fails."""
+
+    def __init__(self, config: pytest.Config, touches: Touches) -> None:
+        self._root, self._touches = config.rootpath, touches
+        pytest_private.around_conftest_imports(config, self._importing_conftest)
+
+    def _importing(self, path: Path) -> contextlib.AbstractContextManager[int]:
+        shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path
+        return self._touches.working_for(f"importing {shown}")
+
+    def _hint(self, owner: int) -> str | None:
+        return network_hints.for_refusals(self._touches.of(owner).refusals)
+
+    @contextlib.contextmanager
+    def _importing_conftest(self, path: Path) -> Iterator[None]:
+        __tracebackhide__ = True
+        with self._importing(path) as owner:
+            try:
+                yield
+            except Exception as error:
+                if hint := self._hint(owner):
+                    (error.__cause__ or error).add_note(hint)
+                raise
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.File):
+            return (yield)
+        with self._importing(collector.path) as owner:
+            report = yield
+        if report.failed and (hint := self._hint(owner)):
+            pytest_private.append_to_failure(report, hint)
+        return report
