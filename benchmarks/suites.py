@@ -8,7 +8,6 @@ It downloads each project's sdist. Their tests then run in a network namespace t
 import argparse
 import statistics
 import subprocess
-import sys
 import tarfile
 import tempfile
 from pathlib import Path
@@ -58,16 +57,15 @@ SUITES = {
 
 def prepare(name: str, home: Path) -> Path:
     """Returns the project's folder. Its environment is beside it."""
-    suite, environment = SUITES[name], home / "environment"
-    if not environment.exists():
+    suite, pip = SUITES[name], [home / "environment/bin/pip", "--quiet"]
+    timing.make_environment(home / "environment", str(CHECKOUT))
+    if not (home / "source").exists():
         wanted = [f"--no-binary={name}", f"--dest={home}", f"{name}=={suite.version}"]
-        subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", "--no-deps", *wanted], check=True)
+        subprocess.run([*pip, "download", "--no-deps", *wanted], check=True)
         with tarfile.open(next(home.glob("*.tar.gz"))) as archive:
             archive.extractall(home / "source", filter="data")
     project = next(path for path in (home / "source").iterdir() if path.is_dir())
-    if not environment.exists():
-        timing.make_environment(environment, *suite.requirements.split(), cwd=project)
-    subprocess.run([environment / "bin/pip", "install", "--quiet", CHECKOUT], check=True)
+    subprocess.run([*pip, "install", *suite.requirements.split()], check=True, cwd=project)
     return project
 
 

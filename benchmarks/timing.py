@@ -21,9 +21,9 @@ class Cost(NamedTuple):
     cpu: float
 
 
-def make_environment(folder: Path, *packages: str, cwd: Path | None = None) -> Path:
+def make_environment(folder: Path, *packages: str) -> Path:
     subprocess.run([sys.executable, "-m", "venv", folder], check=True)
-    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True, cwd=cwd)
+    subprocess.run([folder / "bin/pip", "install", "--quiet", *packages], check=True)
     return folder
 
 
