@@ -69,7 +69,13 @@ def test_syrupy_deletes_nothing_once_it_has_missed_a_test(sandboxed, flags, vari
     before = files(sandboxed / "__snapshots__")
     run = sandboxed.pytest(*UPDATE, *flags, f"--isolate-env={variable}", env={variable: "1"})
     assert files(sandboxed / "__snapshots__") == before
-    run.expect(status, notice, "syrupy deleted no snapshots")
+    run.expect(status, notice)
+
+
+def test_syrupy_does_not_call_a_forked_tests_snapshot_unused(sandboxed):
+    sandboxed.tests(SYRUPY)
+    sandboxed.pytest("-p", "syrupy", "--snapshot-update").expect(0)
+    sandboxed.pytest("-p", "syrupy", env={"MARK": "1"}).expect(0, "syrupy keeps every snapshot", passed=9)
 
 
 INLINE = """
@@ -103,7 +109,7 @@ def test_inline_snapshot_creates_and_trims_unless_it_has_missed_a_test(sandboxed
     for flags, variable in (([], "MARK"), (["--isolate"], "MARK"), (["--isolate"], "DIE")):
         run = sandboxed.pytest(*INLINE_FLAGS, "--inline-snapshot=trim", *flags, env={variable: "1"})
         assert files(sandboxed / "tests") == before
-        run.expect(int(variable == "DIE"), "inline-snapshot deleted no snapshots")
+        run.expect(int(variable == "DIE"), "inline-snapshot keeps every snapshot")
 
     sandboxed.isolated(*INLINE_FLAGS, "--inline-snapshot=trim").expect(0, passed=5)
     assert "snapshot([1, 2, 3])" in source.read_text() and "text" in files(sandboxed / "tests").values()
