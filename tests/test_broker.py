@@ -9,7 +9,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import COMMAND
+from harness import COMMAND, finish, wait_for
 from test_platforms import on
 
 LINUX_6_1 = "from pytest_isolate._linux import libc\nlibc.landlock_abi = lambda: 2\n"
@@ -160,6 +160,30 @@ def test_no_server_of_the_hosts_is_reached(locked_down, server):
     assert not any(map(reached, listeners))
     locked_down.pytest().expect(0, passed=1)
     assert all(map(reached, listeners))
+
+
+def test_a_unix_socket_is_ours_by_its_file_and_not_by_its_name(locked_down, server):
+    locked_down.tests("""
+    import socket
+    def reaches(path, kind=socket.SOCK_STREAM): return socket.socket(socket.AF_UNIX, kind).connect_ex(path) == 0
+    def test_moved():
+        with socket.create_server("draft", family=socket.AF_UNIX):
+            os.link("draft", "linked"), os.rename("draft", "renamed")
+            assert reaches("linked") and reaches("renamed")
+        with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as receiver:
+            receiver.bind("draft"), os.rename("draft", "datagrams")
+            assert reaches("datagrams", socket.SOCK_DGRAM)
+    def test_taken_over():
+        socket.create_server("taken", family=socket.AF_UNIX).close()
+        os.remove("taken"), open("ready", "w").close()
+        while not os.path.exists("go"): time.sleep(0.01)
+        assert not reaches("taken")
+    """)
+    running = locked_down.start_pytest("--isolate=sandbox", "--isolate-timeout=60")
+    wait_for((locked_down / "ready").exists)
+    server(socket.AF_UNIX, socket.SOCK_STREAM, str(locked_down / "taken"))
+    (locked_down / "go").touch()
+    finish(running).expect(0, passed=2)
 
 
 def test_signals_are_held_before_linux_6_12(locked_down):

@@ -5,13 +5,14 @@ a capability. So even a caller that changes an address after we have read it sta
 Where a service on another machine is allowed, a TCP socket is tied once it is used for anything else.
 """
 
+import contextlib
 import errno
 import stat
 import struct
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from pytest_isolate._linux import addresses, paths, socket_table
+from pytest_isolate._linux import addresses, libc, paths, socket_table
 from pytest_isolate._linux.addresses import Abstract, Address, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import SOCKET_TYPE_MASK, Watch, differs
@@ -23,7 +24,8 @@ if TYPE_CHECKING:
     from pytest_isolate._sandbox.watchers.refusals import Refusals
 
 _NETLINK_ROUTE, _NETLINK_SOCK_DIAG = 0, 4
-_MSG_FASTOPEN = 0x20000000
+MSG_FASTOPEN = 0x20000000
+_RENAMING = ("rename", "renameat", "renameat2", "link", "linkat")
 _DNS_PORT, _FIRST_UNPRIVILEGED_PORT = 53, 1024
 _REMEMBERED_SOCKETS, _UNDECIDED_SOCKETS = 50_000, 256
 
@@ -41,16 +43,19 @@ class Loopback:
         self._own_inodes: dict[int, bool] = {}  # oldest first, with whether each is tied to loopback
         self._undecided: dict[int, socket.socket] = {}
         self._own_abstract: set[int] = set()
-        self._own_files: set[str] = set()
+        self._own_files: set[libc.Identity] = set()
+        self._binding: dict[int, str] = {}  # by thread, the path at which the kernel is making a socket
         self.watches = (
             Watch("socket", differs(0, socket.AF_UNIX)),
             Watch("socketpair", differs(0, socket.AF_UNIX)),
             Watch("sendto", differs(4, 0)),
-            *map(Watch, ("bind", "connect", "sendmsg", "sendmmsg")),
-            *([Watch("listen")] if self._has_remote else []),
+            *map(Watch, ("bind", "connect", "sendmsg", "sendmmsg", "listen", *_RENAMING)),
         )
 
     def answer(self, call: Call) -> Answer:
+        self._identify_new_files(call)
+        if call.name in _RENAMING:
+            return None
         if call.name in ("socket", "socketpair"):
             return self._make(call)
         if call.name in ("bind", "listen"):
@@ -119,7 +124,16 @@ class Loopback:
             try:
                 os.lstat(path)
             except FileNotFoundError:  # otherwise the call is going to fail
-                self._own_files.add(path)
+                self._binding[call.pid] = path
+
+    def _identify_new_files(self, call: Call) -> None:
+        """A name would not do: a test may move its socket, and a host's server may take the name later."""
+        for thread, path in list(self._binding.items()):
+            with contextlib.suppress(OSError):
+                if stat.S_ISSOCK((status := libc.file_status(path)).mode):
+                    self._own_files.add(status.identity)
+                    del self._binding[thread]
+        self._binding.pop(call.pid, None)  # its bind is over, and has failed
 
     def _objection(self, call: Call, destination: Address) -> int:
         """An error number, or 0."""
@@ -129,7 +143,7 @@ class Loopback:
             is_ours = self._own_abstract.intersection(socket_table.abstract_sockets(destination.name))
             return 0 if is_ours else errno.ECONNREFUSED
         path = addresses.real_path(call, destination.path)
-        if path in self._own_files or paths.is_within_any(path, self._open_paths):
+        if paths.is_within_any(path, self._open_paths) or libc.file_status(path).identity in self._own_files:
             return 0
         if self._services and self._services.has_socket(path):
             return 0
@@ -169,7 +183,7 @@ def _fail_or_drop(call: Call, destination: Address, code: int) -> int:
 
 
 def opens_connection(call: Call) -> bool:
-    return call.name == "connect" or bool(call.arguments[2 if call.name == "sendmsg" else 3] & _MSG_FASTOPEN)
+    return call.name == "connect" or bool(call.arguments[2 if call.name == "sendmsg" else 3] & MSG_FASTOPEN)
 
 
 def protocol_of(call: Call) -> int | None:
