@@ -296,6 +296,8 @@ def connection(): return socket.create_connection(("127.0.0.1", {0}))
 def test_closed(connection):
     with pytest.raises(OSError): connection.send(b"x")
     assert not reaches({0})
+    with pytest.raises(OSError): socket.socket().sendto(b"x", socket.MSG_FASTOPEN, ("127.0.0.1", {0}))
+    with pytest.raises(OSError): socket.socket().sendmsg([b"x"], [], socket.MSG_FASTOPEN, ("127.0.0.1", {0}))
     assert subprocess.run([sys.executable, "-c", "import socket; socket.create_connection(('localhost', {0}))"]).returncode
     with socket.create_server(("127.0.0.1", 0)) as own:
         assert reaches(own.getsockname()[1])

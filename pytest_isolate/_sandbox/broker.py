@@ -91,10 +91,10 @@ class Broker:
 
         `next_filter` closes the ways round the broker, and the caller enforces it. Mere watching needs none.
         """
-        watches = [
-            Watch("sendmsg", seccomp.differs(2, _HANDOVER_FLAGS)) if watch.name == "sendmsg" else watch
-            for watch in self._watches
-        ]
+        watches = self._watches.copy()
+        if Watch("sendmsg") in watches:
+            watches = [watch for watch in watches if watch.name != "sendmsg"]
+            watches.append(Watch("sendmsg", seccomp.differs(2, _HANDOVER_FLAGS)))
         if self._handlers.keys() & {"bind", "connect"}:
             watches.append(Watch("socketcall"))
         self._ours.close()

@@ -5,12 +5,13 @@ import errno
 import resource
 
 from pytest_isolate._linux import addresses, descriptors, libc, seccomp
-from pytest_isolate._linux.addresses import Abstract, Internet, SocketFile
+from pytest_isolate._linux.addresses import Abstract, Address, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._linux.seccomp import Watch, bits
+from pytest_isolate._linux.seccomp import Watch, bits, differs
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model import endpoints
 from pytest_isolate._sandbox.broker import Answer, Descriptor
+from pytest_isolate._sandbox.loopback import MSG_FASTOPEN, protocol_of
 from pytest_isolate._sandbox.services import HOSTS_FILE, Services
 from pytest_isolate._sandbox.watchers.refusals import Refusals
 
@@ -25,7 +26,13 @@ _NOT_FOR_READING = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC | os.O_DIRECTORY | os.
 class ClosedServices:
     """A handler, for the processes that have called `close_services`."""
 
-    watches = (Watch("connect"),)
+    # TCP Fast Open connects by sending.
+    watches = (
+        Watch("connect"),
+        Watch("sendto", differs(4, 0)),
+        Watch("sendmsg", bits(2, MSG_FASTOPEN, MSG_FASTOPEN)),
+        Watch("sendmmsg", bits(3, MSG_FASTOPEN, MSG_FASTOPEN)),
+    )
 
     def __init__(self, services: Services, refusals: Refusals) -> None:
         self._services, self._refusals = services, refusals
@@ -37,11 +44,14 @@ class ClosedServices:
         for to in addresses.destinations(call):
             if to == Abstract(_CHECK_NAME):
                 raise OSError(_CHECK_ANSWER, "they are")
-            if (isinstance(to, Internet) and to.as_destination() in self._services.addresses) or (
-                isinstance(to, SocketFile) and self._services.has_socket(addresses.real_path(call, to.path))
-            ):
+            if self._is_service(call, to):
                 self._refusals.note_closed(call, to)
                 raise OSError(errno.EPERM, "this test has network=False")
+
+    def _is_service(self, call: Call, to: Address) -> bool:
+        if isinstance(to, Internet):
+            return to.as_destination() in self._services.addresses and protocol_of(call) == socket.IPPROTO_TCP
+        return isinstance(to, SocketFile) and self._services.has_socket(addresses.real_path(call, to.path))
 
 
 def close_services(allowed: tuple[str, ...]) -> None:
