@@ -6,6 +6,7 @@ import signal
 import sys
 import warnings
 from collections.abc import Callable, Iterable
+from typing import NoReturn
 
 from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os, time
@@ -58,6 +59,18 @@ def reap(pid: int) -> None:
     # The project may ignore SIGCHLD, or wait for any child itself.
     with contextlib.suppress(ChildProcessError):
         os.waitpid(pid, 0)
+
+
+def end_with(wait_status: int) -> NoReturn:
+    """End this process as another one ended."""
+    if os.WIFSIGNALED(wait_status):
+        number = os.WTERMSIG(wait_status)
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        with contextlib.suppress(OSError):  # as for SIGKILL
+            signal.signal(number, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+        os.kill(os.getpid(), number)
+    exit_now(os.WEXITSTATUS(wait_status))
 
 
 def wait_until(condition: Callable[[], object], patience_seconds: float = PATIENCE_SECONDS) -> bool:

@@ -4,12 +4,11 @@ It is the pytest as it was before any conftest was loaded, so each session that 
 """
 
 import contextlib
-import resource
 import signal
 import tempfile
 import traceback
 from collections.abc import Iterator
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import host, libc, processes
@@ -48,7 +47,7 @@ def fork_sessions(link: ControlClient) -> Succession:
             wait_status, was_told_to_end = _wait_for(pid)
             death = None if was_told_to_end else link.ask_about_death()
             if death is None:
-                _end_with(wait_status)
+                processes.end_with(wait_status)
             # The servers that its fixtures started would hold the ports that the next session needs.
             processes.kill_until_gone(lambda: processes.descendants(os.getpid()))
             succession = succession._replace(death=death, wait_status=wait_status)
@@ -88,14 +87,3 @@ def _wait_for(session: int) -> tuple[int, bool]:
         while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
             if reaped[0] == session:
                 return reaped[1], was_told_to_end
-
-
-def _end_with(wait_status: int) -> NoReturn:
-    if os.WIFSIGNALED(wait_status):
-        number = os.WTERMSIG(wait_status)
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-        with contextlib.suppress(OSError):  # as for SIGKILL
-            signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
-        os.kill(os.getpid(), number)
-    processes.exit_now(os.WEXITSTATUS(wait_status))
