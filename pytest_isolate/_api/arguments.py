@@ -19,6 +19,7 @@ class Options(TypedDict, total=False):
     mode: Literal["auto", "process", "sandbox", "strict", "off"] | None
     require: str | Iterable[str] | None
     scope: Literal["test", "class", "module", "session"] | None
+    workers: Literal["shared", "private"] | None
     mem: str | int | None
     pids: int | None
     cpu: float | None

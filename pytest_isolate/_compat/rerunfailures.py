@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._linux.unpatched import time
+from pytest_isolate._linux.unpatched import os, socket, time
 
 
 def _plugin(config: pytest.Config) -> Any:
@@ -20,6 +20,38 @@ def do_without_loopback(config: pytest.Config) -> None:
     """Beside xdist, it opens a server to track lost workers."""
     if plugin := _plugin(config):
         plugin.HAS_PYTEST_HANDLECRASHITEM = False
+
+
+def server_port(config: pytest.Config) -> int | None:
+    """In an xdist controller."""
+    return getattr(getattr(config, "failures_db", None), "sock_port", None)
+
+
+class _Connected(socket.socket):
+    def connect(self, address: object) -> None:
+        pass
+
+
+class ControllersConnection:
+    """In a private worker, whose own loopback does not lead to that server."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._connection = _Connected(fileno=descriptor)
+        os.set_inheritable(descriptor, False)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.add_cleanup(self._connection.close)
+        if plugin := _plugin(config):
+            original = plugin.SocketDB.__init__
+
+            def initialise_once(database: Any) -> None:
+                plugin.SocketDB.__init__ = original
+                original(database)
+                database.sock.close()
+                database.sock = self._connection
+
+            plugin.SocketDB.__init__ = initialise_once
 
 
 def own_sockets(config: pytest.Config) -> set[int]:

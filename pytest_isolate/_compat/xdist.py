@@ -16,6 +16,12 @@ def wait_status(worker: Any) -> int | None:
     return -code if code < 0 else code << 8
 
 
+def end_workers(config: pytest.Config) -> None:
+    """What xdist does at the end of the session, where doing it again is harmless."""
+    distributor: Any = config.pluginmanager.get_plugin("dsession")
+    distributor.nodemanager.teardown_nodes()
+
+
 def allow_another_restart(config: pytest.Config) -> None:
     """Each such death finishes one test, so there is an end to them. A limit that the user gave holds."""
     distributor: Any = config.pluginmanager.get_plugin("dsession")

@@ -69,6 +69,10 @@ def unshare(flags: int) -> None:
     _call("unshare", flags)
 
 
+def join_namespace(descriptor: int, kind: int) -> None:
+    _call("setns", descriptor, kind)
+
+
 def mount(kind: str | None, target: str, flags: int = 0, options: str = "") -> None:
     _call("mount", kind, target, kind, flags, os.fsencode(options) or None)
 

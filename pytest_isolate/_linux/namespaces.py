@@ -24,6 +24,20 @@ def enter_outer() -> None:
     libc.unshare(libc.CLONE_NEWUSER | libc.CLONE_NEWPID)
 
 
+def enter_outer_beside(pid: int) -> None:
+    """The same, but in the user namespace of `pid`, whose ids are mapped already."""
+    namespace = os.open(f"/proc/{pid}/ns/user", os.O_RDONLY)
+    libc.join_namespace(namespace, libc.CLONE_NEWUSER)
+    os.close(namespace)
+    libc.unshare(libc.CLONE_NEWPID)
+
+
+def set_next_pid(pid: int) -> None:
+    """Where the kernel allows it, in a pid namespace of our own."""
+    with contextlib.suppress(OSError):
+        host.write("/proc/sys/kernel/ns_last_pid", pid - 1)
+
+
 def map_ids(pid: int) -> None:
     """From outside, give `pid`'s user namespace the ids that we have."""
     for kind, own in (("uid", os.geteuid()), ("gid", os.getegid())):

@@ -8,6 +8,7 @@ OPTIONS = {
     "mode": ("MODE", "run tests in a sandbox: auto (the default when bare), process, sandbox, strict or off"),
     "require": ("X", "exit 69 below this level, or without these guarantees; none never refuses"),
     "scope": ("SCOPE", "what shares a child: test (default), class, module or session"),
+    "workers": ("KIND", "shared (default), or private: a layer, temp folders and loopback per xdist worker"),
     "mem": ("SIZE", "memory that each child may add, such as 256M"),
     "pids": ("N", "processes and threads that each child may have"),
     "cpu": ("CORES", "cores that each child may use, such as 0.5"),
@@ -38,6 +39,9 @@ LISTS = ("env", "allow", "expect", "fail-on", *PATH_LISTS)
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
+WORKERS_SOCKET = "workers"  # beside it, for starting private workers
+# Holds the number of a descriptor that is connected to a server on the controller's loopback.
+CONNECTION_VARIABLE = "_PYTEST_ISOLATE_CONNECTION"
 # Raised when a controller and a remote worker of different releases could no longer work together.
 WORKER_PROTOCOL = "1"
 

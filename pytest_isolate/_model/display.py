@@ -62,6 +62,17 @@ def shortfalls(achieved: Achieved, only: list[str] | None = None) -> list[str]:
     return lines
 
 
+def why_no_private_workers(achieved: Achieved) -> str | None:
+    held = achieved.mechanisms["filesystem"]
+    if held.name == "overlay":
+        return None
+    cure = f"{held.remedy}, or pass" if held.remedy else "pass"
+    return (
+        f"--isolate-workers=private needs namespaces, and this run has none: {held.reason}. "
+        f"To go on, {cure} --isolate-workers=shared"
+    )
+
+
 def refusal(required: Requirement, achieved: Achieved, where: str = "this run") -> str:
     return "\n".join(
         [

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_TIMEOUT_SECONDS = 300.0
 DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
-PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "fail-on")
+PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
 OF_RESULT = ("json", "expect", "changes")
 
@@ -45,6 +45,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "env": parsing.environment_entry,
     "network": lambda text: parsing.word(text, ("private", "host")),
     "fail-on": lambda text: parsing.words(text, tuple(touched.KINDS)),
+    "workers": lambda text: parsing.word(text, ("shared", "private")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
 }
 
@@ -76,6 +77,7 @@ class Policy(NamedTuple):
     read: tuple[str, ...]
     cgroup: str
     junit: str
+    workers: str
     session_disk: int | None
     session_output: int | None
     json: str | None
@@ -118,6 +120,7 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         ),
         network=values.get("network", "private"),
         cgroup=values.get("cgroup", "auto"),
+        workers=values.get("workers", "shared"),
         junit=values.get("junit", "full"),
         session_disk=values.get("session-disk"),
         session_output=values.get("session-output"),

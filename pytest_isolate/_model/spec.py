@@ -18,3 +18,4 @@ class SandboxSpec:
     keeps_descriptor: Callable[[int], bool]
     limits: Limits | None = None  # given where the process inside is one test's child, and not a session
     joinable: bool = False  # whether a pytest that starts inside can connect to the supervisor
+    first_pid: int | None = None  # where the numbering starts, in a pid namespace

@@ -53,7 +53,8 @@ class RemoteWorkers:
     def __init__(self, config: pytest.Config, policy: Policy, summary: Summary) -> None:
         self._config, self._policy, self._summary = config, policy, summary
         self._started = time.monotonic()
-        settings = (setting for setting in policy.settings if setting.name not in OF_RESULT)
+        # Each of these workers has a sandbox of its own anyway.
+        settings = (setting for setting in policy.settings if setting.name not in (*OF_RESULT, "workers"))
         self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, settings)]
 
     @pytest.hookimpl(optionalhook=True)

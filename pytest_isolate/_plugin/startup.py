@@ -141,6 +141,11 @@ def _stay_on_host(
     config: pytest.Config, policy: Policy, inherited: Mapping[str, str], result_file: ResultFile
 ) -> None:
     _refuse_changes(policy)
+    is_controller = configuration.has_workers(config) and not pytest_private.is_xdist_worker()
+    if policy.workers == "private" and is_controller and not hasattr(config, "workerinput"):
+        raise BadValue(
+            "--isolate-workers=private needs the whole run in namespaces: pass --isolate, on Linux"
+        )
     launching = import_what_this_platform_runs()
     _refuse_misfits()
     known_plugins.refuse_marker_rival(config)

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import io
+import os
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -12,8 +13,9 @@ from typing import IO, Any
 import pytest
 
 from pytest_isolate._child import inheritance
-from pytest_isolate._compat import coverage, pytest_private
+from pytest_isolate._compat import coverage, pytest_private, rerunfailures
 from pytest_isolate._linux import descriptors, processes
+from pytest_isolate._model.catalogue import CONNECTION_VARIABLE
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.control_client import ControlClient
@@ -100,6 +102,9 @@ def join(config: pytest.Config, control_folder: str) -> None:
     is_worker = pytest_private.is_xdist_worker()
     # The pipes and sockets that a worker has this early are its connection to the controller.
     foreign = {number for number in descriptors.listing() if number > 2 and descriptors.is_stream(number)}
+    if is_worker and (connection := os.environ.pop(CONNECTION_VARIABLE, None)):
+        foreign.discard(int(connection))
+        config.pluginmanager.register(rerunfailures.ControllersConnection(int(connection)))
     session.join(config, control_folder, is_worker, foreign if is_worker else set())
 
 

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, NoReturn
 
-from pytest_isolate._linux import descriptors, host, libc, processes, rlimits
+from pytest_isolate._linux import descriptors, host, libc, namespaces, processes, rlimits
 from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import launch_messages as messages
@@ -24,6 +24,7 @@ class Inheritance(NamedTuple):
     hidden_variables: list[str]
     set_variables: Mapping[str, str]
     keeps_descriptor: Callable[[int], bool]
+    first_pid: int | None = None
 
 
 def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
@@ -35,6 +36,8 @@ def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
     sys.dont_write_bytecode |= "PYTHONDONTWRITEBYTECODE" in walls.variables
     unwanted = {number for number in descriptors.listing() if not inheritance.keeps_descriptor(number)}
     descriptors.disconnect(unwanted - {control.fileno()})
+    if inheritance.first_pid and walls.uses_namespaces:
+        namespaces.set_next_pid(inheritance.first_pid)
     with handshake.trying_walls():
         storages = walls.build()
     control.send(messages.Built(list(storages)), list(storages.values()))

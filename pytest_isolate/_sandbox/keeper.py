@@ -25,13 +25,17 @@ class Watchdog(Protocol):
 
 
 class Duty(NamedTuple):
-    """`locks` show other runs that the sandbox's folders are in use, until `clean_up` has removed them."""
+    """`locks` show other runs that the sandbox's folders are in use, until `clean_up` has removed them.
+
+    `watching_keeper` is the pid of another keeper, whose watchdog has to see into this sandbox.
+    """
 
     supervisor: int
     lifeline: PacketSocket
     locks: list[int]
     clean_up: Callable[[], None]
     watchdog: Watchdog | None
+    watching_keeper: int | None = None
 
 
 def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
@@ -39,7 +43,10 @@ def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
     if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
-    if uses_namespaces:
+    if uses_namespaces and duty.watching_keeper:
+        with handshake.trying_walls():
+            namespaces.enter_outer_beside(duty.watching_keeper)
+    elif uses_namespaces:
         with handshake.trying_walls():
             namespaces.enter_outer()
         handshake.exchange(control, messages.Unshared())

@@ -72,12 +72,16 @@ class Session:
                 Resumption(config, succession, self._planner, surroundings, has_seen, touches)
             )
         if configuration.has_workers(config):
+            if policy.workers == "private" and not pytest_private.is_xdist_worker():
+                from pytest_isolate._session.private_workers import PrivateWorkers
+
+                config.pluginmanager.register(PrivateWorkers(config, surroundings))
             config.pluginmanager.register(WorkerDeaths(config, link, touches))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
         is_remote = "isolate_sends_record" in getattr(config, "workerinput", ())
-        self._summary.has_own_sandbox = is_remote
+        self._summary.has_own_sandbox = is_remote or "isolate_private" in getattr(config, "workerinput", ())
         if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
         if is_remote or not has_loopback(self._link.surroundings.achieved.mechanisms["network"]):

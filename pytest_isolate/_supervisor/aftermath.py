@@ -10,7 +10,7 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
-from pytest_isolate._supervisor import bytecode, changes, junit, post_mortem
+from pytest_isolate._supervisor import bytecode, junit, post_mortem
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.conclusion import Facts, Refusal
 from pytest_isolate._supervisor.connections import Connections
@@ -61,6 +61,8 @@ class Aftermath:
         run, sandbox, server, job = self._run, self._sandbox, self._server, self._job
         counted, wall_seconds = post_mortem.by_counters(run), run.loop.now()
         sandbox.stop()
+        run.end_workers()
+        self.lines += dict.fromkeys(run.lines)
         connections.drain()
         if output:
             output.finish(run)
@@ -72,7 +74,7 @@ class Aftermath:
 
             self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
         self.lines += self.outputs.collect(self._changes_folder)
-        changed = changes.changed_files(sandbox.files)
+        changed = server.changed_files()
         mishap = post_mortem.mishap(
             run, counted, job.is_command, self._reports.lacks_any(server.awaited_reports)
         )
@@ -111,7 +113,7 @@ class Aftermath:
         tree, reaped = self._sandbox.resources.tree, self._sandbox.usage
         group = tree.root if tree else self._sandbox.cgroup
         counted = group.usage() if group and self._server.lists_tests else reaped
-        cpu_seconds = max(counted.cpu_seconds or 0, reaped.cpu_seconds or 0)
+        cpu_seconds = max(counted.cpu_seconds or 0, (reaped.cpu_seconds or 0) + self._run.workers_cpu_seconds)
         peak_bytes = counted.peak_memory_bytes or reaped.peak_memory_bytes
         return RunUsage(round(wall_seconds, 3), round(cpu_seconds, 3) or None, peak_bytes, disk_bytes)
 
@@ -151,6 +153,8 @@ class Aftermath:
             self.lines.append(
                 "this pytest lacks pytest-isolate, so its tests shared a process despite --isolate-scope"
             )
+        if server.has_had_standalone and policy.workers == "private":
+            self.lines.append("this pytest lacks pytest-isolate, so --isolate-workers=private had no effect")
 
     def _take_coverage(self) -> None:
         for client in self._server.clients:

@@ -54,7 +54,8 @@ class Cancellation:
                 continue
             if number == signal.SIGINT and not self._interrupts:
                 self._note_running_tests()
-            processes.send(-self._run.sandbox.pid, number)
+            for sandbox in self._run.sandbox.with_workers():
+                processes.send(-sandbox.pid, number)
             self._interrupts += number == signal.SIGINT
             is_left_to_session = number == signal.SIGINT and self._interrupts < _INTERRUPTS_BEFORE_KILL
             if number != signal.SIGWINCH and not is_left_to_session:
@@ -69,7 +70,7 @@ class Cancellation:
                 self._run.interrupted_tests.append(client.activity.name)
 
     def _pause(self) -> None:
-        inside = processes.descendants(self._run.sandbox.keeper)
+        inside = self._run.sandbox.all_pids()
         for pid in inside:
             processes.send(pid, signal.SIGSTOP)
         self._signals.stop_until_continued()

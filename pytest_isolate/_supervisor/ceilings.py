@@ -7,7 +7,6 @@ import threading
 import time
 from collections.abc import Iterator
 
-from pytest_isolate._linux import processes
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending
 from pytest_isolate._protocol.activity import POLL_SECONDS
@@ -37,7 +36,8 @@ class DiskMeter:
             run.loop.after(_DISK_POLL_SECONDS, self._poll)
 
     def measure(self, unnamed_bytes: int = 0) -> None:
-        self.peak_bytes = max(self.peak_bytes, changes.disk_bytes(self._run.sandbox.files) + unnamed_bytes)
+        named_bytes = sum(changes.disk_bytes(one.files) for one in self._run.sandbox.with_workers())
+        self.peak_bytes = max(self.peak_bytes, named_bytes + unnamed_bytes)
         if self._ceiling_bytes and self.peak_bytes > self._ceiling_bytes:
             self._run.end(_passed(Ending.DISK, self._ceiling_bytes))
 
@@ -49,7 +49,7 @@ class DiskMeter:
 
     def _unnamed_files(self) -> Iterator[tuple[tuple[int, int], int]]:
         """pytest captures output in files that it has removed, so a test that prints fills no folder."""
-        for pid in processes.descendants(self._run.sandbox.keeper):
+        for pid in self._run.sandbox.all_pids():
             with contextlib.suppress(OSError), os.scandir(f"/proc/{pid}/fd") as listing:
                 for entry in listing:
                     with contextlib.suppress(OSError):

@@ -70,6 +70,7 @@ class ControlServer:
         self.without_cpu_cgroup: set[tuple[str, str]] = set()
         self.sources: dict[str, bool] = {}
         self.named_as_discarded: set[str] = set()
+        self.changed_by_workers: set[str] = set()  # private ones that have ended
         self.a_child_ran_out_of_pids = False
         self.was_refused = self.has_had_clients = self.has_had_standalone = False
         self.not_started: messages.NotStarted | None = None
@@ -87,6 +88,11 @@ class ControlServer:
         return [
             *self._entries_of_forgotten,
             *(entry for client in self.clients for entry in client.entries()),
+        ]
+
+    def changed_files(self) -> list[str]:
+        return sorted({*changes.changed_files(self._sandbox.files), *self.changed_by_workers})[
+            : changes.MAX_LISTED
         ]
 
     def forget(self, client: Client) -> None:
@@ -128,7 +134,7 @@ class ControlServer:
                 self._admit(client, admit, packet)
             case messages.ReadUsage(ticket):
                 self._read_usage(client, ticket, packet)
-            case messages.TakeOver(pid) if not self._child_holding(packet.pid):
+            case messages.TakeOver(pid) if not self.child_holding(packet.pid):
                 client.session_pid = packet.pid or pid
             case messages.AskAboutDeath(nodeid):
                 with _answering(packet) as answer:
@@ -161,7 +167,7 @@ class ControlServer:
             case _:
                 raise ProtocolError
 
-    def _child_holding(self, pid: int | None) -> ResourceGroup | None:
+    def child_holding(self, pid: int | None) -> ResourceGroup | None:
         for client in self.clients:
             for ticket, cgroup in client.children.items():
                 if ticket != OWN_TICKET and pid in cgroup.pids():
@@ -170,11 +176,11 @@ class ControlServer:
 
     def _end_sender(self, pid: int | None) -> None:
         """Nonsense from a test costs that test. From anyone else it is ignored."""
-        if child := self._child_holding(pid):
+        if child := self.child_holding(pid):
             child.kill()
 
     def _hello(self, client: Client, hello: messages.Hello, packet: Packet) -> None:
-        if self._child_holding(packet.pid):
+        if self.child_holding(packet.pid):
             raise ProtocolError("a test may not ask for cgroups, or it could leave its own")
         client.is_worker = hello.is_worker
         if hello.report and not client.is_worker:
@@ -299,7 +305,7 @@ class ControlServer:
             child.destroy()
 
     def _list_discarded(self, client: Client) -> None:
-        found = changes.changed_files(self._sandbox.files)
+        found = self.changed_files()
         self.named_as_discarded.update(found)
         client.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
 

@@ -96,7 +96,7 @@ class Exporter:
             if depth >= MAX_DEPTH:
                 raise OSError(errno.ELOOP, f"it is nested more than {MAX_DEPTH} folders deep")
             with closing(locked_folders.open_folder(name, source)) as inner:
-                if deletions and (afresh or _replaces_lower(inner)) and os.path.lexists(path):
+                if deletions and (afresh or replaces_lower(inner)) and os.path.lexists(path):
                     with closing(self._open_host_folder(os.path.dirname(path))) as folder:
                         self._delete(folder, path)
                 os.close(self._open_host_folder(path, mode=status.st_mode & 0o777 | 0o700))
@@ -170,7 +170,7 @@ def _delete_older(parent: int, name: str, time_ns: int, depth_left: int) -> None
                 os.rmdir(name, dir_fd=parent)
 
 
-def _replaces_lower(folder: int) -> bool:
+def replaces_lower(folder: int) -> bool:
     with contextlib.suppress(OSError, AttributeError):
         return os.getxattr(folder, "user.overlay.opaque") == b"y"
     return False

@@ -31,12 +31,16 @@ class KeptOutputs:
         else:
             self._exporter.write(path, content)
 
+    def copy_changes(self, folder: str) -> list[str]:
+        """Of a file that private workers changed too, the newest version stays."""
+        return changes.copy_out(self._files, folder, self._sharing_exporter)
+
     def collect(self, changes_folder: str | None = None) -> list[str]:
         """Call this once the sandbox has stopped. Returns the lines that the user should be shown.
 
         `changes_folder`, a path without symlinks, receives the project files that were made or changed.
         """
-        self._lines = changes.copy_out(self._files, changes_folder, self._exporter) if changes_folder else []
+        self._lines = self.copy_changes(changes_folder) if changes_folder else []
         # First, as a test may have left anything on the way to an output.
         self._lines += self._files.settle_placeholders()
         for one in self._files.kept:

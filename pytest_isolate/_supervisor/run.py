@@ -1,5 +1,6 @@
 """A run in progress: what the parts of the supervisor share, and how any of them ends it."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_isolate._protocol.endings import Verdict
@@ -25,6 +26,9 @@ class Run:
         self.intervention: Intervention | None = None
         self.interrupted_tests: list[str] = []
         self.refused_connections: set[str] = set()
+        self.lines: list[str] = []  # for the user, at the end
+        self.workers_cpu_seconds = 0.0
+        self.end_workers: Callable[[], None] = lambda: None
 
     def end(self, intervention: Intervention, grace_seconds: float = 0) -> None:
         """Everything inside is killed after the grace, if it has not ended. The first cause counts."""

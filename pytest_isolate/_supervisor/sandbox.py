@@ -33,10 +33,14 @@ _Step = TypeVar("_Step")
 
 
 class Sandbox:
-    """`cgroup` holds the process inside and its descendants, and counts what they use."""
+    """`cgroup` holds the process inside and its descendants, and counts what they use.
 
-    def __init__(self, spec: SandboxSpec, resources: Resources) -> None:
-        self.spec, self.resources = spec, resources
+    A private worker's is made `beside` the controller's, whose group, watchdog, services and socket it uses.
+    """
+
+    def __init__(self, spec: SandboxSpec, resources: Resources, beside: "Sandbox | None" = None) -> None:
+        self.spec, self.resources, self._beside = spec, resources, beside
+        self.workers: list[Sandbox] = []
         self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env)
         self.mechanisms: dict[str, Mechanism] = {}
         self.pid = self.keeper = self._unanswered = 0
@@ -44,7 +48,7 @@ class Sandbox:
         self.usage = Usage()
         self.unwatched = ""
         self._is_running = self._closes_resources = False
-        self.services = _find_services(spec.policy)
+        self.services: Services | None = beside.services if beside else _find_services(spec.policy)
         self._relay_cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as cleanup:
             # The keeper goes last, so that it can finish the job if we are killed in the middle of it.
@@ -52,20 +56,39 @@ class Sandbox:
             self.scratch = Scratch()
             cleanup.callback(self.scratch.remove)
             cleanup.callback(lambda: resources.close() if self._closes_resources else None)
-            self.touch_log = TouchLog(self.scratch.nameless_file())
-            cleanup.callback(os.close, self.touch_log.descriptor)
             self.files = Files(spec.policy, spec.needs, spec.kept, self.scratch)
-            self.control_folder = self.scratch.folder("control_folder") if spec.joinable else None
-            # Init, and the building of the walls, must not count against one test's limits.
-            self.cgroup = self._init_cgroup = self.new_group(None)
-            if self.cgroup:
-                cleanup.callback(self.cgroup.destroy)
-            if spec.limits and (own := self.new_group(spec.limits)):
-                cleanup.callback(own.destroy)
-                self.cgroup = own
+            if beside:
+                self._share_with(beside)
+            else:
+                self._make_own(cleanup)
             cleanup.callback(self.files.close)
             cleanup.callback(self.stop)
             self._cleanup = cleanup.pop_all()
+
+    def _make_own(self, cleanup: contextlib.ExitStack) -> None:
+        self.touch_log: TouchLog = TouchLog(self.scratch.nameless_file())
+        cleanup.callback(os.close, self.touch_log.descriptor)
+        self.control_folder: str | None = (
+            self.scratch.folder("control_folder") if self.spec.joinable else None
+        )
+        # Init, and the building of the walls, must not count against one test's limits.
+        self._init_cgroup: ResourceGroup | None = self.new_group(None)
+        self.cgroup: ResourceGroup | None = self._init_cgroup
+        if self.cgroup:
+            cleanup.callback(self.cgroup.destroy)
+        if self.spec.limits and (own := self.new_group(self.spec.limits)):
+            cleanup.callback(own.destroy)
+            self.cgroup = own
+
+    def _share_with(self, controller: "Sandbox") -> None:
+        self.touch_log, self.control_folder = controller.touch_log, controller.control_folder
+        self._init_cgroup, self.cgroup = controller.cgroup, None
+
+    def with_workers(self) -> list["Sandbox"]:
+        return [self, *self.workers]
+
+    def all_pids(self) -> list[int]:
+        return [pid for one in self.with_workers() for pid in processes.descendants(one.keeper)]
 
     def new_group(self, limits: Limits | None) -> ResourceGroup | None:
         """A group for a child, or without `limits` for init and the session."""
@@ -107,6 +130,8 @@ class Sandbox:
             return self._launch(chosen)
         except Unavailable as error:
             why = namespaces.diagnose(error)
+        if self._beside:
+            raise Fault(why.reason)
         self.stop()
         self.files.close()
         self._keeper_cleanup.close()
@@ -146,15 +171,34 @@ class Sandbox:
             with handshake.reporting_failure(control):
                 self._keeper_cleanup.close()
                 locks = [self.scratch.lock, *(self.resources.tree.locks if self.resources.tree else ())]
-                duty = keeper.Duty(supervisor, lifeline, locks, self._clean_up_for_good, make_watchdog())
+                duty = keeper.Duty(
+                    supervisor,
+                    lifeline,
+                    locks,
+                    self._clean_up_for_good,
+                    make_watchdog(),
+                    self._watching_keeper(),
+                )
                 keeper.run(duty, chosen.uses_namespaces, control)
                 init.run(chosen, self._inheritance(chosen), control)
                 self.resources.apply_rlimits()
         return True
 
+    def _watching_keeper(self) -> int | None:
+        """A watchdog can read shares of memory only within its own user namespace.
+
+        No second cgroup namespace can be made in there, and cgroup v2 needs one.
+        """
+        is_unified = self.resources.tree and "core" in self.resources.tree.root.folders
+        return (
+            self._beside.keeper
+            if self._beside and self.resources.needs_watchdog() and not is_unified
+            else None
+        )
+
     def _watchdog_maker(self) -> Callable[[], keeper.Watchdog | None]:
         """The import is made here, so that the keepers of later sandboxes inherit it."""
-        if not self.resources.needs_watchdog():
+        if self._beside or not self.resources.needs_watchdog():
             return lambda: None
         from pytest_isolate._sandbox.watchdog.patrol import Watchdog
 
@@ -176,11 +220,11 @@ class Sandbox:
         def keeps(descriptor: int) -> bool:
             return descriptor == self.touch_log.descriptor or self.spec.keeps_descriptor(descriptor)
 
-        return init.Inheritance(self.hidden_variables, variables, keeps)
+        return init.Inheritance(self.hidden_variables, variables, keeps, self.spec.first_pid)
 
     def _guide(self, chosen: walls.Walls) -> None:
         """Our half of the handshake. No project code has run yet, so what we hear is true."""
-        if chosen.uses_namespaces:
+        if chosen.uses_namespaces and not self._watching_keeper():
             self._expect(messages.Unshared)
             with handshake.trying_walls():
                 namespaces.map_ids(self.keeper)
@@ -264,7 +308,7 @@ class Sandbox:
     def close(self, resources_too: bool) -> None:
         self._closes_resources = resources_too
         self._cleanup.close()
-        if self.services and self.status:
+        if self.services and self.status and not self._beside:
             from pytest_isolate._supervisor import service_notices
 
             service_notices.say_after_failure(self.services)

@@ -3,10 +3,12 @@
 import contextlib
 import os
 import signal
+import socket
 
 from pytest_isolate._linux import descriptors, host
 from pytest_isolate._model import display, errors
-from pytest_isolate._model.errors import Fault
+from pytest_isolate._model.catalogue import WORKERS_SOCKET
+from pytest_isolate._model.errors import BadValue, Fault
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.spec import SandboxSpec
@@ -45,6 +47,7 @@ class Supervisor:
         self._reports = JUnitReports(job.kept)
         self._changes_folder = aftermath.folder_for_changes(policy, job.needs.project)
         self._pid = os.getpid()
+        self._workers_listener: socket.socket | None = None
 
     @property
     def is_outside(self) -> bool:
@@ -94,6 +97,9 @@ class Supervisor:
                 self._signals.restore()
                 return inner
             self._prepare_to_serve(connection, resources)
+            wants_private = self._policy.workers == "private" and self._job.joinable
+            if wants_private and (why := display.why_no_private_workers(self.achieved)):
+                raise BadValue(why)
             self._cleanup = cleanup.pop_all()
         return None
 
@@ -106,6 +112,7 @@ class Supervisor:
         self._connections.add(connection).is_launched = True
         if folder := self.sandbox.control_folder:
             self._connections.accept_from(cleanup.enter_context(listening(f"{folder}/{SOCKET_NAME}")))
+            self._workers_listener = cleanup.enter_context(listening(f"{folder}/{WORKERS_SOCKET}"))
             if self._job.is_command:
                 standalone.install(folder)
 
@@ -159,6 +166,8 @@ class Supervisor:
             self._output.start(run)
         Deadlines(run)
         disk = DiskMeter(run, self._policy.session_disk)
+        if listener := self._workers_listener:
+            run.loop.watch(listener, lambda: self._serve_private_workers(listener, disk))
         run.loop.watch(run.sandbox.control, lambda: None if run.sandbox.poll() is None else run.loop.stop())
         if run.intervention is None:
             run.sandbox.release()
@@ -166,6 +175,16 @@ class Supervisor:
         run.sandbox.touch_log.catch_up()
         run.refused_connections.update(map(touch_log.words_for, run.sandbox.touch_log.all_refusals()))
         return disk
+
+    def _serve_private_workers(self, listener: socket.socket, disk: DiskMeter) -> None:
+        """From the first request on, as a pytest may choose them once it is inside."""
+        from pytest_isolate._supervisor.private_workers import PrivateWorkers
+
+        workers = PrivateWorkers(self._run, self._changes_folder, disk)
+        self._run.end_workers = workers.close
+        self._sandbox_cleanup.callback(workers.close)
+        self._run.loop.unwatch(listener)
+        self._run.loop.watch(listener, lambda: workers.accept(listener))
 
     def _publish(self, facts: conclusion.Facts, writer: Writer) -> conclusion.Conclusion:
         """A report that cannot be written changes the result."""

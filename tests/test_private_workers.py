@@ -1,0 +1,215 @@
+"""xdist workers that each have a sandbox of their own."""
+
+import json
+import signal
+import socket
+import threading
+
+import pytest
+from harness import finish, run_cgroups, wait_for
+
+PRIVATE = ("-p", "xdist", "-n2", "--isolate-workers=private")
+# Each test holds its port and its files until the other worker has got as far, so a clash is certain.
+FIXED_PLACES = """
+import socket, glob, tempfile, shapes
+@pytest.mark.parametrize("number", range(8))
+def test_fixed(number, worker_id, tmp_path):
+    names = ["fixed.txt", "/tmp/fixed.txt", "/dev/shm/fixed.txt", os.path.expanduser("~/fixed.txt")]
+    with socket.socket() as server:
+        try:
+            server.bind(("127.0.0.1", 8321))
+            for name in names: open(name, "x").close()
+        finally:
+            with open(f"meeting/{worker_id}", "a") as note: note.write(f"{os.getpid()} ")
+            deadline = time.monotonic() + 60
+            while len(glob.glob("meeting/gw*")) < 2 and time.monotonic() < deadline: time.sleep(0.01)
+    for name in names: os.remove(name)
+    open(f"left-by-{worker_id}", "w").close()
+    assert getattr(shapes, f"shape_{number}")() == number
+"""
+
+
+def result(project):
+    return json.loads((project / "result.json").read_text())
+
+
+def fixed_places(project):
+    project.tests(FIXED_PLACES)
+    project.write("shapes.py", "".join(f"def shape_{n}():\n    return {n}\n" for n in range(8)))
+    return "-p", "pytest_cov.plugin", "--cov=shapes", "--cov-fail-under=100"
+
+
+def test_fixed_ports_and_files_clash_in_shared_workers(sandboxed):
+    fixed_places(sandboxed)
+    run = sandboxed.isolated("-p", "xdist", "-n2", "--isolate-write=meeting")
+    run.expect(1, "Address already in use")
+
+
+def test_fixed_ports_and_files_pass_in_private_workers(strict):
+    covered = fixed_places(strict)
+    run = strict.isolated(
+        *PRIVATE,
+        *covered,
+        "--isolate-write=meeting",
+        "--isolate-json=result.json",
+        "--isolate-changes=../made",
+    )
+    run.expect(0, "Total coverage: 100.00%", "discarded changes to", "left-by-gw0", "left-by-gw1", passed=8)
+    strict.command("gate", "r.xml", "--require", "strict").expect(0)
+    assert result(strict)["status"] == "passed"
+    assert len(result(strict)["tests"]) == 8
+    assert result(strict)["changed_files"] == ["left-by-gw0", "left-by-gw1"]
+    assert sorted(path.name for path in (strict.base / "made").iterdir()) == ["left-by-gw0", "left-by-gw1"]
+    assert [path.name for path in strict.path.glob(".coverage*")] == [".coverage"]
+    assert all(one["changed_files"][0].startswith("left-by-gw") for one in result(strict)["tests"])
+    first, second = (set(path.read_text().split()) for path in (strict / "meeting").iterdir())
+    assert first.isdisjoint(second)
+    assert not [*strict.path.glob("left-by-*"), *strict.leftovers()]
+
+
+def test_under_run_the_tree_may_choose_them_and_they_see_what_came_before(sandboxed):
+    covered = fixed_places(sandboxed)
+    sandboxed.write("pytest.ini", "[pytest]\nisolate_workers = Private\n")
+    sandboxed.write(".coveragerc", "[run]\ndata_file = elsewhere/data\n")
+    sandboxed.write("stale/old.txt", "")
+    sandboxed.write("removed.txt", "")
+    sandboxed.conftest("""
+        import tempfile
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"):
+                os.environ["MADE"] = tempfile.mkdtemp()
+                return
+            assert os.path.isdir(os.environ["MADE"]) and not os.path.exists("removed.txt")
+            assert os.listdir("stale") == ["tool"] and os.readlink("link") == "stale/tool"
+            assert subprocess.check_output("./link") == b"built\\n"
+    """)
+    build = "rm -r stale removed.txt; mkdir stale; printf '#!/bin/sh\\necho built' > stale/tool"
+    build += "; chmod +x stale/tool; ln -s stale/tool link"
+    script = f"{build}; pytest -p xdist -n2 {' '.join(covered)}"
+    run = sandboxed.command("run", "--isolate-write=meeting", "--", "sh", "-c", script)
+    run.expect(0, "Total coverage: 100.00%", passed=8)
+    assert not sandboxed.leftovers()
+
+
+def test_outputs_services_and_reruns(sandboxed, server):
+    listener = server(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0))
+    listener.settimeout(120)
+    port = listener.getsockname()[1]
+
+    def greet_twice():
+        for _ in range(2):
+            with listener.accept()[0] as client:
+                client.sendall(b"hello")
+
+    threading.Thread(target=greet_twice, daemon=True).start()
+    sandboxed.tests(f"""
+        import logging, socket
+        def test_outputs(worker_id, tmp_path, cache):
+            (tmp_path / "made").write_text(worker_id)
+            cache.set(f"by/{{worker_id}}", 1)
+            logging.warning("logged by %s", worker_id)
+            with open("lines.txt", "a") as lines: print(worker_id, file=lines)
+            assert socket.create_connection(("127.0.0.1", {port})).recv(5) == b"hello"
+        @pytest.mark.flaky(reruns=1)
+        def test_flaky(request): assert request.node.execution_count == 2
+    """)
+    run = sandboxed.isolated(
+        *PRIVATE,
+        *("-p", "pytest_rerunfailures", "--dist=each", f"--isolate-allow={port}"),
+        *("--basetemp=../base", "--log-file=run.log", "--isolate-write=lines.txt"),
+    )
+    run.expect(0, "several processes wrote", passed=4, rerun=2)
+    for worker in ("gw0", "gw1"):
+        assert (sandboxed.base / f"base/popen-{worker}/test_outputs0/made").read_text() == worker
+        assert (sandboxed / f".pytest_cache/v/by/{worker}").exists()
+        assert (sandboxed / "run.log").read_text().count(f"logged by {worker}") == 1
+    assert sorted((sandboxed / "lines.txt").read_text().split()) == ["gw0", "gw1"]
+    assert not sandboxed.leftovers()
+
+
+def test_a_worker_that_dies_is_replaced_by_a_private_one(sandboxed):
+    sandboxed.tests("""
+        def test_crash(tmp_path):
+            (tmp_path / "evidence").touch()
+            open("of-the-dead", "w").close()
+            os.abort()
+        @pytest.mark.flaky(reruns=1)
+        def test_crash_once():
+            assert not os.path.exists("of-the-dead")
+            if not os.listdir("seen"):
+                os.mkdir("seen/it")
+                time.sleep(1)  # the plugin does not wait until the controller knows of its reruns
+                os.abort()
+        def test_after(): pass
+    """)
+    run = sandboxed.isolated(
+        *PRIVATE, "-n1", "-p", "pytest_rerunfailures", "--isolate-scope=session", "--isolate-write=seen"
+    )
+    run.expect(1, "SIGABRT", "of-the-dead", failed=1, passed=2, rerun=1)
+    assert sandboxed.report.endings()["test_crash"] == "signal"
+    assert [*sandboxed.temp.glob("pytest-of-*/pytest-0/popen-gw0/test_crash0/evidence")]
+    assert not sandboxed.leftovers()
+
+
+@pytest.mark.parametrize(
+    ("flags", "held", "ending"),
+    [
+        (["--isolate-session-disk=30M"], "open('large', 'wb').write(b'x' * (20 << 20))", "disk"),
+        (["--isolate-session-mem=500M", "-x"], "b'x' * (260 << 20)", "memory"),
+        (["--isolate-session-mem=500M", "-x", "--isolate-cgroup=off"], "b'x' * (260 << 20)", "memory"),
+    ],
+    ids=["disk", "memory", "watchdog"],
+)
+def test_a_ceiling_is_over_all_workers_together(strict, flags, held, ending):
+    strict.tests(f"""
+        def test_hold(worker_id, cache):
+            cache.set(f"by/{{worker_id}}", 1)
+            open(f"meeting/{{worker_id}}", "w").close()
+            while len(os.listdir("meeting")) < 2: time.sleep(0.01)
+            held = {held}
+            time.sleep(3)
+    """)
+    strict.isolated(*PRIVATE, "--dist=each", "--isolate-write=meeting", "--isolate-json=result.json", *flags)
+    assert result(strict)["status"] == "ran_away"
+    assert ending in [one.get("ending") for one in (result(strict), *result(strict)["tests"])]
+    assert sorted(path.name for path in (strict / ".pytest_cache/v/by").iterdir()) == ["gw0", "gw1"]
+    assert not strict.leftovers()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["interrupt", "kill"])
+def test_nothing_is_left_after_a_signal(strict, number):
+    strict.tests("""
+        def test_wait(worker_id):
+            subprocess.Popen(["sleep", "60"], start_new_session=True)
+            try:
+                open(f"meeting/{worker_id}", "w").close()
+                time.sleep(60)
+            except KeyboardInterrupt:
+                open(f"meeting/{worker_id}-interrupted", "w").close()
+                raise
+    """)
+    process = strict.start_pytest("--isolate", *PRIVATE, "--dist=each", "--isolate-write=meeting")
+    wait_for(lambda: len([*strict.path.glob("meeting/*")]) == 2)
+    cgroups = {folder for one in strict.processes() for folder in run_cgroups(one.pid)}
+    process.send_signal(number)
+    assert finish(process).status == (2 if number == signal.SIGINT else -number)
+    assert len([*strict.path.glob("meeting/*-interrupted")]) == (2 if number == signal.SIGINT else 0)
+    assert cgroups
+    wait_for(lambda: not strict.leftovers() and not any(folder.exists() for folder in cgroups))
+
+
+def test_without_namespaces_it_is_a_usage_error(locked_down):
+    locked_down.tests("def test_it(): pass")
+    why = "--isolate-workers=private needs namespaces", "namespaces are unavailable"
+    locked_down.isolated(*PRIVATE, "--isolate-json=result.json").expect(4, *why)
+    assert result(locked_down)["status"] == "not_started"
+    locked_down.command("run", "--", "pytest", *PRIVATE).expect(4, *why)
+    locked_down.isolated("--isolate-workers=private").expect(0, passed=1)
+    assert not locked_down.leftovers()
+
+
+def test_without_walls_it_is_a_usage_error(project):
+    project.tests("def test_it(): pass")
+    project.pytest(*PRIVATE).expect(4, "pass --isolate")
+    project.pytest(*PRIVATE, "--isolate=process").expect(4, "--isolate=process leaves these alone")
+    project.isolated(env={"PYTEST_ISOLATE_WORKERS": "privat"}).expect(4, "PYTEST_ISOLATE_WORKERS", "private")
