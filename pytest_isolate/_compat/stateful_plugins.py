@@ -97,6 +97,7 @@ _PLUGINS = (
     StatefulPlugin("pytest-bdd", "pytest_bdd", also_if=_is_a_reported_scenario),
     StatefulPlugin("pytest-steps", "pytest_steps", also_if=_is_a_step),
     StatefulPlugin("pytest-harvest", "pytest_harvest", fixtures=("fixture_store",)),
+    StatefulPlugin("pytest-playwright", "pytest_playwright", fixtures=("playwright",)),
     StatefulPlugin("allure-pytest", "allure_pytest", options=("allure_report_dir",)),
     StatefulPlugin(
         "flaky", "flaky", markers=("flaky",), options=("force_flaky",), also_if=_is_decorated_as_flaky
