@@ -124,16 +124,16 @@ def test_the_summary_is_quiet_about_plugins_that_lose_nothing(sandboxed):
     assert not re.findall(r"^isolation: \d+ tests? (?!at level).*", run.output, re.M)
 
 
-def test_the_benchmark_gate(sandboxed):
-    sandboxed.tests("def test_it(benchmark): benchmark.pedantic(time.sleep, [float(os.environ['SECONDS'])])")
-    flags = [*loading("pytest_benchmark.plugin"), "--isolate-write=.benchmarks"]
-    sandboxed.isolated(*flags, "--isolate-env=SECONDS=0", "--benchmark-save=base").expect(
+def test_a_saved_benchmark_is_kept_and_gates_the_next_run(walled):
+    walled.tests("def test_it(benchmark): benchmark.pedantic(time.sleep, [float(os.environ['SECONDS'])])")
+    flags = loading("pytest_benchmark.plugin")
+    walled.isolated(*flags, "--isolate-env=SECONDS=0", "--benchmark-save=base").expect(
         0, "benchmark: 1 tests"
     )
     gate = ["--benchmark-compare", "--benchmark-compare-fail=mean:0.2"]
-    run = sandboxed.isolated(*flags, *gate, "--isolate-env=SECONDS=0.5")
+    run = walled.isolated(*flags, *gate, "--isolate-env=SECONDS=0.5")
     assert run.status != 0 and "Performance has regressed" in run.output
-    sandboxed.isolated(*flags, *gate, "--isolate-env=SECONDS=0.5", "--isolate-scope=test").expect(
+    walled.isolated(*flags, *gate, "--isolate-env=SECONDS=0.5", "--isolate-scope=test").expect(
         0, "had to be forked, so pytest-benchmark does not know its results"
     )
 

@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 from pytest_isolate._linux import paths
@@ -66,6 +67,7 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
     # In `uv run -- pytest ...`, the flags come after the separator.
     words = [argument for argument in arguments if argument != "--"]
     yield from _state_of_plugins(words, given, project)
+    yield from _measurements(words, given, project)
     for flag, value in options.scan(words, flags.union(filter(_REPORT_WORDS.fullmatch, given))):
         if flag == "--debug":
             yield output(value or "pytestdebug.log", Kind.FILE)
@@ -103,6 +105,19 @@ def _state_of_plugins(words: Sequence[str], given: set[str], project: str) -> It
         found += (
             output(database + suffix, Kind.STATE, project) for suffix in ("", "-wal", "-shm", "-journal")
         )
+    yield from (one for one in found if not os.path.islink(one.given))
+
+
+def _measurements(words: Sequence[str], given: set[str], project: str) -> Iterator[Output]:
+    """The folders in which pytest-benchmark, pytest-codspeed and pytest-profiling save theirs."""
+    found = [output(".codspeed", Kind.REPORT, project)] if "--codspeed" in given else []
+    named = dict(options.scan(words, ["--benchmark-storage", "--pstats-dir"]))
+    if given & {"--benchmark-save", "--benchmark-autosave"}:
+        storage = (named.get("--benchmark-storage") or ".benchmarks").removeprefix("file://")
+        found += [] if "://" in storage else [output(storage, Kind.REPORT)]
+    # Projects define a --profile of their own too.
+    if given & {"--profile", "--profile-svg"} and "pytest_profiling" in sys.modules:
+        found.append(output(named.get("--pstats-dir") or "prof", Kind.REPORT))
     yield from (one for one in found if not os.path.islink(one.given))
 
 
