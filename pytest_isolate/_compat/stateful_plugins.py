@@ -94,6 +94,7 @@ _PLUGINS = (
         "pytest-dependency", "pytest_dependency", markers=("dependency",), also_if=_marks_every_dependency
     ),
     StatefulPlugin("pytest-codspeed", "pytest_codspeed", options=("codspeed",)),
+    StatefulPlugin("pytest-profiling", "pytest_profiling", options=("profile", "profile_svg")),
     StatefulPlugin("pytest-bdd", "pytest_bdd", also_if=_is_a_reported_scenario),
     StatefulPlugin("pytest-steps", "pytest_steps", also_if=_is_a_step),
     StatefulPlugin("pytest-harvest", "pytest_harvest", fixtures=("fixture_store",)),
