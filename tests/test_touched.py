@@ -307,6 +307,26 @@ def test_a_refusal_is_not_blamed_on_a_thread_and_a_moved_test_keeps_its_changes(
     assert touched(sandboxed)["test_moved"] == {"changed_files": ["in-child", "in-session"]}
 
 
+def test_signals_do_not_fail_the_calls_that_are_watched(sandboxed):
+    sandboxed.tests("""
+    import pickle, socket
+    def test_plain(): assert type(os.unlink) is type(len)
+    def test_under_a_timer(tmp_path):
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            for _ in range(150):
+                (tmp_path / "a").write_text("a")
+                (tmp_path / "a").rename(tmp_path / "b").unlink()
+                with socket.create_connection(server.getsockname()) as client:
+                    client.getpeername()
+                server.accept()[0].close()
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        assert pickle.loads(pickle.dumps(os.unlink)) in os.supports_dir_fd
+    """)
+    sandboxed.isolated().expect(0, passed=2)
+
+
 def test_the_pages_example(sandboxed, as_root):
     write_files(sandboxed, "docs/touched.md")
     run = sandboxed.isolated(first=NO_NETWORK).expect(0)

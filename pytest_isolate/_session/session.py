@@ -10,7 +10,14 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._compat import coverage, known_plugins, process_exit, pytest_private, rerunfailures
+from pytest_isolate._compat import (
+    coverage,
+    interrupted_calls,
+    known_plugins,
+    process_exit,
+    pytest_private,
+    rerunfailures,
+)
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
@@ -59,7 +66,8 @@ class Session:
         self._summary = Summary(config, policy, surroundings.achieved, notices)
         self._summary.ask_discarded = link.discarded
         touches = Touches(link.touch_log, os.path.realpath(config.rootpath), surroundings.homes)
-        if not (has_network or surroundings.unwatched):
+        if not surroundings.unwatched:
+            interrupted_calls.repeat_once_signals_are_handled()
             touches.log_failed_lookups()
         self._summary.touched.ask_others = touches.of_others
         self._summary.touched.is_log_full = lambda: link.touch_log.is_full
