@@ -135,8 +135,7 @@ class Filter:
         except OSError as error:
             raise Unavailable(f"the kernel refused a seccomp filter: {error.strerror}") from None
 
-    def listen(self, watches: Iterable[Watch]) -> int:
-        """Enforce the filter. Returns the descriptor on which the watched calls wait for an answer."""
+    def compile_watches(self, watches: Iterable[Watch]) -> bytes:
         library, program = self._library, b""
         for name, condition in dict.fromkeys(watches):
             if name in _NEWER_CALLS:
@@ -144,15 +143,7 @@ class Filter:
                 program += struct.pack("HBBI" * 3, *steps, _RETURN, 0, 0, library.NOTIFY)
             else:
                 self._add(library.NOTIFY, name, [condition] if condition else [])
-        program += self._export()
-        number = library.resolve_syscall(library.Arch.NATIVE, "seccomp")
-        # libseccomp has no word for the flag that keeps a signal from interrupting a call that we hold.
-        try:
-            return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER | _WAIT_KILLABLE, program)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-        return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER, program)  # before Linux 5.19
+        return program + self._export()
 
     def _export(self) -> bytes:
         file = libc.memory_file("filter")
@@ -161,3 +152,22 @@ class Filter:
             return os.pread(file, _MAX_PROGRAM_BYTES, 0)
         finally:
             os.close(file)
+
+
+@functools.cache
+def compiled(watches: tuple[Watch, ...]) -> tuple[int, bytes]:
+    """The number of the call that loads a filter, and the filter. Forks inherit the cached result."""
+    library = _binding()
+    return library.resolve_syscall(library.Arch.NATIVE, "seccomp"), Filter().compile_watches(watches)
+
+
+def listen(watches: tuple[Watch, ...]) -> int:
+    """Enforce a filter. Returns the descriptor on which the watched calls wait for an answer."""
+    number, program = compiled(watches)
+    # libseccomp has no word for the flag that keeps a signal from interrupting a call that we hold.
+    try:
+        return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER | _WAIT_KILLABLE, program)
+    except OSError as error:
+        if error.errno != errno.EINVAL:
+            raise
+    return libc.load_filter(number, _SET_MODE_FILTER, _NEW_LISTENER, program)  # before Linux 5.19

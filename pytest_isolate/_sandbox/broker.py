@@ -6,6 +6,7 @@ sandbox, and Yama lets only an ancestor read a caller's memory.
 
 import _thread
 import array
+import contextlib
 import errno
 import gc
 import signal
@@ -86,19 +87,27 @@ class Broker:
         """Those that init must keep open."""
         return [self._ours.fileno(), *self._kept_open]
 
-    def attach(self, next_filter: seccomp.Filter | None) -> None:
-        """From here on, this process and its descendants are served.
-
-        `next_filter` closes the ways round the broker, and the caller enforces it. Mere watching needs none.
-        """
+    def _filtered_calls(self) -> tuple[Watch, ...]:
         watches = self._watches.copy()
         if Watch("sendmsg") in watches:
             watches = [watch for watch in watches if watch.name != "sendmsg"]
             watches.append(Watch("sendmsg", seccomp.differs(2, _HANDOVER_FLAGS)))
         if self._handlers.keys() & {"bind", "connect"}:
             watches.append(Watch("socketcall"))
+        return tuple(watches)
+
+    def prepare(self) -> None:
+        """In the supervisor, so that one sandbox after another gets the same compiled filter."""
+        with contextlib.suppress(OSError):  # `attach` will tell of it
+            seccomp.compiled(self._filtered_calls())
+
+    def attach(self, next_filter: seccomp.Filter | None) -> None:
+        """From here on, this process and its descendants are served.
+
+        `next_filter` closes the ways round the broker, and the caller enforces it. Mere watching needs none.
+        """
         self._ours.close()
-        listener = seccomp.Filter().listen(watches)
+        listener = seccomp.listen(self._filtered_calls())
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [listener]))]
         self._theirs.sendmsg([b"."], rights, _HANDOVER_FLAGS)
         self._theirs.close()
