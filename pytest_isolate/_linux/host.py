@@ -1,5 +1,6 @@
 """Facts about the host, as the kernel lists them."""
 
+import functools
 import re
 import sys
 from typing import NamedTuple
@@ -48,16 +49,21 @@ def write(path: str, value: object) -> None:
 
 
 def mounts() -> list[Mount]:
+    return [*_parse_mounts(read_or("/proc/self/mountinfo", ""))]
+
+
+@functools.lru_cache(maxsize=1)
+def _parse_mounts(listing: str) -> tuple[Mount, ...]:
     def unescape(field: str) -> str:
         return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
 
     found = []
-    for line in filter(None, read_or("/proc/self/mountinfo", "").split("\n")):
+    for line in filter(None, listing.split("\n")):
         place, _, filesystem = line.partition(" - ")
         root, point = place.split(" ")[3:5]
         kind, _, options = filesystem.split(" ")[:3]
         found.append(Mount(unescape(root), unescape(point), kind, options.split(",")))
-    return found
+    return tuple(found)
 
 
 def socket_paths() -> set[str]:

@@ -24,25 +24,41 @@ def ancestors(path: str) -> Iterator[str]:
 
 def nearest(path: str, candidates: Container[str]) -> str | None:
     """The path itself, or its closest ancestor, among `candidates`."""
-    return next((place for place in (path, *ancestors(path)) if place in candidates), None)
+    while path not in candidates:
+        if path == "/" or "/" not in path:
+            return None
+        path = path.rpartition("/")[0] or "/"
+    return path
+
+
+def resolve(path: str) -> tuple[str, dict[str, str]]:
+    """The real path, and every symlink on the way to it with its content. It runs often for each sandbox."""
+    links: dict[str, str] = {}
+    here, remaining, followed = "", path.split("/")[::-1], 0
+    while remaining:
+        name = remaining.pop()
+        if name == "..":
+            here = here.rpartition("/")[0]
+        elif name not in ("", "."):
+            step = f"{here}/{name}"
+            if followed < _MAX_SYMLINKS and (content := _link_content(step)):
+                links[step], followed = content, followed + 1
+                here = "" if content.startswith("/") else here
+                remaining += reversed(content.split("/"))
+            else:
+                here = step
+    return here or "/", links
+
+
+def _link_content(path: str) -> str | None:
+    try:
+        return os.readlink(path)
+    except (OSError, ValueError):
+        return None
 
 
 def symlinks_on_the_way(path: str) -> dict[str, str]:
-    """Every symlink that resolving `path` goes through, with its content."""
-    links: dict[str, str] = {}
-    here, remaining = "/", path.split("/")
-    for _ in range(_MAX_SYMLINKS):
-        while remaining:
-            step = os.path.normpath(os.path.join(here, remaining.pop(0)))
-            if os.path.islink(step):
-                links[step] = os.readlink(step)
-                here = "/" if links[step].startswith("/") else here
-                remaining[:0] = links[step].split("/")
-                break
-            here = step
-        else:
-            break
-    return links
+    return resolve(path)[1]
 
 
 def link_within(path: str, folder: str) -> str | None:

@@ -1,5 +1,6 @@
 """Forking, and ending process trees where there is no cgroup to list them."""
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import resource
 import signal
@@ -36,6 +37,12 @@ def fork_several(count: int) -> list[int]:
             if not pids:
                 raise
     return pids
+
+
+def block_all_signals() -> Callable[[], object]:
+    """Returns what puts the mask back. The `signal` module takes a millisecond to make enums of them all."""
+    mask = _signal.pthread_sigmask(signal.SIG_BLOCK, _signal.valid_signals())
+    return lambda: _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def descriptor_limit() -> int:

@@ -19,7 +19,7 @@ def needed_paths(unread_tree: str | None) -> Iterator[str]:
         for link in () if folder in _SYSTEM_FOLDERS else _links_in(folder):
             if not (os.path.isfile(link) and os.access(link, os.X_OK)):
                 continue
-            program = os.path.realpath(link)
+            program = paths.resolve(link)[0]
             if unread_tree and (
                 paths.link_within(link, unread_tree) or paths.is_within(program, unread_tree)
             ):

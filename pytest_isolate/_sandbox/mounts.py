@@ -78,7 +78,7 @@ class View:
         if access in (Access.READ, Access.WRITE):
             return None
         storage = {Access.LAYER: "layers", Access.MEMORY: "memory"}.get(access, "folders")
-        return storage, os.path.normpath(os.path.join(self._numbers[place], os.path.relpath(path, place)))
+        return storage, os.path.normpath(f"{self._numbers[place]}/{path.removeprefix(place)}")
 
     def made(self, path: str, stored: os.DirEntry[str]) -> bool:
         """Whether something in a store is only part of the view, rather than a test's write."""

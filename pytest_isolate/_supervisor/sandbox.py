@@ -144,6 +144,8 @@ class Sandbox:
 
     def _launch(self, chosen: walls.Walls) -> bool:
         self.unwatched = chosen.unwatched
+        if chosen.broker:
+            chosen.broker.prepare()
         try:
             if self._fork_keeper(chosen):
                 return True
@@ -160,8 +162,7 @@ class Sandbox:
             self.control, control = self._connect(forking, messages.Handshake, messages.Go)
             self._lifeline, lifeline = self._connect(forking, messages.FromKeeper, messages.ToKeeper)
             # The keeper and init never unblock these. The session puts the mask back, as we do.
-            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-            forking.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            forking.callback(processes.block_all_signals())
             self.keeper = processes.fork()
             if self.keeper:
                 self._is_running = True

@@ -1,9 +1,8 @@
 """Logging the connections and name lookups that the walls refuse."""
 
 import contextlib
-import glob
 import stat
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Literal
 
 from pytest_isolate._linux import addresses, host, socket_table
@@ -79,9 +78,7 @@ class NamespaceRefusals:
     def __init__(self, refusals: Refusals, allowed: set[Internet]) -> None:
         self._refusals, self._allowed = refusals, allowed
         self._network = ""
-        # A socket that was mounted into a container is in no table there.
-        found = (*host.socket_paths(), *glob.glob("/run/*.sock"), *glob.glob("/run/*/.s.*"))
-        self._host_paths = {*map(os.path.realpath, (*found, *glob.glob("/run/*/*.sock")))}
+        self._host_paths = {*map(os.path.realpath, (*host.socket_paths(), *_named_like_sockets("/run")))}
 
     def answer(self, call: Call) -> Answer:
         with contextlib.suppress(OSError):
@@ -119,3 +116,20 @@ def _is_socket(path: str) -> bool:
         return stat.S_ISSOCK(os.stat(path).st_mode)
     except OSError:
         return False
+
+
+def _named_like_sockets(top: str) -> Iterator[str]:
+    """A socket that was mounted into a container is in no table there."""
+    for outer in _names_in(top):
+        if outer.endswith(".sock"):
+            yield f"{top}/{outer}"
+        for inner in _names_in(f"{top}/{outer}"):
+            if inner.endswith(".sock") or inner.startswith(".s."):
+                yield f"{top}/{outer}/{inner}"
+
+
+def _names_in(folder: str) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except OSError:
+        return []
