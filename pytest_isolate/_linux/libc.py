@@ -121,6 +121,14 @@ def memory_file(name: str) -> int:
     return _call("memfd_create", name, _MFD_CLOEXEC)
 
 
+def inotify_queue(flags: int) -> int:
+    return _call("inotify_init1", flags)
+
+
+def inotify_watch(queue: int, path: str, events: int) -> int:
+    return _call("inotify_add_watch", queue, path, events)
+
+
 def load_filter(seccomp_number: int, operation: int, flags: int, program: bytes) -> int:
     instructions = ctypes.create_string_buffer(program)
     request = struct.pack("HP", len(program) // 8, ctypes.addressof(instructions))

@@ -121,7 +121,7 @@ class Layout:
                     self.places.setdefault(folder, Access.PRIVATE)
 
     def _holds_secrets(self, path: str) -> bool:
-        real = os.path.realpath(path)
+        real = paths.resolve(path)[0]
         return secrets.is_dotenv(os.path.basename(real)) or paths.is_within_any(real, self._credentials)
 
     def _add_linked_tools(self, needs: Needs) -> None:
@@ -151,8 +151,10 @@ class Layout:
     def _keep_readable(self, path: str, whole: bool = False) -> None:
         if not os.path.exists(path):
             return
-        self.links |= paths.symlinks_on_the_way(os.path.abspath(path))
-        real = os.path.realpath(path)
+        real, links = paths.resolve(os.path.abspath(path))
+        if ".." in path:  # which abspath resolves by the letter
+            real = os.path.realpath(path)
+        self.links |= links
         if self.access(real) not in OURS:
             return
         if real not in self.places or (whole and real not in self.hidden):
@@ -172,7 +174,8 @@ class Layout:
         named = {*self.revealed, *self.write}
         trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
         above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
-        for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
+        within = (needs.find_dotenv_files or secrets.dotenv_files)(trees)
+        for path in sorted({*within, *above, *self._credentials} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):
