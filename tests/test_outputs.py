@@ -325,6 +325,37 @@ def test_overlapping_runs_keep_each_others_coverage_and_cache_entries(walled, ca
     assert [path.name for path in walled.path.glob(".coverage*")] == [".coverage"]
 
 
+LOGGING = """
+import logging
+def test_slow():
+    open("out/ready", "w").close()
+    while not os.path.exists("out/go"): time.sleep(0.01)
+    logging.warning("slow")
+def test_quick(): logging.warning("quick")
+"""
+LOG_FLAGS = ("--isolate", "--isolate-write=out", "--isolate-timeout=60", "--log-file-format=%(message)s")
+
+
+@pytest.mark.parametrize(("name", "before"), [("log", ""), ("log", "old\n"), ("../home/log", "old\n")])
+def test_overlapping_runs_append_to_one_log(sandboxed, name, before):
+    sandboxed.tests(LOGGING)
+    log = sandboxed.write(name, before) if before else sandboxed / name
+    flags = [*LOG_FLAGS, f"--log-file={name}", "--log-file-mode=a"]
+    slow = sandboxed.start_pytest(*flags, "-k", "slow")
+    wait_for((sandboxed / "out/ready").exists)
+    sandboxed.pytest(*flags, "-k", "quick").expect(0)
+    (sandboxed / "out/go").touch()
+    finish(slow).expect(0, "this run's lines follow")
+    assert log.read_text() == f"{before}quick\nslow\n"
+
+
+def test_a_log_is_replaced_unless_it_is_appended_to(walled):
+    walled.tests(LOGGING)
+    log = walled.write("log", "a longer, older line\n")
+    walled.command("run", "--", "pytest", "-o", "log_file=log", LOG_FLAGS[-1], "-k", "quick").expect(0)
+    assert log.read_text() == "quick\n"
+
+
 # ramfs has no extended attributes, as tmpfs had none before Linux 6.6.
 OLD_TMPFS = """
 from pytest_isolate._linux import libc

@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Kind(Enum):
     JUNIT = auto()
     FILE = auto()
+    LOG = auto()  # a file that the run may append to, as others may meanwhile
     STATE = auto()  # a file that the run reads as well, and may remove
     REPORT = auto()  # a file or a folder, only ever added to
     CACHE = auto()  # a folder that the run reads as well

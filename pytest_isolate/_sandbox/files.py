@@ -62,7 +62,7 @@ class Files:
             self.layout = Layout(policy, needs, scratch.parent, copied)
             self.layout.hide(scratch.path)
         for one in kept:
-            if one.kind is Kind.COVERAGE or (
+            if one.kind in (Kind.COVERAGE, Kind.LOG) or (
                 one.kind is Kind.CACHE and self.layout and self.layout.access(one.path) in OURS
             ):
                 self.originals |= _versions(one.path)
@@ -123,7 +123,8 @@ class Files:
         if missing:
             from pytest_isolate._sandbox import made_files
 
-            made_files.note_placeholders(self.scratch.journal_path, missing)
+            if one.kind is not Kind.LOG:  # another run may have opened it, and be yet to write
+                made_files.note_placeholders(self.scratch.journal_path, missing)
             self._new_caches += [one.path] * (os.path.basename(one.path) == ".pytest_cache")
             os.makedirs(one.path if one.is_folder() else os.path.dirname(one.path), exist_ok=True)
             if not one.is_folder():

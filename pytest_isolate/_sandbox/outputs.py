@@ -14,11 +14,19 @@ from pytest_isolate._model.outputs import Output as Output
 COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.md", "htmlcov")
 _JUNIT_FLAGS = ("--junitxml", "--junit-xml")
 _FILE_FLAGS = """
-    --html --log-file --report-log --json-report-file --benchmark-json --csv --md --ctrf
+    --html --report-log --json-report-file --benchmark-json --csv --md --ctrf
     --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport
 """
 _FOLDER_FLAGS = ("--alluredir", "--tap-outdir", "--memray-bin-path")
-_OTHER_FLAGS = ("--debug", "--json-report", "--basetemp", "--cov-report", "-o", "--override-ini")
+_OTHER_FLAGS = (
+    "--debug",
+    "--json-report",
+    "--basetemp",
+    "--log-file",
+    "--cov-report",
+    "-o",
+    "--override-ini",
+)
 _TESTMON_FLAGS = {"--testmon", "--testmon-noselect", "--testmon-nocollect", "--testmon-forceselect"}
 _HTML_ASSET = re.compile(r"style\.css|.*_\d+_\d+\.\w+")
 _REPORT_WORDS = re.compile(
@@ -79,12 +87,16 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
             yield junit(value, project)
         elif flag == "--basetemp":
             yield output(value, Kind.BASETEMP)
+        elif flag == "--log-file":
+            yield output(value, Kind.LOG)
         elif flag == "--cov-report":
             style, _, destination = value.partition(":")
             if destination and not style.startswith("term"):
                 yield output(destination, Kind.REPORT)
         elif flag in ("-o", "--override-ini") and value.startswith("cache_dir="):
             yield output(value.removeprefix("cache_dir="), Kind.CACHE, project)
+        elif flag in ("-o", "--override-ini") and re.match("log_file=.", value):
+            yield output(value.removeprefix("log_file="), Kind.LOG)
         elif flag in _FILE_FLAGS.split():
             yield output(value, Kind.FILE)
             if flag == "--html" and "--self-contained-html" not in given:

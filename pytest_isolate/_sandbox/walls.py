@@ -121,6 +121,11 @@ class Namespaces(Walls):
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
         kept = self._files.kept
         carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE, Kind.STATE)]
+        carried += [
+            one.path
+            for one in kept
+            if one.kind is Kind.LOG and os.path.isfile(one.path) and one.path not in self._files.streams
+        ]
         folders = [os.path.dirname(one.path) for one in kept]
         folders += self._files.reservation.predecessors() if self._files.reservation else []
         with (

@@ -120,7 +120,7 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
     found += filter(None, [report(config)])
     if known.basetemp:
         found.append(outputs.output(str(known.basetemp), Kind.BASETEMP))
-    for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.FILE, "")):
+    for key, kind, base in (("cache_dir", Kind.CACHE, root), ("log_file", Kind.LOG, "")):
         if value := pytest_private.raw_ini(config, key):
             found.append(outputs.output(str(value), kind, base))
     if pytest_private.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:

@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import paths, processes
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._sandbox.files import Files, version
 from pytest_isolate._supervisor import changes, export
@@ -65,6 +65,8 @@ class KeptOutputs:
         with export.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
             if one.kind is Kind.COVERAGE:
                 self._keep_coverage(source, name, one.path)
+            elif one.kind is Kind.LOG:
+                self._keep_log(source, name, one.path)
             elif one.kind is Kind.STATE:
                 self._exporter.copy(source, name, one.path, deletions=True)
             elif one.kind is Kind.CACHE:
@@ -72,6 +74,21 @@ class KeptOutputs:
             else:
                 is_emptied = one.kind is Kind.BASETEMP
                 self._exporter.copy(source, name, one.path, is_emptied, is_emptied and store[0] != "layers")
+
+    def _keep_log(self, source: int, name: str, path: str) -> None:
+        from pytest_isolate._supervisor import log_files
+
+        layout, original = self._files.layout, self._files.originals.get(path)
+        if layout and paths.is_within_any(path, layout.protected):
+            return
+        with _one_run_at_a_time(os.path.dirname(path)):
+            is_shared = os.path.lexists(path) and version(os.lstat(path)) != original
+            if not log_files.append(source, path, original):
+                self._exporter.copy(source, name, path, deletions=False)
+            elif is_shared:
+                self._lines.append(
+                    f"another run wrote {path} meanwhile, so this run's lines follow its lines"
+                )
 
     def _keep_coverage(self, source: int, name: str, path: str) -> None:
         with _one_run_at_a_time(os.path.dirname(path)):

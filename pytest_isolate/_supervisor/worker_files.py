@@ -113,7 +113,7 @@ class Handover:
                 entry for entry in os.listdir(source) if entry == name or one.covers(f"{folder}/{entry}")
             ):
                 with export.closing(self._open_parent(path, create=True)) as destination:
-                    if one.kind not in (Kind.FILE, Kind.REPORT) or not self._append(
+                    if one.kind not in (Kind.FILE, Kind.LOG, Kind.REPORT) or not self._append(
                         source, destination, path
                     ):
                         self._merge(source, destination, entry, one, export.MAX_DEPTH)
