@@ -136,6 +136,18 @@ def test_each_deed_is_put_down_to_whoever_did_it(request, host, flags, port):
     }
 
 
+@pytest.mark.parametrize("scope", ["test", "module"])
+def test_a_process_that_a_wide_fixture_never_ends(sandboxed, scope):
+    sandboxed.tests("""
+    @pytest.fixture(scope="module")
+    def careless(): subprocess.Popen(["sleep", "20"])
+    def test_one(careless): pass
+    def test_two(careless): pass
+    """)
+    run = sandboxed.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(0, passed=2)
+    assert section(run) == ["the module fixture 'careless' left running sleep 20"]
+
+
 def test_the_marker_alone(walled, port):
     walled.tests(f"""
     import socket

@@ -50,13 +50,20 @@ class Sought(NamedTuple):
     port: int
 
 
+class Left(NamedTuple):
+    """By a wide fixture of a shared child. These are killed with the child, before anyone could look."""
+
+    owner: int
+    commands: list[str]
+
+
 class Full(NamedTuple):
     """No more is logged."""
 
     owner: int = 0
 
 
-Event = Named | Changing | Refused | Sought | Full
+Event = Named | Changing | Refused | Sought | Left | Full
 _DECODER: codec.Decoder[Event] = codec.Decoder(Event)
 
 
@@ -84,6 +91,7 @@ class TouchLog:
         self._changes: defaultdict[int, dict[str, Changing]] = defaultdict(dict)
         self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
         self.names: dict[int, str] = {}
+        self.left: dict[int, list[str]] = {}
         self.is_full = False
 
     def append(self, event: Event) -> None:
@@ -112,6 +120,8 @@ class TouchLog:
                         self._refusals[event.owner][event] = None
                     case Named():
                         self.names[event.owner] = event.name
+                    case Left():
+                        self.left[event.owner] = event.commands
                     case Full():
                         self.is_full = True
 

@@ -14,7 +14,7 @@ from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.touched import NOTHING, Touched
 from pytest_isolate._protocol import touch_log
-from pytest_isolate._protocol.touch_log import Changing, Named, Refused, Sought, TouchLog
+from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
 from pytest_isolate._session import leaks, network_hints
 
 _OUTSIDE_TESTS = "a hook or a plugin"
@@ -53,6 +53,7 @@ class Touches:
         self.log, self._has_changed = log, has_changed
         self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
         self._new_processes = owner_tags.NewProcesses()
+        self._session_pid = os.getpid()
 
     def left_by(self, owner: int, runner: int) -> list[str]:
         return leaks.commands_of(self._new_processes.owned_by(owner), runner)
@@ -87,7 +88,8 @@ class Touches:
         found = {}
         for owner, name in [*self.log.names.items(), (owner_tags.NOBODY, _OUTSIDE_TESTS)]:
             pids = running.get(owner, []) if name.startswith("the ") else []
-            if any(touched := self.of(owner, leaks.commands_of(pids, os.getpid())).touched):
+            left = self.log.left.get(owner) or leaks.commands_of(pids, os.getpid())
+            if any(touched := self.of(owner, left).touched):
                 found[name] = touched
         return found
 
@@ -114,12 +116,29 @@ class Touches:
     def setting_up(self, fixture: pytest.FixtureDef[Any], name: str) -> Iterator[None]:
         """Its teardown is its own too. Finalizers run in reverse."""
         before: list[int] = []
-        fixture.addfinalizer(lambda: owner_tags.set_tag(before.pop()) if before else None)
+
+        def leave() -> None:
+            if before:
+                owner_tags.set_tag(before.pop())
+                if os.getpid() != self._session_pid:
+                    self._log_left_in_child(owner_tags.owner_named(name))
+
+        fixture.addfinalizer(leave)
         try:
             with self.working_for(name):
                 yield
         finally:
             fixture.addfinalizer(lambda: before.append(self.enter(name)))
+
+    def _log_left_in_child(self, owner: int) -> None:
+        """Another worker may be using a fixture of the same name, so only this child's group counts."""
+        own = []
+        for pid in owner_tags.all_pids():
+            with contextlib.suppress(OSError):
+                if owner_tags.owner_in(owner_tags.tag_of(pid)) == owner and os.getpgid(pid) == os.getpgid(0):
+                    own.append(pid)
+        if commands := leaks.commands_of(own, os.getpid()):
+            self.log.append(Left(owner, commands))
 
     def log_failed_lookups(self) -> None:
         """Only the caller knows the port for which it wanted a name."""
