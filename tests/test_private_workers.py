@@ -58,6 +58,7 @@ def test_fixed_ports_and_files_pass_in_private_workers(strict):
     strict.command("gate", "r.xml", "--require", "strict").expect(0)
     assert result(strict)["status"] == "passed"
     assert len(result(strict)["tests"]) == 8
+    assert result(strict)["refused_connections"] == []
     assert result(strict)["changed_files"] == ["left-by-gw0", "left-by-gw1"]
     assert sorted(path.name for path in (strict.base / "made").iterdir()) == ["left-by-gw0", "left-by-gw1"]
     assert [path.name for path in strict.path.glob(".coverage*")] == [".coverage"]

@@ -69,7 +69,9 @@ def _parse_mounts(listing: str) -> tuple[Mount, ...]:
 def socket_paths() -> set[str]:
     """Where the Unix sockets of this network namespace are bound."""
     rows = (line.split(None, 7) for line in read_or("/proc/net/unix", "").split("\n"))
-    return {row[7] for row in rows if len(row) == 8 and row[7].startswith("/")}
+    paths = (row[7] for row in rows if len(row) == 8)
+    # A path through a descriptor meant something only to the process that bound it.
+    return {path for path in paths if path.startswith("/") and not path.startswith("/proc/self/")}
 
 
 def has_swap() -> bool:
