@@ -25,6 +25,7 @@ DEFAULT_SESSION_PIDS = 4096
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
 OF_RESULT = ("json", "expect", "changes")
+_UNREADABLE = "unreadable"
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
@@ -143,6 +144,8 @@ def _endpoint(setting: Setting) -> Endpoint:
 
 
 def _parse(setting: Setting) -> object:
+    if setting.name == _UNREADABLE:
+        raise BadValue(setting.text)
     if setting.name == "allow":
         return _endpoint(setting)
     try:
@@ -228,18 +231,24 @@ def from_ini(name: str, value: object, source: str, base: str) -> Iterator[Setti
     if isinstance(value, str | int | float):
         yield from _from_text(name, re.sub(_QUOTED_OR_COMMENT, r"\1", str(value)), origin, base)
     elif not isinstance(value, list) or not all(isinstance(entry, str) for entry in value):
-        raise _rejection(value, origin, "expected text, a number or a list of text")
+        yield _unreadable(value, origin, "expected text, a number or a list of text")
     elif name in LISTS:
         yield from (Setting(name, entry, origin, base) for entry in value)
     elif name == "require":
         yield from _from_text(name, ",".join(value), origin, base)
     else:
-        raise _rejection(value, origin, "expected one value, not a list")
+        yield _unreadable(value, origin, "expected one value, not a list")
 
 
 def _from_text(name: str, text: str, origin: str, base: str) -> Iterator[Setting]:
     try:
         entries = shlex.split(text) if name in LISTS else [text] if text.strip() else []
     except ValueError as error:
-        raise _rejection(text, origin, f"{error}; entries are split as a shell would") from None
-    return (Setting(name, entry, origin, base) for entry in entries)
+        yield _unreadable(text, origin, f"{error}; entries are split as a shell would")
+    else:
+        yield from (Setting(name, entry, origin, base) for entry in entries)
+
+
+def _unreadable(value: object, origin: str, why: str) -> Setting:
+    """It is `resolve` that raises, so that an older result can be removed first."""
+    return Setting(_UNREADABLE, str(_rejection(value, origin, why)), origin, "/")
