@@ -20,3 +20,9 @@ def test_a_list_that_cannot_be_read_leaves_no_older_result(project, source):
     else:
         project.pytest("--isolate", JSON, env=variables).expect(4, "invalid value")
     assert read_result(project / "r.json")["status"] == "not_started"
+
+
+def test_a_forgotten_file_name_does_not_cost_a_test_file(project):
+    project.tests("def test_it(): pass")
+    project.pytest("--isolate", "--isolate-json", "test_it.py").expect(4, "would replace")
+    assert "def test_it" in (project / "test_it.py").read_text()

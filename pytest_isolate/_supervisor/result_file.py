@@ -71,6 +71,10 @@ class ResultFile:
         path = named.path
         if os.path.isdir(path) and not os.path.islink(path):
             raise BadValue(f"--isolate-json must be a file name, but {path} is a folder")
+        if path.endswith(".py"):
+            raise BadValue(
+                f"--isolate-json would replace {path}; give it a file of its own, as in =result.json"
+            )
         if not _is_stream(path):
             try:
                 replace_file(path, b"")  # shows now, rather than after the run, that it can be written
