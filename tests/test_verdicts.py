@@ -3,6 +3,9 @@
 import pytest
 from results import read_result
 
+from pytest_isolate._model import options
+from pytest_isolate._model.errors import BadValue
+
 JSON = "--isolate-json=r.json"
 
 
@@ -26,3 +29,38 @@ def test_a_forgotten_file_name_does_not_cost_a_test_file(project):
     project.tests("def test_it(): pass")
     project.pytest("--isolate", "--isolate-json", "test_it.py").expect(4, "would replace")
     assert "def test_it" in (project / "test_it.py").read_text()
+
+
+def expected(text, folder="/"):
+    return options.resolve([options.Setting("expect", text, "here", str(folder))]).expect
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t/a b.py::x[1, c.py]\nt/c.py::y\n\n2 tests collected in 0.01s\n",
+        "t/a b.py::x[1, c.py]\nt/c.py::y\n\n2/3 tests collected (1 deselected) in 0.01s\n",
+        "# must pass\r\nt\\a b.py::x[1, c.py]\r\n  # these too\r\n.\\t\\c.py::y",
+    ],
+)
+def test_ids_as_people_save_them(tmp_path, text):
+    (tmp_path / "ids").write_text(text)
+    assert expected("@ids", tmp_path) == expected(text) == ("t/a b.py::x[1, c.py]", "t/c.py::y")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '["a.py::x", "a.py::y"]',
+        '[\n  "a.py::x"\n]',
+        "'a.py::x'",
+        "/project/a.py::x",
+        "a.py::x,a.py::y",
+        "a.py::C::x b.py::y",
+        "=== test session starts ===\n<Module a.py>",
+        "# nothing",
+    ],
+)
+def test_what_can_be_no_id_is_refused(text):
+    with pytest.raises(BadValue, match="node id"):
+        expected(text)

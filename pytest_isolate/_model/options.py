@@ -29,6 +29,9 @@ _UNREADABLE = "unreadable"
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
+# An empty line, a comment, or the count with which `pytest --collect-only -q` ends.
+_BESIDE_IDS = r"|#.*|[\d/]+ tests? collected( \(\d+ deselected\))? in .*"
+_SEVERAL_IDS = r"\.py\b(::\w+)*([,;]|\s+\S+\.py\b)"
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
@@ -175,7 +178,7 @@ def _path(setting: Setting) -> str:
 
 
 def _node_ids(setting: Setting) -> list[str]:
-    lines = [setting.text]
+    lines = setting.text.split("\n")
     if setting.text.lstrip().startswith("@"):
         path = _path(setting._replace(text=setting.text.lstrip()[1:]))
         try:
@@ -185,10 +188,21 @@ def _node_ids(setting: Setting) -> list[str]:
             raise BadValue(
                 f"expected a UTF-8 file of node ids ({getattr(error, 'strerror', error)})"
             ) from None
-    found = [line.strip().partition("::") for line in lines if line.strip()]
+    found = [_node_id(line) for line in map(str.strip, lines) if not re.fullmatch(_BESIDE_IDS, line)]
     if not found:
         raise BadValue("expected at least one node id, such as tests/test_it.py::test_one")
-    return [posixpath.normpath(path) + separator + rest for path, separator, rest in found]
+    return found
+
+
+def _node_id(line: str) -> str:
+    """What can match no test is refused, as the run would put the mistake down to the tree."""
+    path, separator, rest = line.partition("::")
+    path = posixpath.normpath(path.replace("\\", "/"))
+    if re.match(r"""/|["'=<]|\[\s*(["']|$)""", path) or re.search(_SEVERAL_IDS, line.partition("[")[0]):
+        raise BadValue(
+            f"expected one node id a line, unquoted and starting from pytest's rootdir, not {line[:200]!r}"
+        )
+    return path + separator + rest
 
 
 def names_mode(argument: str) -> bool:
