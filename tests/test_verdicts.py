@@ -64,3 +64,9 @@ def test_ids_as_people_save_them(tmp_path, text):
 def test_what_can_be_no_id_is_refused(text):
     with pytest.raises(BadValue, match="node id"):
         expected(text)
+
+
+def test_flags_after_the_dashes_are_never_silently_ignored(project):
+    project.tests("def test_it(): pass")
+    for command in (["pytest", "-q", "--isolate-expect=other.py"], ["sh", "-c", f"pytest -q {JSON}"]):
+        project.command("run", "--", *command).expect(4, "give it before the --")

@@ -9,7 +9,8 @@ import tempfile
 import time
 
 from pytest_isolate._model import commands, display, levels, options
-from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
+from pytest_isolate._model.catalogue import flag
+from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._sandbox import outputs
@@ -41,6 +42,7 @@ def execute(
         return _become(program).exit_status
     if policy.mode == "off" or not levels.can_fork():
         return _without_isolation(policy, program, result_file)
+    _refuse_misplaced_flags(program)
 
     from pytest_isolate._linux import processes
     from pytest_isolate._protocol.control_messages import NotStarted
@@ -87,6 +89,14 @@ def execute(
         if not supervisor.is_outside:
             processes.exit_now(status)
     return status
+
+
+def _refuse_misplaced_flags(program: list[str]) -> None:
+    """The pytest inside would ignore them, and so pass without the expected tests or write no result."""
+    words = {word.partition("=")[0] for line in commands.command_lines(program) for word in line}
+    misplaced = [flag(name) for name in options.OF_RESULT if flag(name) in words]
+    if misplaced and commands.starts_pytest(program):
+        raise BadValue(f"{misplaced[0]} concerns the whole run, so give it before the --")
 
 
 def _added_options() -> list[str]:
