@@ -70,3 +70,15 @@ def test_flags_after_the_dashes_are_never_silently_ignored(project):
     project.tests("def test_it(): pass")
     for command in (["pytest", "-q", "--isolate-expect=other.py"], ["sh", "-c", f"pytest -q {JSON}"]):
         project.command("run", "--", *command).expect(4, "give it before the --")
+
+
+def test_files_that_went_with_a_folder_that_was_made_anew_are_changes(sandboxed):
+    for name in ("build/old", "build/sub/old", "build/sub/again", "other/stays"):
+        sandboxed.write(name, "old")
+    (sandboxed / "link").symlink_to("other")
+    script = "rm -r build link; mkdir -p build/sub link; echo new > build/sub/again"
+    sandboxed.command("run", JSON, "--isolate-changes=../changes", "--", "sh", "-c", script).expect(0)
+    changed = read_result(sandboxed / "r.json")["changed_files"]
+    assert changed == ["build/old", "build/sub/again", "build/sub/old"]
+    copies = [path for path in (sandboxed.base / "changes").rglob("*") if path.is_file()]
+    assert [path.read_text() for path in copies] == ["new\n"]

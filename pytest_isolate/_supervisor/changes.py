@@ -20,11 +20,12 @@ _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 class _Change(NamedTuple):
     """`folder` holds the new content under the path's last name. It is open until the next change.
 
-    None where the file lies at `path` itself.
+    None where the file lies at `path` itself, or is gone.
     """
 
     path: str
     folder: int | None
+    is_gone: bool = False
 
 
 def changed_files(files: Files) -> list[str]:
@@ -36,8 +37,8 @@ def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[
     """Copy the project files that were made or changed. Returns a line if some could not be."""
     project = files.layout.project if files.layout else ""
     failures = []
-    for path, folder in _changes(files, unlock=True):
-        if paths.is_within(path, project):
+    for path, folder, is_gone in _changes(files, unlock=True):
+        if paths.is_within(path, project) and not is_gone:
             copy = os.path.join(destination, os.path.relpath(path, project))
             try:
                 parent = os.open(os.path.dirname(path), _FOLDER) if folder is None else os.dup(folder)
@@ -107,7 +108,22 @@ def _layered_changes(files: Files, unlock: bool) -> Iterator[_Change]:
                 yield from _stored_changes(files, folder, place, export.MAX_DEPTH, unlock)
 
 
-def _stored_changes(files: Files, folder: int, path: str, depth_left: int, unlock: bool) -> Iterator[_Change]:
+def _gone_with_a_folder(files: Files, folder: int, path: str) -> Iterator[_Change]:
+    """A folder that was removed and made anew keeps no record of each entry that it had."""
+    is_plain = os.path.realpath(path) == path  # what a symlink led to is still there
+    with contextlib.suppress(OSError):
+        for name in set(os.listdir(path)).difference(os.listdir(folder)) if is_plain else ():
+            inner = f"{path}/{name}"
+            if not export.is_bytecode(name) and not any(one.covers(inner) for one in files.kept):
+                yield _Change(inner, None, is_gone=True)
+
+
+def _stored_changes(
+    files: Files, folder: int, path: str, depth_left: int, unlock: bool, is_anew: bool = False
+) -> Iterator[_Change]:
+    is_anew = is_anew or export.replaces_lower(folder)
+    if is_anew:
+        yield from _gone_with_a_folder(files, folder, path)
     with os.scandir(folder) as listing:
         for entry in listing:
             inner = f"{path}/{entry.name}"
@@ -129,4 +145,4 @@ def _stored_changes(files: Files, folder: int, path: str, depth_left: int, unloc
                 continue  # a test has just removed it
             else:
                 with export.closing(subfolder):
-                    yield from _stored_changes(files, subfolder, inner, depth_left - 1, unlock)
+                    yield from _stored_changes(files, subfolder, inner, depth_left - 1, unlock, is_anew)
