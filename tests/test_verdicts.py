@@ -82,3 +82,9 @@ def test_files_that_went_with_a_folder_that_was_made_anew_are_changes(sandboxed)
     assert changed == ["build/old", "build/sub/again", "build/sub/old"]
     copies = [path for path in (sandboxed.base / "changes").rglob("*") if path.is_file()]
     assert [path.read_text() for path in copies] == ["new\n"]
+
+
+def test_a_disk_ceiling_says_when_it_has_no_files_to_count(sandboxed):
+    command = ["--isolate-session-disk=1M", "--", "true"]
+    sandboxed.command("run", "--isolate=process", *command).expect(0, "session-disk had no effect")
+    assert "no effect" not in sandboxed.command("run", *command).expect(0).output

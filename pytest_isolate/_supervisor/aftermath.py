@@ -149,6 +149,12 @@ class Aftermath:
             self.lines.append(
                 f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
             )
+        if not self._sandbox.files.storages:
+            self.lines += [
+                f"the run wrote straight to the host's files, so {flag(name)} had no effect"
+                for name in ("session-disk", "changes")
+                if policy.gives(name)
+            ]
         if server.has_had_standalone and policy.gives("scope") and policy.scope != "session":
             self.lines.append(
                 "this pytest lacks pytest-isolate, so its tests shared a process despite --isolate-scope"
