@@ -1,7 +1,7 @@
 """What keeps a verdict honest: options that cannot take effect, older results, and ids as people save them."""
 
 import pytest
-from results import read_result
+from results import by_name, make_own_environment, read_result
 
 from pytest_isolate._model import options
 from pytest_isolate._model.errors import BadValue
@@ -88,3 +88,17 @@ def test_a_disk_ceiling_says_when_it_has_no_files_to_count(sandboxed):
     command = ["--isolate-session-disk=1M", "--", "true"]
     sandboxed.command("run", "--isolate=process", *command).expect(0, "session-disk had no effect")
     assert "no effect" not in sandboxed.command("run", *command).expect(0).output
+
+
+def test_a_crash_with_a_changing_id_runs_once_in_an_own_environment(project):
+    own = make_own_environment(project.base / "own")
+    project.tests("""
+    @pytest.mark.parametrize("dies", [False, True, True, False], ids=lambda _: os.urandom(4).hex())
+    def test_it(dies): dies and os.abort()
+    def test_last(): pass
+    """)
+    project.load_installed_plugins()
+    run = project.command("run", JSON, "--isolate-session-timeout=30", "--", own, "-m", "pytest")
+    run.expect(1, passed=3, failed=2)
+    outcomes = by_name(read_result(project / "r.json"))
+    assert list(outcomes.values()) == ["passed", "failed", "failed", "passed", "passed"]

@@ -284,8 +284,20 @@ class _Session(Journal):
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtestloop(self, session: Any) -> Generator[None, Any, None]:
         if self._earlier:
+            self._recognise_renamed([item.nodeid for item in session.items])
             session.items.sort(key=lambda item: item.nodeid not in self._earlier)
         yield
+
+    def _recognise_renamed(self, nodeids: list[str]) -> None:
+        """An id may hold the time or a random value. Taken for new, a test would crash again without end."""
+        current = set(nodeids)
+        vanished: dict[str, list[Any]] = {}
+        for nodeid, reports in reversed(self._earlier.items()):
+            if nodeid not in current:
+                vanished.setdefault(nodeid.partition("[")[0], []).append(reports)
+        for nodeid in nodeids:
+            if nodeid not in self._earlier and (waiting := vanished.get(nodeid.partition("[")[0])):
+                self._earlier[nodeid] = waiting.pop()
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, None]:
