@@ -399,3 +399,10 @@ def test_changes_are_copied_out_of_a_folder_that_a_test_has_locked(walled):
     walled.command("run", f"--isolate-changes={walled.base}/changes", "--", "sh", "-c", script).expect(0)
     assert (walled.base / "changes/a/b/c").read_text() == "new\n"
     assert not (walled / "a").exists()
+
+
+def test_the_disk_ceiling_counts_a_folder_that_a_test_has_locked(walled):
+    if not walled.prefix and os.geteuid() == 0:
+        walled.prefix = ["unshare", "--map-user=1000", "--map-group=1000"]
+    script = "mkdir a && exec 3> a/big && chmod 0 a && head -c 3M /dev/zero >&3"
+    walled.command("run", "--isolate-session-disk=1M", "--", "sh", "-c", script).expect(2, "disk ceiling")

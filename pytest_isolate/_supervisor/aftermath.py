@@ -67,7 +67,7 @@ class Aftermath:
         if output:
             output.finish(run)
         if server.lists_tests or self._policy.session_disk:
-            disk.measure()
+            disk.measure(has_stopped=True)
         usage = self._usage(wall_seconds, disk.peak_bytes)
         if job.needs.kept_runs and sandbox.status == _TESTS_FAILED:
             from pytest_isolate._supervisor import failed_temp

@@ -35,8 +35,11 @@ class DiskMeter:
         if ceiling_bytes:
             run.loop.after(_DISK_POLL_SECONDS, self._poll)
 
-    def measure(self, unnamed_bytes: int = 0) -> None:
-        named_bytes = sum(changes.disk_bytes(one.files) for one in self._run.sandbox.with_workers())
+    def measure(self, unnamed_bytes: int = 0, has_stopped: bool = False) -> None:
+        """A folder that a test has locked is opened only at the end, as the test would notice."""
+        named_bytes = sum(
+            changes.disk_bytes(one.files, has_stopped) for one in self._run.sandbox.with_workers()
+        )
         self.peak_bytes = max(self.peak_bytes, named_bytes + unnamed_bytes)
         if self._ceiling_bytes and self.peak_bytes > self._ceiling_bytes:
             self._run.end(_passed(Ending.DISK, self._ceiling_bytes))

@@ -49,18 +49,20 @@ def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[
     return failures[:1]
 
 
-def disk_bytes(files: Files) -> int:
+def disk_bytes(files: Files, unlock: bool = False) -> int:
     """The space that the sandbox's files take, apart from those that it writes straight to the host."""
     seen: set[tuple[int, int]] = set()
-    used = sum(_bytes_beneath(storage, ".", seen, _MAX_DEPTH_MEASURED) for storage in files.storages.values())
-    made = files.scratch.journal.files().values() if files.scratch.journal else ()
+    used = sum(
+        _bytes_beneath(storage, ".", seen, _MAX_DEPTH_MEASURED, unlock) for storage in files.storages.values()
+    )
+    made = files.scratch.journal.files(unlock).values() if files.scratch.journal else ()
     used += sum({status.identity: status.stored_bytes for status in made}.values())
     return max(0, used - (files.view.copied_bytes if files.view else 0))
 
 
-def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_left: int) -> int:
+def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_left: int, unlock: bool) -> int:
     total = 0
-    with contextlib.suppress(OSError), export.closing(os.open(name, _FOLDER, dir_fd=parent)) as folder:
+    with contextlib.suppress(OSError), export.closing(_open_folder(name, parent, unlock)) as folder:
         for inner in os.listdir(folder):
             with contextlib.suppress(OSError):  # the run goes on meanwhile
                 status = os.stat(inner, dir_fd=folder, follow_symlinks=False)
@@ -68,8 +70,12 @@ def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_lef
                     seen.add((status.st_dev, status.st_ino))
                     total += status.st_blocks * 512
                 if stat.S_ISDIR(status.st_mode) and depth_left:
-                    total += _bytes_beneath(folder, inner, seen, depth_left - 1)
+                    total += _bytes_beneath(folder, inner, seen, depth_left - 1, unlock)
     return total
+
+
+def _open_folder(name: str, parent: int, unlock: bool) -> int:
+    return locked_folders.open_folder(name, parent) if unlock else os.open(name, _FOLDER, dir_fd=parent)
 
 
 def _changes(files: Files, unlock: bool = False) -> Iterator[_Change]:
@@ -135,10 +141,7 @@ def _stored_changes(
                 yield _Change(inner, folder)
                 continue
             try:
-                if unlock:
-                    subfolder = locked_folders.open_folder(entry.name, folder)
-                else:
-                    subfolder = os.open(entry.name, _FOLDER, dir_fd=folder)
+                subfolder = _open_folder(entry.name, folder, unlock)
             except PermissionError:
                 yield _Change(inner, folder)
             except OSError:
