@@ -172,6 +172,21 @@ def test_a_project_with_a_mount_beneath_it(sandboxed, as_root):
     assert (sandboxed / "data/large").stat().st_size == 2 * 2**20
 
 
+def test_removing_a_file_beside_a_mount_is_a_change(sandboxed, as_root):
+    (sandboxed / "volume").mkdir()
+    sandboxed.write("removed", "old"), sandboxed.write("renamed", "old")
+    (sandboxed / "link").symlink_to("pytest.ini")
+    (sandboxed / "other link").symlink_to("pytest.ini")
+    flags = "--isolate-json=../result.json --isolate-changes=../changes"
+    script = (
+        f"mount -t tmpfs none volume && pytest-isolate run {flags} -- sh -c 'rm removed link; mv renamed new'"
+    )
+    assert "could not" not in sandboxed.run("unshare", "--mount", "sh", "-c", script).expect(0).output
+    result = json.loads((sandboxed.base / "result.json").read_text())
+    assert result["changed_files"] == ["link", "new", "removed", "renamed"]
+    assert os.listdir(sandboxed.base / "changes") == ["new"]
+
+
 def test_a_temp_folder_that_cannot_carry_an_overlay(sandboxed, as_root):
     sandboxed.tests("def test_it(): open('scribble', 'w').close()")
     script = (

@@ -87,6 +87,10 @@ class View:
                 return os.stat(path).st_mtime_ns == stored.stat(follow_symlinks=False).st_mtime_ns
         return path in self.places or (path in self._links and stored.is_symlink())
 
+    def copied_into(self, folder: str) -> list[str]:
+        """The files and symlinks that a split folder starts with. Removing one leaves no record."""
+        return [path for path in (*self._copies, *self._links) if os.path.dirname(path) == folder]
+
     def _stored(self, path: str) -> str:
         return os.path.join(self.scratch, *self.store(path) or ())
 

@@ -112,6 +112,21 @@ def _layered_changes(files: Files, unlock: bool) -> Iterator[_Change]:
                 export.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as folder,
             ):
                 yield from _stored_changes(files, folder, place, export.MAX_DEPTH, unlock)
+                if access is Access.SPLIT:
+                    yield from _gone_beside_a_mount(files, folder, place)
+
+
+def _gone_beside_a_mount(files: Files, folder: int, path: str) -> Iterator[_Change]:
+    assert files.view is not None
+    left = set(os.listdir(folder))
+    for inner in files.view.copied_into(path):
+        name = os.path.basename(inner)
+        if (
+            name not in left
+            and not export.is_bytecode(name)
+            and not any(one.covers(inner) for one in files.kept)
+        ):
+            yield _Change(inner, None, is_gone=True)
 
 
 def _gone_with_a_folder(files: Files, folder: int, path: str) -> Iterator[_Change]:
