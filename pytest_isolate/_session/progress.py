@@ -13,7 +13,7 @@ from pytest_isolate._protocol.child_messages import Warned
 
 _MAX_TEXT_CHARACTERS = 2**20
 _BARE_REPORT = pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")
-_BARE_FIELD_COUNT = len(vars(_BARE_REPORT))
+_BARE_FIELDS = {*vars(_BARE_REPORT), "$report_type"}
 _BARE_PHASES = ("setup", "call", "teardown")
 
 
@@ -62,27 +62,39 @@ def read(descriptor: int) -> list[Entry]:
 
 
 class Progress:
+    """Only a test that runs in the session can end it, so nothing is written before the first of those."""
+
     def __init__(self, config: pytest.Config, descriptor: int) -> None:
         self._config, self._descriptor, self._pid = config, descriptor, os.getpid()
         self._reports: list[pytest.TestReport] = []
+        self._unwritten: list[Entry | list[pytest.TestReport]] | None = []
 
-    def save(self, entry: Entry) -> None:
-        if os.getpid() == self._pid:
+    def start_writing(self) -> None:
+        unwritten, self._unwritten = self._unwritten, None
+        for entry in unwritten or ():
+            self.save(entry)
+
+    def save(self, entry: Entry | list[pytest.TestReport]) -> None:
+        if self._unwritten is not None and not isinstance(entry, Covered):  # which may be large
+            self._unwritten.append(entry)
+        elif os.getpid() == self._pid:
+            entry = self._entry_for(entry) if isinstance(entry, list) else entry
             os.write(self._descriptor, b"\n" + codec.encode(entry))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         self._reports.append(report)
-        if report.when != "teardown":
-            return
-        reports, self._reports = self._reports, []
-        if len(reports) == len(_BARE_PHASES) and all(map(_is_bare, reports)):
-            durations = [one.duration for one in reports]
-            self.save(Passed(report.nodeid, reports[0].start, durations, report.user_properties))
-        else:
-            serialised = [
-                serialisation.pack_report(self._config, one, _MAX_TEXT_CHARACTERS) for one in reports
-            ]
-            self.save(Round(report.nodeid, serialised, any(str(one.outcome) == "rerun" for one in reports)))
+        if report.when == "teardown":
+            reports, self._reports = self._reports, []
+            self.save(reports)
+
+    def _entry_for(self, reports: list[pytest.TestReport]) -> Entry:
+        last = reports[-1]
+        if len(reports) == len(_BARE_PHASES) and all(map(_is_bare, reports)) and _are_ours(last):
+            return Passed(
+                last.nodeid, reports[0].start, [one.duration for one in reports], last.user_properties
+            )
+        serialised = [serialisation.pack_report(self._config, one, _MAX_TEXT_CHARACTERS) for one in reports]
+        return Round(last.nodeid, serialised, any(str(one.outcome) == "rerun" for one in reports))
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str
@@ -92,7 +104,9 @@ class Progress:
 
 
 def _is_bare(report: pytest.TestReport) -> bool:
-    if report.outcome != "passed" or len(vars(report)) != _BARE_FIELD_COUNT:
-        return False
-    is_ours = all(str(pair[0]).startswith("isolation.") for pair in report.user_properties)
-    return is_ours and not report.sections
+    return report.outcome == "passed" and not report.sections and vars(report).keys() <= _BARE_FIELDS
+
+
+def _are_ours(teardown: pytest.TestReport) -> bool:
+    """The last report has the properties of the earlier ones too."""
+    return all(str(pair[0]).startswith("isolation.") for pair in teardown.user_properties)

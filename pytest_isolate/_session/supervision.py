@@ -174,6 +174,8 @@ class Supervision(NoSupervisor):
         if self._succession and not self._has_run_own_test:
             self._has_run_own_test = True
             pytest_private.capture_into(self._config, self._succession.capture)
+            if self._progress:
+                self._progress.start_writing()
         test = None
         if self._succession or hasattr(self._config, "workerinput"):
             excuse = pytest_private.expected_failure(item)
