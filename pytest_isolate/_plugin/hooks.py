@@ -53,8 +53,6 @@ class _Supervised(Exception):
 def _startup() -> ModuleType:
     with _unrewritten():
         from pytest_isolate._plugin import startup
-
-        startup.import_what_this_platform_runs()
     return startup
 
 

@@ -1,13 +1,15 @@
-"""Deciding what this pytest is: a supervisor, a client of one, or a host to marked tests."""
+"""Deciding what this pytest is: a supervisor, a client of one, or a host to marked tests.
+
+Each role's modules are imported only once it is chosen. That saves time, and most of them need a Unix.
+"""
 
 import contextlib
-import importlib
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import pytest
 
+from pytest_isolate import _unrewritten
 from pytest_isolate._compat import known_plugins, pytest_private
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
@@ -15,16 +17,10 @@ from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._session import configuration
 from pytest_isolate._session.summary import Summary
-from pytest_isolate._session.unsupervised import Recorder
 from pytest_isolate._supervisor.result_file import ResultFile
 
 _mode = pytest.StashKey[str | None]()
 _summary = pytest.StashKey[Summary]()
-
-
-def import_what_this_platform_runs() -> Any:
-    """Everything beyond this module needs a Unix."""
-    return importlib.import_module("pytest_isolate._plugin.supervision") if levels.can_fork() else None
 
 
 @contextlib.contextmanager
@@ -74,24 +70,29 @@ def before_conftests(
     allow_interrupts: Callable[[], None],
 ) -> int | None:
     """Returns an exit status if the whole run has taken place, and None if this pytest is to go on."""
-    launching = import_what_this_platform_runs()
+    can_fork = levels.can_fork()
     result_file = ResultFile()
     try:
         with _as_usage_error(), result_file.covering_failures():
-            if launching and (control_folder := os.environ.get(SUPERVISOR_VARIABLE)):
+            if can_fork and (control_folder := os.environ.get(SUPERVISOR_VARIABLE)):
+                with _unrewritten():
+                    from pytest_isolate._plugin import joining
                 _refuse_misfits()
                 configuration.give_back_path(config, arguments)
                 config.stash[_mode] = "auto"
-                launching.join(config, control_folder)
+                joining.join(config, control_folder)
                 return None
             policy = _policy_of(config, result_file)
+            if can_fork and policy.mode not in (None, "off"):
+                with _unrewritten():  # before interrupts are allowed, as an import can swallow one
+                    from pytest_isolate._plugin import supervision
             allow_interrupts()
             configuration.give_back_path(config, arguments)
             if policy.mode == "off":
                 _record_only(config, policy, result_file)
                 return None
             is_informational = config.known_args_namespace.help or config.known_args_namespace.version
-            if policy.mode is None or not launching or pytest_private.is_xdist_worker():
+            if policy.mode is None or not can_fork or pytest_private.is_xdist_worker():
                 _stay_on_host(config, policy, inherited, result_file)
                 return None
             _refuse_misfits()
@@ -101,8 +102,7 @@ def before_conftests(
                 return None
             if (problem := known_plugins.ide_problem()) and not is_informational:
                 raise BadValue(problem)
-            status: int | None = launching.supervise(config, arguments, policy, result_file)
-            return status
+            return supervision.supervise(config, arguments, policy, result_file)
     except Fault as fault:
         display.say(str(fault))
         return EXIT_FAULT
@@ -121,12 +121,24 @@ def without_supervisor(config: pytest.Config, inherited: Mapping[str, str]) -> N
         pytest.exit(f"pytest-isolate: {fault}", EXIT_FAULT)
 
 
+def _recorder(
+    config: pytest.Config,
+    policy: Policy,
+    summary: Summary,
+    result_file: ResultFile,
+    can_isolate: bool = True,
+) -> object:
+    with _unrewritten():
+        from pytest_isolate._session.unsupervised import Recorder
+    return Recorder(config, policy, summary, result_file, can_isolate)
+
+
 def _record_only(config: pytest.Config, policy: Policy, result_file: ResultFile) -> None:
     """Isolation is off, but a result was asked for all the same."""
     if result_file.is_wanted or policy.expect:
         waived = policy._replace(mode=None, required=levels.Requirement())
         config.pluginmanager.register(
-            Recorder(config, waived, Summary(config, waived, None, []), result_file)
+            _recorder(config, waived, Summary(config, waived, None, []), result_file)
         )
 
 
@@ -146,19 +158,19 @@ def _stay_on_host(
         raise BadValue(
             "--isolate-workers=private needs the whole run in namespaces: pass --isolate, on Linux"
         )
-    launching = import_what_this_platform_runs()
+    can_fork = levels.can_fork()
     _refuse_misfits()
     known_plugins.refuse_marker_rival(config)
     notices = [*filter(None, [known_plugins.ide_notice()])]
     summary = config.stash[_summary] = Summary(
-        config, policy, None if launching else levels.WITHOUT_FORK, notices
+        config, policy, None if can_fork else levels.WITHOUT_FORK, notices
     )
     config.pluginmanager.register(summary)
-    config.pluginmanager.register(
-        Recorder(config, policy, summary, result_file, can_isolate=launching is not None)
-    )
-    if launching:
-        launching.sandbox_each_child(config, policy, inherited)
+    config.pluginmanager.register(_recorder(config, policy, summary, result_file, can_isolate=can_fork))
+    if can_fork:
+        with _unrewritten():
+            from pytest_isolate._plugin import marked_tests
+        marked_tests.sandbox_each_child(config, policy, inherited)
 
 
 def _control_remote_workers(config: pytest.Config, policy: Policy, result_file: ResultFile) -> None:
@@ -173,7 +185,7 @@ def _control_remote_workers(config: pytest.Config, policy: Policy, result_file: 
     summary = Summary(config, policy, None, [])
     for plugin in (
         summary,
-        Recorder(config, policy, summary, result_file),
+        _recorder(config, policy, summary, result_file),
         RemoteWorkers(config, policy, summary),
     ):
         config.pluginmanager.register(plugin)

@@ -4,26 +4,20 @@ import contextlib
 import functools
 import gc
 import io
-import os
 import sys
 import tempfile
-from collections.abc import Mapping
 from typing import IO, Any
 
 import pytest
 
 from pytest_isolate._child import inheritance
-from pytest_isolate._compat import coverage, pytest_private, rerunfailures
-from pytest_isolate._linux import descriptors, processes
-from pytest_isolate._model.catalogue import CONNECTION_VARIABLE
+from pytest_isolate._compat import coverage, pytest_private
+from pytest_isolate._linux import processes
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._sandbox.layout import Needs
-from pytest_isolate._session import configuration, planning, session
-from pytest_isolate._session.runner import Runner
-from pytest_isolate._session.sandbox_spawner import SandboxSpawner
-from pytest_isolate._session.supervision import NoSupervisor
+from pytest_isolate._session import configuration, session
 from pytest_isolate._supervisor.result_file import ResultFile
 from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
@@ -95,21 +89,3 @@ def _empty_into_streams(stand_ins: dict[str, IO[str]]) -> None:
         with file:
             file.seek(0)
             getattr(sys, name).write(file.read())
-
-
-def join(config: pytest.Config, control_folder: str) -> None:
-    descriptors.open_standard_streams()
-    is_worker = pytest_private.is_xdist_worker()
-    # The pipes and sockets that a worker has this early are its connection to the controller.
-    foreign = {number for number in descriptors.listing() if number > 2 and descriptors.is_stream(number)}
-    if is_worker and (connection := os.environ.pop(CONNECTION_VARIABLE, None)):
-        foreign.discard(int(connection))
-        config.pluginmanager.register(rerunfailures.ControllersConnection(int(connection)))
-    session.join(config, control_folder, is_worker, foreign if is_worker else set())
-
-
-def sandbox_each_child(config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
-    planner = planning.Planner(config, policy, vet=None)
-    config.pluginmanager.register(
-        Runner(config, policy, planner, SandboxSpawner(config, policy, inherited), NoSupervisor())
-    )
