@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from pytest_isolate._model import parsing, touched
 from pytest_isolate._model.catalogue import LISTS, OPTIONS, PATH_LISTS, flag, ini_key, variable
 from pytest_isolate._model.errors import BadValue
-from pytest_isolate._model.levels import Level, Requirement
+from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
 from pytest_isolate._model.results import Limits
 
 if TYPE_CHECKING:
@@ -93,6 +93,15 @@ class Policy(NamedTuple):
     def waives_requirement(self) -> bool:
         """Whether the escape hatch was used, as opposed to a mode that requires nothing."""
         return self.gives("require") and self.required == Requirement()
+
+    def unmet(self, achieved: Achieved) -> Requirement | None:
+        """The requirement to refuse in the name of. A parent cgroup that was named has to work."""
+        if self.required.unmet(achieved):
+            return self.required
+        if self.cgroup not in ("auto", "off") and not self.waives_requirement():
+            by_cgroup = [name for name in RESOURCES if achieved.mechanisms[name].name.startswith("cgroup")]
+            return None if by_cgroup else Requirement(Level.STRICT)
+        return None
 
     def gives(self, name: str) -> bool:
         return any(setting.name == name for setting in self.settings)

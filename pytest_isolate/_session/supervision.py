@@ -20,7 +20,6 @@ from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.progress import Covered, Progress
 from pytest_isolate._session.restarter import Succession
 from pytest_isolate._session.results import Results
-from pytest_isolate._supervisor import supervisor
 
 # The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
 _BACKSTOP_SECONDS = 15
@@ -54,7 +53,7 @@ class NoSupervisor:
         measured.take_unsaved()
 
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
-        return supervisor.unmet(policy, achieved)
+        return policy.unmet(achieved)
 
     def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:
         """Attributes for a test's last report, which is all that reaches an xdist controller."""
@@ -238,7 +237,7 @@ class Supervision(NoSupervisor):
 
     def unmet(self, policy: Policy, achieved: Achieved) -> Requirement | None:
         if achieved.cpu_limited not in self._unmet:
-            self._unmet[achieved.cpu_limited] = supervisor.unmet(policy, achieved)
+            self._unmet[achieved.cpu_limited] = policy.unmet(achieved)
         return self._unmet[achieved.cpu_limited]
 
     def notes(self, achieved: Achieved, discarded: list[str]) -> dict[str, object]:

@@ -9,7 +9,7 @@ from pytest_isolate._linux import descriptors, host
 from pytest_isolate._model import display, errors
 from pytest_isolate._model.catalogue import WORKERS_SOCKET
 from pytest_isolate._model.errors import BadValue, Fault
-from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
+from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import touch_log
@@ -29,16 +29,6 @@ from pytest_isolate._supervisor.result_file import ResultFile, Writer, replace_f
 from pytest_isolate._supervisor.run import Run
 from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox
 from pytest_isolate._supervisor.signals import Signals
-
-
-def unmet(policy: Policy, achieved: Achieved) -> Requirement | None:
-    """The requirement to refuse in the name of. A parent cgroup that was named has to work."""
-    if policy.required.unmet(achieved):
-        return policy.required
-    if policy.cgroup not in ("auto", "off") and not policy.waives_requirement():
-        by_cgroup = [name for name in RESOURCES if achieved.mechanisms[name].name.startswith("cgroup")]
-        return None if by_cgroup else Requirement(Level.STRICT)
-    return None
 
 
 class Supervisor:
@@ -139,7 +129,7 @@ class Supervisor:
         with self._cleanup:
             end = aftermath.Aftermath(self._run, self._job, self._reports, self._changes_folder)
             cancellation = Cancellation(self._run, self._signals)
-            if required := unmet(self._policy, self.achieved):
+            if required := self._policy.unmet(self.achieved):
                 facts = end.of_refusal(display.refusal(required, self.achieved))
             else:
                 disk = self._supervise(cancellation)
