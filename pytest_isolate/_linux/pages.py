@@ -19,7 +19,7 @@ _SURVEYS_PER_PATTERN = 2
 _LEAD = 16  # children before a survey: a short run would not earn it back
 _CHILDREN_PER_PATTERN = 500  # the session's heap shifts as reports pile up
 # The top byte of a page's entry in pagemap: present, and mapped by this process alone.
-_OWN = re.compile(b"\x81")
+_OWN = b"\x81"
 
 
 def own_pages() -> list[int]:
@@ -34,7 +34,7 @@ def own_pages() -> list[int]:
                     first, count = start // _PAGE_BYTES, (end - start) // _PAGE_BYTES
                     found += (
                         first + page.start()
-                        for page in _OWN.finditer(os.pread(pagemap, 8 * count, 8 * first)[7::8])
+                        for page in re.finditer(_OWN, os.pread(pagemap, 8 * count, 8 * first)[7::8])
                     )
         finally:
             os.close(pagemap)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 
 _PYTEST = ("pytest", "py.test")
 # What may stand before the name of a program: `a && b`, `python -m b`, `uv run b`, `A=1 b`, `timeout 9 b`.
-_BEFORE_PROGRAM = re.compile(r"|[;&|(]+|-m|--|exec|env|run|\w+=.*|\d+[smh]?")
+_BEFORE_PROGRAM = r"|[;&|(]+|-m|--|exec|env|run|\w+=.*|\d+[smh]?"
 
 
 def command_lines(command: Sequence[str]) -> Iterator[Sequence[str]]:
@@ -31,7 +31,7 @@ def is_pytest(command: Sequence[str]) -> bool:
 def starts_pytest(command: Sequence[str]) -> bool:
     return is_pytest(command) or any(
         os.path.basename(word) in _PYTEST
-        and (_BEFORE_PROGRAM.fullmatch(before) or (before, word) == ("-c", command[-1]))
+        and (re.fullmatch(_BEFORE_PROGRAM, before) or (before, word) == ("-c", command[-1]))
         for words in command_lines(command)
         for before, word in itertools.pairwise(["", *words])
     )

@@ -15,7 +15,7 @@ MAX_CORES = 2**16
 MAX_SECONDS = 10**9
 MIN_MEMORY_BYTES = 2**20
 
-_QUANTITY = re.compile(r"\+?(\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})(e[-+]?\d{1,2})?\s*([a-z]*)", re.ASCII)
+_QUANTITY = r"(?a)\+?(\d[\d_]{0,30}(?:\.\d{0,30})?|\.\d{1,30})(e[-+]?\d{1,2})?\s*([a-z]*)"
 _BYTES = {"": 1, "b": 1, "byte": 1, "bytes": 1} | {
     prefix + suffix: 1024**power
     for power, prefix in enumerate("kmgt", start=1)
@@ -41,7 +41,7 @@ def _tidy(text: str) -> str:
 
 
 def _quantity(text: str, units: dict[str, int] | dict[str, float], accepted: str) -> float:
-    match = _QUANTITY.fullmatch(_tidy(text))
+    match = re.fullmatch(_QUANTITY, _tidy(text))
     if not match or match[3] not in units:
         raise BadValue(f"expected {accepted}")
     digits = match[1].replace("_", "") + (match[2] or "")

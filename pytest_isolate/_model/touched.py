@@ -10,7 +10,7 @@ KINDS = {"files": "changed_files", "network": "refused_connections", "processes"
 PROPERTIES = tuple(f"isolation.{name}" for name in KINDS.values())
 MAX_LISTED = 100
 _VERBS = {"files": "changed", "network": "was refused", "processes": "left running"}
-_REST = re.compile(r"\.\.\. and (\d{1,9}) more, \d+ in all")
+_REST = r"\.\.\. and (\d{1,9}) more, \d+ in all"
 _to_json = json.JSONEncoder().encode  # taken now, as a fixture may patch json
 
 
@@ -58,7 +58,7 @@ def _capped(entries: Sequence[str]) -> list[str]:
 
 
 def _named(entries: Sequence[str], shown: int) -> str:
-    rest = _REST.fullmatch(entries[-1]) if len(entries) > MAX_LISTED else None
+    rest = re.fullmatch(_REST, entries[-1]) if len(entries) > MAX_LISTED else None
     count = MAX_LISTED + int(rest[1]) if rest else len(entries)
     names = without_count(entries)[:shown]
     more = f" and {count - len(names)} more, {count} in all" if count > len(names) else ""

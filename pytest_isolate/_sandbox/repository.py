@@ -9,7 +9,7 @@ from typing import NamedTuple
 from pytest_isolate._linux import paths
 
 _MAX_READ_CHARACTERS = 2**20
-_CREDENTIAL = re.compile(r"(?i)https?://[^/\s]+@|://[^/\s]*:[^/\s]*@|extraheader|password|token")
+_CREDENTIAL = r"(?i)https?://[^/\s]+@|://[^/\s]*:[^/\s]*@|extraheader|password|token"
 _BULK = ("objects", "refs", "logs", "hooks", "lfs")
 
 
@@ -55,7 +55,9 @@ def configs_with_credentials(git_folder: str) -> Iterator[str]:
         for name in {"config", "config.worktree"}.intersection(names):
             # A branch may well have one of the words in its name.
             lines = _read(f"{folder}/{name}").splitlines()
-            if any(_CREDENTIAL.search(line) for line in lines if not re.match(r"\s*(\[branch|merge)", line)):
+            if any(
+                re.search(_CREDENTIAL, line) for line in lines if not re.match(r"\s*(\[branch|merge)", line)
+            ):
                 yield f"{folder}/{name}"
 
 

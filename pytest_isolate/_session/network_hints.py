@@ -14,11 +14,11 @@ from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Surroundings
 from pytest_isolate._protocol.touch_log import Refused
 
-_UNREACHABLE = re.compile(
+_UNREACHABLE = (
     "Network is unreachable|Connection refused|Connect call failed|Temporary failure in name resolution"
     "|Name or service not known|Cannot assign requested address"
 )
-_CUT_OFF = re.compile("(?i)connect|socket|broken pipe|timed out")
+_CUT_OFF = "(?i)connect|socket|broken pipe|timed out"
 _FORBIDDEN = "Operation not permitted"
 _CLOSED = "network=False closes the allowed services to a test"
 _MAX_NAMED = 5
@@ -55,7 +55,7 @@ def _without_watching(error: str, network: Mechanism) -> str | None:
     """Where nothing sees a refusal, only the error can tell of it."""
     if network.allowed and _FORBIDDEN in error:
         return f"pytest-isolate: {_CLOSED}"
-    if not _UNREACHABLE.search(error):
+    if not re.search(_UNREACHABLE, error):
         return None
     return printable(
         f"pytest-isolate: tests reach only {', '.join(['their own loopback', *network.allowed])}; "
@@ -65,13 +65,13 @@ def _without_watching(error: str, network: Mechanism) -> str | None:
 
 def hint(text: str, network: Mechanism) -> str | None:
     """For the failures that are no refusal of an address."""
-    is_forbidden = _FORBIDDEN in text and bool(_CUT_OFF.search(text))
-    if not has_loopback(network) and (is_forbidden or _UNREACHABLE.search(text)):
+    is_forbidden = _FORBIDDEN in text and bool(re.search(_CUT_OFF, text))
+    if not has_loopback(network) and (is_forbidden or re.search(_UNREACHABLE, text)):
         return (
             "here seccomp refuses all network sockets, even on loopback; "
             "allow the host's network with --isolate-network=host"
         )
-    if network.allowed and _CUT_OFF.search(text) and (outages := _outages(network.allowed)):
+    if network.allowed and re.search(_CUT_OFF, text) and (outages := _outages(network.allowed)):
         return f"{'; '.join(outages)} (isolation is not the cause)"
     return None
 

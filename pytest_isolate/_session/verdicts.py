@@ -15,8 +15,8 @@ from pytest_isolate._protocol.control_messages import Surroundings
 from pytest_isolate._protocol.endings import COMPLETED, Verdict
 
 _SEARCHED_CHARACTERS = 2000
-_OUT_OF_MEMORY = re.compile(r"MemoryError|Cannot allocate memory|bad_alloc|memory allocation of \d+ bytes")
-_OUT_OF_TASKS = re.compile(r"\[Errno 11\] Resource temporarily unavailable|can't start new thread")
+_OUT_OF_MEMORY = r"MemoryError|Cannot allocate memory|bad_alloc|memory allocation of \d+ bytes"
+_OUT_OF_TASKS = r"\[Errno 11\] Resource temporarily unavailable|can't start new thread"
 
 
 class Death(NamedTuple):
@@ -59,8 +59,8 @@ def _is_by_rlimit(guarantee: str, surroundings: Surroundings) -> bool:
 
 def _by_symptom(text: str, limits: Limits, surroundings: Surroundings) -> Verdict:
     """An rlimit keeps no count of what it refused. All that shows is an error in the test."""
-    if _is_by_rlimit("memory", surroundings) and _OUT_OF_MEMORY.search(text):
+    if _is_by_rlimit("memory", surroundings) and re.search(_OUT_OF_MEMORY, text):
         return endings.out_of_memory(limits, surroundings.ceilings, Usage())
-    if _is_by_rlimit("pids", surroundings) and _OUT_OF_TASKS.search(text):
+    if _is_by_rlimit("pids", surroundings) and re.search(_OUT_OF_TASKS, text):
         return endings.out_of_pids(limits, surroundings.ceilings, refusals=0)
     return COMPLETED

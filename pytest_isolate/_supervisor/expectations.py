@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-_BOUNDARY = re.compile(r"/|::|\[|@")  # xdist adds @group to an id
+_BOUNDARY = r"/|::|\[|@"  # xdist adds @group to an id
 
 
 def unmet(expected: Sequence[str], outcomes: Mapping[str, str]) -> list[str]:
@@ -19,7 +19,7 @@ def unmet(expected: Sequence[str], outcomes: Mapping[str, str]) -> list[str]:
 
 def _ids_that_cover(nodeid: str) -> Iterator[str]:
     yield from (".", nodeid)
-    for boundary in _BOUNDARY.finditer(nodeid):
+    for boundary in re.finditer(_BOUNDARY, nodeid):
         yield nodeid[: boundary.start()]
         if boundary[0] == "[":
             yield nodeid.rpartition("@")[0]
