@@ -38,7 +38,7 @@ class _Slot(NamedTuple):
 class _Forked(ChildHandle):
     def __init__(self, spawner: "ForkSpawner", pid: int, slot: _Slot, surroundings: Surroundings) -> None:
         self.channel, self.trace, self.surroundings = slot.ours, spawner.link.trace, surroundings
-        self._spawner, self.pid, self._ticket, self._tag = spawner, pid, slot.ticket, slot.tag
+        self._spawner, self.pid, self.ticket, self._tag = spawner, pid, slot.ticket, slot.tag
         self.touches, self._is_reaped = spawner.touches, False
 
     def on_ready(self, grant: str | None) -> None:
@@ -70,13 +70,14 @@ class _Forked(ChildHandle):
         self._spawner.open.remove(self)
         self.channel.close()
         if is_alone:
-            link.dismiss(self._ticket, wait=False)
+            if not self.has_ended():
+                processes.send(self.pid, signal.SIGKILL)
             self._spawner.exiting.append(self)
         elif link.has_cgroups:
             # Until it is dead, it might still be asking for the cgroup that we are about to give up.
             if self.cgroup is None:
                 self.kill()
-            link.dismiss(self._ticket, wait=True)
+            link.dismiss(self.ticket, wait=True)
             self.kill()
         else:
             processes.kill_until_gone(lambda: processes.tagged_tree(self.pid, self._tag))
@@ -114,7 +115,7 @@ class ForkSpawner(Spawner):
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
         link = self.link
-        self.exiting = [process for process in self.exiting if not process.has_ended()]
+        self._retire_the_ended()
         if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
         slots = []
@@ -171,8 +172,15 @@ class ForkSpawner(Spawner):
         return reserve
 
     def settle(self) -> None:
-        while self.exiting:
-            self.exiting.pop().kill()
+        for process in self.exiting:
+            process.kill()
+        self._retire_the_ended()
+
+    def _retire_the_ended(self) -> None:
+        """Not before, as removing a cgroup that still has a process costs the supervisor far more."""
+        for process in [process for process in self.exiting if process.has_ended()]:
+            self.exiting.remove(process)
+            self.link.dismiss(process.ticket, wait=False)
 
     def close(self) -> None:
         for process in self.open[:]:

@@ -56,6 +56,8 @@ class Prefork:
         while later and count < most and not self._wide.needs_tear_down(item, later):
             if not first.has_terms_of(self._plan_if_suited(later)):
                 break
+            if type(later) is pytest.Function:
+                _ = later.location  # cached, so its child need not work it out too
             count, later = count + 1, self._planner.after(later)
         if count:
             # The batch grows while none is wasted.
