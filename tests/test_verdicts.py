@@ -102,3 +102,16 @@ def test_a_crash_with_a_changing_id_runs_once_in_an_own_environment(project):
     run.expect(1, passed=3, failed=2)
     outcomes = by_name(read_result(project / "r.json"))
     assert list(outcomes.values()) == ["passed", "failed", "failed", "passed", "passed"]
+
+
+def test_markers_alone_say_that_they_apply_no_ceiling_of_the_whole_run(project):
+    project.tests("@pytest.mark.isolated\ndef test_marked(): pass\ndef test_plain(): pass")
+    project.write("pytest.ini", "[pytest]\nisolate_session_timeout = 1h")
+    flags = ["--isolate-session-disk=1G", "--isolate-session-output=1M"]
+    for selection in (["-k", "plain"], ["-q"]):
+        run = project.pytest(*flags, *selection).expect(
+            0, "session-disk had no effect", "output had no effect"
+        )
+        assert "applies only" not in run.output
+    assert "--isolate-session-timeout had no effect" in run.output
+    assert "output had no effect" not in project.pytest("--isolate", *flags).expect(0).output

@@ -25,6 +25,8 @@ DEFAULT_SESSION_PIDS = 4096
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
 OF_RESULT = ("json", "expect", "changes")
+# What only a supervisor can hold, so that markers alone do not.
+OF_SUPERVISOR = ("session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.

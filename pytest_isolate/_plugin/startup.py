@@ -162,8 +162,10 @@ def _stay_on_host(
     _refuse_misfits()
     known_plugins.refuse_marker_rival(config)
     notices = [*filter(None, [known_plugins.ide_notice()])]
+    # The summary says that these apply to marked tests. The recorder names those that apply to none.
+    applied = tuple(one for one in policy.settings if one.name not in options.OF_SUPERVISOR)
     summary = config.stash[_summary] = Summary(
-        config, policy, None if can_fork else levels.WITHOUT_FORK, notices
+        config, policy._replace(settings=applied), None if can_fork else levels.WITHOUT_FORK, notices
     )
     config.pluginmanager.register(summary)
     config.pluginmanager.register(_recorder(config, policy, summary, result_file, can_isolate=can_fork))

@@ -11,9 +11,10 @@ import pytest
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._model import display, levels
+from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.levels import Achieved, Level
-from pytest_isolate._model.options import Policy
+from pytest_isolate._model.options import OF_SUPERVISOR, Policy
 from pytest_isolate._model.run_result import RunUsage, Status
 from pytest_isolate._protocol import journal
 from pytest_isolate._session.summary import Summary
@@ -131,8 +132,18 @@ class Recorder:
         return ""
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+        for name in self._unapplied_ceilings():
+            terminalreporter.write_line(
+                f"isolation: {flag(name)} had no effect, as it needs --isolate or `pytest-isolate run`"
+            )
         for line in self._conclusion.lines if self._conclusion else ():
             terminalreporter.write_line(display.printable(f"pytest-isolate: {line}"), red=True)
+
+    def _unapplied_ceilings(self) -> list[str]:
+        """With markers alone. Those of a config file are worth no line in a run that isolated nothing."""
+        settings = () if self._policy.gives("mode") else self._policy.settings
+        given = {one.name for one in settings if self._summary.isolated or one.origin == flag(one.name)}
+        return [name for name in OF_SUPERVISOR if name in given]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> Generator[None, object, object]:
