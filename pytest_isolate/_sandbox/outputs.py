@@ -108,7 +108,7 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
 
 
 def _state_of_plugins(words: Sequence[str], given: set[str], project: str) -> Iterator[Output]:
-    """What pytest-split and pytest-testmon hand from one run to the next."""
+    """What plugins hand from one run to the next, in places that no flag need name."""
     named = [value for _, value in options.scan(words, ["--durations-path"]) if value]
     yield from (output(path, Kind.STATE) for path in named)
     found = [output(".test_durations", Kind.STATE)] if "--store-durations" in given and not named else []
@@ -117,6 +117,14 @@ def _state_of_plugins(words: Sequence[str], given: set[str], project: str) -> It
         found += (
             output(database + suffix, Kind.STATE, project) for suffix in ("", "-wal", "-shm", "-journal")
         )
+    if given & {"--benchmark-save", "--benchmark-autosave"}:
+        storages = [
+            value.removeprefix("file://") for _, value in options.scan(words, ["--benchmark-storage"])
+        ]
+        storage = storages[-1] if storages else ".benchmarks"
+        found += [] if "://" in storage else [output(storage, Kind.CACHE)]
+    found += [output("prof", Kind.REPORT)] if given & {"--profile", "--profile-svg"} else []
+    found += [output(".codspeed", Kind.REPORT, project)] if "--codspeed" in given else []
     yield from (one for one in found if not os.path.islink(one.given))
 
 
