@@ -1,37 +1,150 @@
-"""A failure that isolation is likely to have caused names the option that grants it."""
+"""What isolation kept from the project is named, with an option that grants it."""
+
+import re
+import shlex
 
 import pytest
 
+SECRET = "made-up-secret"
 
-@pytest.mark.parametrize(
-    ("code", "option"),
-    [
-        ("os.environ['MADE_UP']", "--isolate-env=MADE_UP"),
-        ("assert os.getenv('MADE_UP')", "--isolate-env=MADE_UP"),
-        ("import socket; socket.create_connection(('127.0.0.1', 9))", "--isolate-network=host"),
-        ("assert open('.env').read()", "--isolate-read="),
-        ("open(HOME + '/settings')", "--isolate-read="),
-        ("open('pytest.ini', 'a')", "--isolate-protect"),
-        ("open(OUTSIDE + '/new', 'w')", "--isolate-write="),
-    ],
-)
-def test_the_option_is_named_and_no_value_is(walled, code, option):
-    walled.write(".env", "made-up-secret")
-    (walled.home / "settings").write_text("made-up-secret")
-    (walled.base / "outside").mkdir()
-    walled.tests(
-        f"HOME, OUTSIDE = {str(walled.home)!r}, {str(walled.base / 'outside')!r}\ndef test_it(): {code}"
-    )
-    run = walled.isolated(f"--isolate-read={walled.base}/outside", env={"MADE_UP": "made-up-secret"}).expect(
-        1, failed=1
-    )
-    (hint,) = [line for line in run.output.splitlines() if line.startswith("pytest-isolate: ")]
-    assert option in hint
-    assert "made-up-secret" not in run.output
+
+def hints_in(text):
+    return re.findall(r"pytest-isolate: (.*)", text)
+
+
+def flags_in(lines):
+    return sorted({word for line in lines for word in shlex.split(line) if word.startswith("--isolate-")})
+
+
+def summary_of(run):
+    return [line for line in run.output.splitlines() if re.match("isolation: .*hidden", line)]
+
+
+def test_following_each_hint_ends_its_failure(walled):
+    walled.write(".env", SECRET)
+    walled.write("sub/.env.local", SECRET)
+    for name in ("my settings", "logs/old", "linked"):
+        walled.write(f"../home/{name}", SECRET)
+    outside = walled.base / "outside"
+    for name in ("new", "made"):
+        (outside / name).mkdir(parents=True)
+    walled.tests(f"""
+        import pathlib
+        HOME, OUTSIDE = pathlib.Path.home(), {str(outside)!r}
+        def test_index(): os.environ["FIRST"]
+        def test_getenv(): assert os.getenv("SECOND")
+        def test_shell(): subprocess.run('test -n "$THIRD"', shell=True, check=True)
+        def test_delenv(monkeypatch): monkeypatch.delenv("FOURTH")
+        def test_dotenv(): assert open(".env").read()
+        def test_program(): assert subprocess.check_output(["cat", "sub/.env.local"])
+        def test_home(): open(HOME / "my settings")
+        def test_exists(): assert (HOME / "linked").exists()
+        def test_log(): open(HOME / "logs/new", "w")
+        def test_new(): open(OUTSIDE + "/new/file", "w")
+        def test_mkdir(): os.mkdir(OUTSIDE + "/made/folder")
+        @pytest.fixture(scope="module")
+        def wide(): return os.environ["FIFTH"]
+        def test_fixture(wide): pass
+    """)
+    variables = dict.fromkeys(("FIRST", "SECOND", "THIRD", "FOURTH", "FIFTH"), SECRET)
+    run = walled.isolated(f"--isolate-read={outside}", env=variables).expect(1, failed=11, error=1)
+    assert SECRET not in run.output
+    hints = {name: hints_in(case.text.partition("\n")[2]) for name, case in walled.report.cases.items()}
+    assert not {name: lines for name, lines in hints.items() if len(lines) != 1}
+    flags = flags_in(line for lines in hints.values() for line in lines)
+    assert len(flags) == len(hints)
+    run = walled.isolated(f"--isolate-read={outside}", *flags, env=variables).expect(0, passed=12)
+    assert not summary_of(run)
+
+
+def test_a_protected_file_is_named(walled):
+    walled.tests("def test_it(): open('pytest.ini', 'a')")
+    walled.isolated().expect(1, "pytest.ini is protected from writes by --isolate-protect")
+
+
+@pytest.mark.parametrize("name", ["conftest.py", "test_first.py"])
+def test_a_file_that_fails_to_load_gets_a_hint_that_works(walled, name):
+    walled.write(".env", SECRET)
+    walled.tests("url = os.getenv('URL'); assert open('.env').read() and url", name)
+    walled.tests("def test_it(): pass")
+    run = walled.isolated(env={"URL": SECRET})
+    assert run.status in (2, 4) and SECRET not in run.output
+    flags = flags_in(hints_in(run.output))
+    assert flags == ["--isolate-env=URL", f"--isolate-read={walled / '.env'}"], run.output
+    walled.isolated(*flags, env={"URL": SECRET}).expect(0, passed=1)
 
 
 def test_an_ordinary_failure_gets_no_hint(walled):
-    walled.tests(
-        "def test_one(): assert 1 == 2\ndef test_two(tmp_path): open(tmp_path / 'absent')\ndef test_three(): open('absent')"
-    )
-    assert "pytest-isolate: " not in walled.isolated(env={"MADE_UP": "x"}).expect(1, failed=3).output
+    walled.tests("""
+        def test_one(): assert "MADE_UP" == ".env"
+        def test_two(tmp_path): open(tmp_path / "absent")
+        def test_three(): open("absent")
+        def test_four(): open(os.path.expanduser("~/absent"))
+        def test_five(monkeypatch): monkeypatch.delenv("MADE_UP", raising=False); os.environ["MADE_UP"]
+    """)
+    walled.write(".env", SECRET)
+    run = walled.isolated(env={"MADE_UP": "x"}).expect(1, failed=5)
+    assert not hints_in(run.output) and not summary_of(run)
+
+
+ASKING = """
+    import dotenv, pathlib, pydantic_settings, urllib.request, webbrowser
+    pytestmark = pytest.mark.isolated
+    class Settings(pydantic_settings.BaseSettings):
+        model_config = {"env_prefix": "app_"}
+        port: int = 0
+    def test_libraries(monkeypatch):
+        dotenv.load_dotenv(), Settings(), os.path.expandvars("$EXPANDED")
+        urllib.request.getproxies(), dict(os.environ), monkeypatch.setenv("REPLACED", "1")
+        pathlib.Path("~/.cache/model").expanduser().exists(), os.path.exists(os.path.expanduser("~/absent"))
+        webbrowser.register_standard_browsers()
+    def test_skips():
+        if "DATABASE_URL" not in os.environ:
+            pytest.skip()
+"""
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    ["--isolate", "--isolate --isolate-scope=session", "--isolate --isolate-scope=module -n1", "", "-n1"],
+)
+def test_the_summary_names_what_the_project_asked_for_and_no_probe(sandboxed, arguments):
+    sandboxed.write(".env", f"KEY={SECRET}")
+    sandboxed.write("../home/.cache/model", SECRET)
+    sandboxed.tests(ASKING)
+    sandboxed.tests("os.getenv('AT_IMPORT'); pytest.skip(allow_module_level=True)", "test_other.py")
+    asked = ["APP_PORT", "DATABASE_URL", "EXPANDED", *["AT_IMPORT"] * ("--isolate" in arguments)]
+    variables = dict.fromkeys((*asked, "BROWSER", "REPLACED", "UNREAD", "http_proxy"), "912345")
+    run = sandboxed.pytest("-pxdist", *arguments.split(), env=variables).expect(0, passed=1, skipped=2)
+    assert "912345" not in run.output
+    files = [sandboxed / ".env", sandboxed.home / ".cache/model"]
+    expected = [*(f"--isolate-env={name}" for name in asked), *(f"--isolate-read={path}" for path in files)]
+    assert flags_in(summary_of(run)) == sorted(expected)
+
+
+def test_under_run_the_tree_does_not_learn_what_the_host_has(sandboxed):
+    sandboxed.write("../home/there", SECRET)
+    sandboxed.tests("""
+        @pytest.mark.parametrize("name", ["there", "absent"])
+        def test_it(name): open(os.path.expanduser(f"~/{name}"))
+    """)
+    run = sandboxed.command("run", "--", "pytest").expect(1, failed=2)
+    assert run.output.count("if the host has") == 2 and not summary_of(run)
+
+
+def test_watching_does_not_show_in_a_test(walled):
+    walled.tests("""
+        import copy, genericpath, inspect, pathlib, pickle
+        from unittest import mock
+        def test_it():
+            assert type(os.environ) is os._Environ and type(os.environ.copy()) is dict
+            assert copy.deepcopy(os.environ) == os.environ and "MADE_UP" not in os.environ
+            os.environb[b"SHARED"] = b"1"
+            assert os.environ["SHARED"] == "1"
+            assert pickle.loads(pickle.dumps(os.path.exists)) is os.path.exists is genericpath.exists
+            assert list(inspect.signature(os.path.exists).parameters) == ["path"]
+            with mock.patch("os.stat", side_effect=OSError) as stat, mock.patch("os.getcwd") as getcwd:
+                assert not os.path.exists(".env")
+            assert (stat.call_count, getcwd.call_count) == (1, 0)
+    """)
+    walled.isolated(env={"MADE_UP": "x"}).expect(0, passed=1)

@@ -4,6 +4,7 @@ import builtins
 import os
 import shutil
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, TypeVar
 
 import pytest
@@ -16,6 +17,14 @@ _ORIGINALS: tuple[tuple[dict[str, Any], dict[str, Any]], ...] = tuple(
 )
 # Without these, pytest cannot even begin a teardown.
 _ESSENTIAL = ("putenv", "unsetenv", "getcwd", "chdir", "dup2", "fstat")
+
+
+def replace_for_good(module: ModuleType, name: str, function: Callable[..., object]) -> None:
+    """A replacement of our own is no damage to repair."""
+    setattr(module, name, function)
+    for namespace, original in _ORIGINALS:
+        if namespace is vars(module):
+            original[name] = function
 
 
 def _restore_removed() -> None:

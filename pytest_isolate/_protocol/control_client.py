@@ -143,6 +143,10 @@ class ControlClient:
         request = packets.line_of(messages.AskAboutDeath(nodeid and nodeid[:MAX_NAME_CHARACTERS]))
         return _checked(_ANSWERS.decode_or_none(self._ask_in_private(request)), messages.DeathAnswer).facts
 
+    def is_on_host(self, path: str) -> bool | None:
+        answer = self._ask_in_private(packets.line_of(messages.LookOnHost(path)))
+        return _checked(_ANSWERS.decode_or_none(answer), messages.OnHost).exists
+
     def _ask_in_private(self, request: bytes) -> bytes:
         """The answer comes on a socket of its own, so no other process, and no later request, can get it."""
         ours, theirs = socket.socketpair(socket.AF_UNIX, packets.kind())

@@ -124,6 +124,18 @@ class Discarded(NamedTuple):
     total: int
 
 
+class LookOnHost(NamedTuple):
+    """Whether the host has a path that was missing inside. A socket for the answer comes with it."""
+
+    path: str
+
+
+class OnHost(NamedTuple):
+    """None under `run`, where the tree must not learn what the host has."""
+
+    exists: bool | None
+
+
 class Sources(NamedTuple):
     """Installed modules that had no byte code, and whether pytest rewrites their asserts."""
 
@@ -238,5 +250,8 @@ Request = (
     | Standalone
     | Assess
     | Died
+    | LookOnHost
 )
-Answer = Welcome | Granted | Counted | Denied | Dismissed | Discarded | DeathAnswer | Terms | Assessment
+Answer = (
+    Welcome | Granted | Counted | Denied | Dismissed | Discarded | DeathAnswer | Terms | Assessment | OnHost
+)

@@ -2,86 +2,74 @@
 
 import errno
 import re
-import tempfile
+import shlex
 
+from pytest_isolate._child.lookups.files import Unwatched
+from pytest_isolate._child.lookups.hidden import SEMAPHORE, FileError
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
 from pytest_isolate._protocol.control_client import Surroundings
 
-_REFUSED_PATH = re.compile(
-    r"(Read-only file system|Permission denied|No such file or directory|Device or resource busy"
-    r"|Invalid cross-device link|Value too large for defined data type): (?:\w+\()?'([^'\n]{1,4096})'"
-    r"(?: -> '([^'\n]{1,4096})')?"
-)
+_REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW)
 
 
-def find(text: str, surroundings: Surroundings) -> str | None:
-    held = surroundings.achieved.mechanisms["filesystem"]
-    if held.name == "none":
+def find(errors: list[FileError], surroundings: Surroundings) -> str | None:
+    if surroundings.achieved.mechanisms["filesystem"].name == "none":
         return None
-    for error, *names in reversed(_REFUSED_PATH.findall(text)):
-        for name in filter(None, names):
-            if hint := _path_hint(error, os.path.abspath(name), surroundings):
-                return hint
-    for path in surroundings.hidden_paths:
-        if re.search(rf"""['"/]{re.escape(os.path.basename(path))}['"]""", text) and not os.path.isdir(path):
-            return f"{path} is hidden from tests; show it with --isolate-read={path}"
-    if NO_NEW_FILES in held.reason and "Permission denied" in text and "SemLock" in text:
-        return "on this host the shared /dev/shm is closed; open it with --isolate-write=/dev/shm"
-    if held.name == "landlock" and "attempt to write a readonly database" in text:
-        return (
-            "without namespaces, tests cannot change a database that was there before the run; "
-            "copy it to tmp_path, or allow that with --isolate-write on its folder"
-        )
-    return None
+    refused = (one for one in errors if one.code in _REFUSALS and "\0" not in one.path)
+    return next(filter(None, (_hint(*one, surroundings) for one in refused)), None)
 
 
-def _path_hint(error: str, path: str, surroundings: Surroundings) -> str | None:
+def _hint(code: int, path: str, surroundings: Surroundings) -> str | None:
     held = surroundings.achieved.mechanisms["filesystem"]
+    if path == SEMAPHORE:
+        is_closed = NO_NEW_FILES in held.reason
+        return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None
     if paths.is_within_any(path, surroundings.hidden_paths):
-        return f"{path} is hidden from tests; show it with --isolate-read={path}"
-    if error != "No such file or directory" and paths.is_within_any(path, surroundings.protected_paths):
+        return f"{path} is hidden from tests; allow changes to it with {_write_flag(path)}"
+    if paths.is_within_any(path, surroundings.protected_paths):
         return (
             f"{path} is protected from writes by --isolate-protect, which covers .git and the pytest config"
         )
-    if error == "Invalid cross-device link":
+    if code == errno.EXDEV:
         if NO_MOVES in held.reason:
             return f"{NO_MOVES}; use shutil.move or shutil.copy, or a newer kernel"
         if held.name == "overlay" and os.path.isdir(path) and paths.is_within(path, os.getcwd()):
-            return f"the layer cannot rename {path}; use shutil.move, or --isolate-write on its parent"
+            return f"the layer cannot rename {path}; use shutil.move, or {_write_flag(os.path.dirname(path))}"
         return f"isolation keeps {path} and its destination apart; use shutil.move or shutil.copy"
-    if error.startswith("Value too large"):
-        return f"the layer cannot copy {path}, which has another group; chgrp it, or use --isolate-write"
-    if error == "Read-only file system":
-        return f"{path} is read-only for tests; allow writes with --isolate-write={path}"
-    if held.name == "landlock" and error == "Permission denied":
-        if re.match(r"/proc/\d+/", os.path.realpath(path)):
-            return "tests cannot look into a process outside the sandbox, or write to one's files in /proc"
-        if NO_NEW_FILES not in held.reason:
-            return _refused_by_broker(os.path.realpath(path))
+    if code == errno.EOVERFLOW:
+        return f"the layer cannot copy {path}, which has another group; chgrp it, or use {_write_flag(path)}"
+    if code == errno.EROFS:
+        return _read_only(path)
+    if held.name != "landlock" or code != errno.EACCES:
+        return None
+    if re.match(r"/proc/\d+/", os.path.realpath(path)):
+        return "tests cannot look into a process outside the sandbox, or write to one's files in /proc"
+    if NO_NEW_FILES in held.reason:
         return (
-            "on this host the project is read-only, and /tmp and the home folder are closed; "
-            f"allow this with --isolate-write={path} or --isolate-read={path}"
+            f"on this host the project is read-only, and /tmp is closed; allow this with {_write_flag(path)}"
         )
-    private = (*surroundings.homes, "/run", "/tmp", "/var/tmp", "/dev")
-    if held.name == "landlock":
-        # There, a file is missing only from the folder that stands in for the home folder.
-        stand_in = os.environ.get("HOME", "")
-        if not (surroundings.homes and stand_in and paths.is_within(path, stand_in)):
-            return None
-        path = surroundings.homes[0] + path.removeprefix(stand_in)
-    is_ours = paths.is_within(path, os.getcwd()) or path.startswith(f"{tempfile.gettempdir()}/pytest-of-")
-    if error == "No such file or directory" and paths.is_within_any(path, private) and not is_ours:
-        return f"tests get an empty home and temp folder; if the host has {path}, pass --isolate-read={path}"
-    return None
+    return _refused_by_broker(os.path.realpath(path))
+
+
+def _write_flag(path: str) -> str:
+    """The option would make a folder of a missing path, so it names the nearest one that exists."""
+    existing = next(place for place in (path, *paths.ancestors(path)) if os.path.exists(place))
+    return f"--isolate-write={shlex.quote(path if existing == '/' else existing)}"
+
+
+def _read_only(path: str) -> str:
+    if os.path.dirname(path) == "/" and not os.path.exists(path):
+        return f"/ is read-only for tests; create {path} first, and pass {_write_flag(path)}"
+    return f"{path} is read-only for tests; allow writes with {_write_flag(path)}"
 
 
 def _refused_by_broker(path: str) -> str | None:
     """access() knows nothing of Landlock, so it tells whether the file's own mode is to blame."""
     if not os.path.exists(path):
         if os.access(os.path.dirname(path), os.W_OK) and not _takes_new_files(os.path.dirname(path)):
-            return f"{path} is read-only for tests; allow writes with --isolate-write={path}"
+            return _read_only(path)
     elif not _is_refused_changes(path):
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return (
@@ -89,11 +77,11 @@ def _refused_by_broker(path: str) -> str | None:
                 "beside a hidden file such as .env; put it in tmp_path"
             )
     elif os.access(path, os.R_OK) and not _can_read(path):
-        return f"{path} is closed to tests; allow it with --isolate-read={path} or --isolate-write={path}"
+        return f"{path} is closed to tests; allow it with {_write_flag(path)}"
     elif os.access(path, os.W_OK) or os.access(os.path.dirname(path), os.W_OK):
         return (
             f"without namespaces, tests cannot change {path}, as they did not make it; "
-            f"allow that with --isolate-write={path}"
+            f"allow that with {_write_flag(path)}"
         )
     return None
 
@@ -110,7 +98,7 @@ def _is_refused_changes(path: str) -> bool:
 def _takes_new_files(folder: str) -> bool:
     """The broker says that it has no nameless files only where it would make a named one."""
     try:
-        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
+        os.close(os.open(Unwatched(folder), os.O_TMPFILE | os.O_WRONLY))
     except OSError as error:
         return error.errno == errno.EOPNOTSUPP
     return True
@@ -118,7 +106,7 @@ def _takes_new_files(folder: str) -> bool:
 
 def _can_read(path: str) -> bool:
     try:
-        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        os.close(os.open(Unwatched(path), os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
         return False
     return True

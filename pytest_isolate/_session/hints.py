@@ -1,35 +1,161 @@
-"""One more line on a failure that isolation is likely to have caused."""
+"""One more line on a failure that isolation is seen to have had a part in."""
 
-import re
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Generator, Iterable
+from typing import Any
 
 import pytest
 
+from pytest_isolate._child.lookups import hidden
+from pytest_isolate._child.lookups.hidden import FileError, Hidden, Request
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._model.display import printable
+from pytest_isolate._model import display
+from pytest_isolate._model.errors import Fault
 from pytest_isolate._protocol.control_client import Surroundings
-from pytest_isolate._session import file_hints, network_hints
+from pytest_isolate._session import file_hints, hidden_summary, network_hints
 
 _SEARCHED_CHARACTERS = 20_000
+_MAX_LINES = 3
+_SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
 
 def add(report: pytest.TestReport, surroundings: Surroundings) -> None:
+    """The hints that depend on the walls which this test had."""
     text = str(report.longrepr)
-    text = (
-        text
-        if len(text) < 2 * _SEARCHED_CHARACTERS
-        else text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
-    )
-    cause = (
-        _variable(text, surroundings)
-        or network_hints.hint(text, surroundings.achieved.mechanisms["network"])
-        or file_hints.find(text, surroundings)
-    )
-    if cause:
-        pytest_private.append_to_failure(report, printable(f"pytest-isolate: {cause}"))
+    if len(text) > 2 * _SEARCHED_CHARACTERS:
+        text = text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
+    refused = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
+    network = surroundings.achieved.mechanisms["network"]
+    _append(report, [file_hints.find(refused, surroundings) or network_hints.hint(text, network)])
 
 
-def _variable(text: str, surroundings: Surroundings) -> str | None:
-    quoted = re.findall(r"""['"$](\w{2,})\b""", text) + re.findall(r"\b[A-Z][A-Z0-9]*_[A-Z0-9_]+\b", text)
-    hidden = set(surroundings.hidden_variables)
-    name = next((word for word in quoted if word in hidden), None)
-    return name and f"the variable {name} is hidden from tests; allow it with --isolate-env={name}"
+def _append(report: Any, lines: Iterable[str | None]) -> None:
+    for line in filter(None, lines):
+        pytest_private.append_to_failure(report, display.printable(f"pytest-isolate: {line}"))
+
+
+def _rows(value: Any, *kinds: type) -> list[Any]:
+    """A child's report may hold anything."""
+    rows = value if type(value) is list else []
+    return [row for row in rows if type(row) is list and tuple(map(type, row)) == kinds]
+
+
+class Hints:
+    """Carries requests from the process that made them to the failure, and to the summary.
+
+    `is_on_host` says whether the host has a path, or None if we may not know.
+    """
+
+    def __init__(self, config: pytest.Config, is_on_host: Callable[[str], bool | None]) -> None:
+        self._config, self._is_on_host = config, functools.lru_cache(4096)(is_on_host)
+        self._hidden: Hidden | None = None
+        self._surroundings: Surroundings | None = None
+        self._of_test: list[Request] = []
+        # What imports and wide fixtures asked for, with the test file that it concerns alone, if any.
+        self._earlier: dict[Request, str] = {}
+        self._unsent: list[Request] = []
+
+    def watch_session(self, surroundings: Surroundings) -> None:
+        self._surroundings = surroundings
+        self.watch(surroundings.hidden_variables, surroundings.hidden_paths, surroundings.homes)
+        self._config.add_cleanup(self._on_exit)
+
+    def watch(self, variables: list[str], paths: list[str], homes: list[str]) -> None:
+        """Call this inside the walls. Without home folders, the files were left alone."""
+        self._hidden = Hidden(str(self._config.rootpath), variables, paths, homes)
+        self._hidden.watch(watches_files=bool(homes or paths))
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
+        report = yield
+        if watcher := self._hidden:
+            if call.excinfo and report.failed and (refused := watcher.on_failure(call.excinfo.value)):
+                report.__dict__[_REFUSED] = [*map(list, refused)]
+            if requests := watcher.take():
+                report.__dict__[_SEEN] = [*map(list, requests)]
+            if call.when == "teardown":
+                watcher.end_test()
+        return report
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        if _SEEN in report.__dict__:
+            rows = _rows(report.__dict__.pop(_SEEN), str, str, str)
+            self._of_test += self._confirmed(Request(*row) for row in rows)
+        if report.failed and not hasattr(report, "node"):  # an xdist worker has seen to its own
+            self._take_own()
+            _append(report, self._lines(self._of_test, report.nodeid))
+        if report.when == "teardown":
+            self._take_own()
+            if self._of_test or self._unsent:
+                self._send(report)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self) -> Generator[None, Any, Any]:
+        self._take_own()
+        report = yield
+        raised = getattr(getattr(report, "call", None), "excinfo", None)
+        file_hint = self._explain(raised.value) if raised and report.failed else None
+        own = self._take_own(concerns=report.nodeid if report.nodeid.endswith(".py") else "")
+        if report.failed:
+            _append(report, [file_hint, *self._lines(own, report.nodeid)])
+        # xdist forwards only these.
+        if not report.passed or not hasattr(self._config, "workerinput"):
+            self._send(report)
+        return report
+
+    def _explain(self, error: BaseException) -> str | None:
+        if self._hidden is None or self._surroundings is None:
+            return None
+        return file_hints.find(self._hidden.on_failure(error), self._surroundings)
+
+    def _take_own(self, concerns: str = "") -> list[Request]:
+        if not (self._hidden and (requests := self._hidden.take())):
+            return []
+        requests = self._confirmed(requests)
+        for one in requests:
+            self._earlier[one] = concerns if one.place.startswith(f"{concerns}:") else ""
+        self._unsent += requests
+        return requests
+
+    def _confirmed(self, requests: Iterable[Request]) -> list[Request]:
+        confirmed = []
+        for one in requests:
+            exists: bool | None = True
+            if one.kind in (hidden.MISSING_PATH, hidden.MISSING_FOLDER):
+                exists = None
+                with contextlib.suppress(OSError, Fault):  # the supervisor has gone
+                    exists = self._is_on_host(one.name)
+            if exists is not False:
+                confirmed.append(one if exists else one._replace(place=""))
+        return confirmed
+
+    def _lines(self, own: list[Request], nodeid: str) -> list[str]:
+        file = nodeid.partition("::")[0]
+        earlier = [one for one, concerns in self._earlier.items() if concerns in ("", file) and one.place]
+        distinct = {one[:2]: one for one in own or earlier}
+        return [hidden_summary.words_for(one) for one in distinct.values()][-_MAX_LINES:]
+
+    def _send(self, report: Any) -> None:
+        hidden_summary.attach(report, [one for one in (*self._unsent, *self._of_test) if one.place])
+        self._unsent, self._of_test = [], []
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self) -> None:
+        self._take_own()
+        hidden_summary.hand_over(self._config, [one for one in self._unsent if one.place])
+        self._unsent = []
+
+    def _on_exit(self) -> None:
+        """pytest prints no summary after a conftest has failed to load, or to configure."""
+        raised = sys.exc_info()[1]
+        cause = getattr(raised, "cause", None)
+        if isinstance(cause, BaseException):
+            lines = [self._explain(cause), *self._lines(self._take_own(), "")]
+            for line in filter(None, lines):
+                cause.add_note(display.printable(f"pytest-isolate: {line}"))
+        elif not hidden_summary.was_shown(self._config):
+            for line in self._lines(self._take_own(), ""):
+                display.say(display.printable(line))

@@ -21,6 +21,7 @@ from pytest_isolate._protocol.touch_log import Changing
 from pytest_isolate._sandbox.layout import Needs
 from pytest_isolate._session import child_handle, configuration
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
+from pytest_isolate._session.hints import Hints
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.touches import Touches
 from pytest_isolate._supervisor import changes, control_server
@@ -74,6 +75,8 @@ class SandboxSpawner(Spawner):
         super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: Resources | None = None
+        self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
+        config.pluginmanager.register(self._hints)
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
         config = self._config
@@ -136,6 +139,10 @@ class SandboxSpawner(Spawner):
                 rlimits.apply(
                     child_handle.explicit(plan.limits, self._resources.ceilings),
                     child_handle.by_rlimit(achieved),
+                )
+                layout = sandbox.files.layout
+                self._hints.watch(
+                    sandbox.hidden_variables, layout.hidden if layout else [], layout.homes if layout else []
                 )
                 theirs.send(Ready(None))
                 main(theirs, reserve)

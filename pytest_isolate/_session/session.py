@@ -29,6 +29,7 @@ from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._session import child_handle, configuration, planning, restarter
 from pytest_isolate._session.deaths import WorkerDeaths
 from pytest_isolate._session.fork_spawner import ForkSpawner
+from pytest_isolate._session.hints import Hints
 from pytest_isolate._session.restarter import Succession
 from pytest_isolate._session.resumption import Resumption
 from pytest_isolate._session.runner import Runner
@@ -74,6 +75,9 @@ class Session:
         runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign, touches), self._supervision)
         for plugin in (self, self._supervision, self._summary, runner, Imports(config, touches)):
             config.pluginmanager.register(plugin)
+        hints = Hints(config, link.is_on_host)
+        config.pluginmanager.register(hints)
+        hints.watch_session(surroundings)
         if succession and succession.death:
             has_seen = self._supervision.has_seen_earlier_tests
             config.pluginmanager.register(

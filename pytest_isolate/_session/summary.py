@@ -12,6 +12,7 @@ from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._model.levels import Achieved, Level
 from pytest_isolate._model.options import OF_RESULT, Policy
 from pytest_isolate._model.results import Ending
+from pytest_isolate._session.hidden_summary import HiddenSummary
 from pytest_isolate._session.touch_summary import TouchSummary
 from pytest_isolate._supervisor import junit
 
@@ -40,6 +41,8 @@ class Summary:
         self._levels = {Level.STRICT.value}
         self._was_skipped: set[str] = set()
         self._usage: list[tuple[int, float, str]] = []
+        self._hidden = HiddenSummary()
+        config.pluginmanager.register(self._hidden)
 
     def lower_to(self, achieved: Achieved) -> None:
         self.achieved = self.achieved.together_with(achieved) if self.achieved else achieved
@@ -58,6 +61,7 @@ class Summary:
             self._was_skipped.add(report.nodeid)
         if report.when != "teardown":
             return
+        self._hidden.add_from(report)
         if note := getattr(report, "isolation", None):
             self.lower_to(Achieved.from_plain(note["achieved"]))
             self._discarded.update(note["discarded"])

@@ -139,6 +139,10 @@ class ControlServer:
             case messages.AskAboutDeath(nodeid):
                 with _answering(packet) as answer:
                     answer.send(messages.DeathAnswer(session_deaths.look_into(client, nodeid, self.clients)))
+            case messages.LookOnHost(path):
+                with _answering(packet) as answer:
+                    is_unread = self._sandbox.spec.needs.is_unread
+                    answer.send(messages.OnHost(None if is_unread else os.path.exists(path)))
             case messages.Release(ticket):
                 self._release(client, ticket)
             case messages.Retire(tickets):

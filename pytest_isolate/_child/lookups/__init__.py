@@ -1,0 +1,1 @@
+"""Watching which variables and files Python code asks for, in a session and in its children."""

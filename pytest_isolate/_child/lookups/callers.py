@@ -1,0 +1,111 @@
+"""Telling what the project asks for from what a library merely probes."""
+
+import contextlib
+import sys
+from pathlib import PurePath
+from types import FrameType
+
+from pytest_isolate._linux.unpatched import os
+
+# Whatever these look up, they do it because the project told them to.
+_READERS = frozenset(
+    {
+        *("dotenv", "pytest_dotenv", "decouple", "environ", "environs", "envparse", "pydantic_settings"),
+        *("dynaconf", "configurations", "dj_database_url", "starlette", "omegaconf", "click", "typer"),
+    }
+)
+_MAPPING = ("os", "collections.abc")
+_IMPORTING = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "tokenize")
+_FILE_HELPERS = frozenset(
+    {"os", "pathlib", "genericpath", "posixpath", "shutil", "glob", "codecs", "subprocess", "contextlib"}
+)
+_MAX_FRAMES = 60
+
+
+class Callers:
+    """Each answer is the project's file and line, or None if the project did not ask."""
+
+    def __init__(self, project: str) -> None:
+        self._project = f"{project}/"
+        self._standard_library = os.__file__.rpartition("/")[0] + "/"
+        # tox and its kind test an installed copy of the project's packages.
+        self._packages: set[str] = set()
+        for folder in (project, f"{project}/src"):
+            with contextlib.suppress(OSError):
+                names = os.listdir(folder)
+                self._packages |= {one for one in names if os.access(f"{folder}/{one}/__init__.py", os.F_OK)}
+
+    def is_replacing_variable(self) -> bool:
+        """Whether the lookup only precedes setting or removing it."""
+        frame: FrameType | None = sys._getframe()
+        while frame and (_module(frame) in _MAPPING or _package(frame) == "pytest_isolate"):
+            if frame.f_code.co_name in ("pop", "clear"):
+                return True
+            frame = frame.f_back
+        return frame is not None and _module(frame) in ("_pytest.monkeypatch", "unittest.mock")
+
+    def of_variable(self, name: str) -> str | None:
+        return self._find(name, frozenset({"os", "collections"}))
+
+    def of_path(self, path: str) -> str | None:
+        return self._find(path, _FILE_HELPERS)
+
+    def nearest(self) -> str | None:
+        """The project's frame, whatever lies between."""
+        frame: FrameType | None = sys._getframe()
+        while frame and not self.is_projects(frame):
+            frame = frame.f_back
+        return frame and self.place(frame)
+
+    def _find(self, subject: str, helpers: frozenset[str]) -> str | None:
+        frame: FrameType | None = sys._getframe()
+        library, reader = None, None
+        for _ in range(_MAX_FRAMES):
+            if frame is None or (package := _package(frame)) in _IMPORTING:
+                break
+            if self.is_projects(frame):
+                is_asked = library is None or reader or _was_handed(library, subject)
+                return self.place(frame) if is_asked else None
+            if package == "os" and frame.f_code.co_name == "makedirs":
+                break
+            if package not in helpers and package != "pytest_isolate":
+                # A reader's frame further out only shows that it runs a command or serves a request.
+                if library is None and package in _READERS:
+                    reader = package
+                library = frame
+            frame = frame.f_back
+        return reader if reader == "pytest_dotenv" or reader == "dotenv" else None
+
+    def is_projects(self, frame: FrameType) -> bool:
+        file, package = frame.f_code.co_filename, _package(frame)
+        if package == "pytest_isolate" or file.startswith("<"):
+            return False
+        if "-packages/" in file:
+            return package in self._packages
+        return not file.startswith(self._standard_library) and (
+            file.startswith(self._project) or package != "__main__"
+        )
+
+    def place(self, frame: FrameType, line: int | None = None) -> str:
+        return f"{frame.f_code.co_filename.removeprefix(self._project)}:{line or frame.f_lineno}"
+
+
+def _module(frame: FrameType) -> str:
+    name = frame.f_globals.get("__name__")
+    return name if type(name) is str else ""
+
+
+def _package(frame: FrameType) -> str:
+    return _module(frame).partition(".")[0]
+
+
+def _was_handed(frame: FrameType, subject: str) -> bool:
+    """Whether the call that left the project has the name or path among its arguments."""
+    code, values = frame.f_code, frame.f_locals
+    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+        value = values.get(name)
+        if issubclass(type(value), str | PurePath):
+            text = str(value)
+            if text == subject or f"${subject}" in text or f"${{{subject}}}" in text:
+                return True
+    return False

@@ -1,0 +1,90 @@
+"""Seeing the paths that Python code opens, lists, looks for or hands to a program."""
+
+import contextlib
+import functools
+import genericpath
+import posixpath
+import sys
+from collections.abc import Callable
+from pathlib import Path, PurePath
+from typing import Any, Literal
+
+from pytest_isolate._compat import stdlib_repair
+from pytest_isolate._linux.unpatched import os
+
+Use = Literal["read", "write", "replace", "mkdir", "test", "argument"]
+_MAX_WORDS = 200
+_MAX_CHARACTERS = 4096
+
+
+class Unwatched(str):
+    """A path that we open ourselves."""
+
+
+def absolute(path: str) -> str:
+    whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+    return posixpath.normpath(whole) if "/." in whole or "//" in whole or whole.endswith("/") else whole
+
+
+def text_of(path: object) -> str:
+    """Empty for a descriptor, and for an object whose methods a test may be counting calls of."""
+    if type(path) is bytes:
+        return path.decode(sys.getfilesystemencoding(), "surrogateescape")
+    return str(path) if type(path) is str or issubclass(type(path), PurePath) else ""
+
+
+def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> None:
+    """A check for existence counts if it finds nothing or, with `tells_of_found`, if it finds something."""
+
+    def tell(path: object, use: Use) -> None:
+        try:
+            if 0 < len(text := text_of(path)) < _MAX_CHARACTERS:
+                on_use(text, use)
+        except Exception:
+            pass  # it would be raised in the caller
+
+    def on_open(path: object, _: object, flags: int) -> None:
+        is_writing = flags & (os.O_WRONLY | os.O_RDWR)
+        tell(path, "read" if not is_writing else "replace" if flags & (os.O_TRUNC | os.O_EXCL) else "write")
+
+    def on_program(_: object, arguments: object, *__: object) -> None:
+        for argument in arguments[:_MAX_WORDS] if type(arguments) is list else ():
+            for word in text_of(argument)[:_MAX_CHARACTERS].split()[:_MAX_WORDS]:
+                tell(word.rpartition("=")[2].strip("'\";"), "argument")
+
+    handlers: dict[str, Callable[..., None]] = {
+        "open": on_open,
+        "os.listdir": lambda path: tell(path, "read"),
+        "os.scandir": lambda path: tell(path, "read"),
+        "os.mkdir": lambda path, *_: tell(path, "mkdir"),
+        "sqlite3.connect": lambda path: tell(path, "write"),
+        "subprocess.Popen": on_program,
+    }
+
+    def on_event(event: str, arguments: tuple[Any, ...]) -> None:
+        if event in handlers:
+            with contextlib.suppress(TypeError):  # anyone may raise an event of that name
+                handlers[event](*arguments)
+
+    sys.addaudithook(on_event)
+    # stat() raises no audit event.
+    for name in ("exists", "isfile", "isdir"):
+        check = _telling(getattr(genericpath, name), tell, tells_of_found)
+        setattr(genericpath, name, check)
+        stdlib_repair.replace_for_good(posixpath, name, check)
+    for name in ("exists", "is_file", "is_dir"):
+        owner = next(kind for kind in Path.__mro__ if name in vars(kind))
+        setattr(owner, name, _telling(vars(owner)[name], tell, tells_of_found))
+
+
+def _telling(
+    check: Callable[..., bool], tell: Callable[[object, Use], None], on: bool
+) -> Callable[..., bool]:
+    @functools.wraps(check)
+    def checking(*arguments: object, **keywords: object) -> bool:
+        __tracebackhide__ = True
+        if (found := check(*arguments, **keywords)) is on and arguments:
+            tell(arguments[0], "test")
+        return found
+
+    return checking
