@@ -9,7 +9,7 @@ from typing import NoReturn
 from pytest_isolate._model import display, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED, EXIT_USAGE, BadValue, Fault
-from pytest_isolate._model.levels import Requirement
+from pytest_isolate._model.levels import Requirement, can_fork
 
 _REQUIRE_HELP = "a level (process, sandbox, strict), or guarantees such as network,memory"
 
@@ -64,6 +64,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_isolation_options(run, listed=True)
     run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    suggest = command(
+        "suggest",
+        "run a trusted suite once with open walls, and print the settings that it needs",
+        "[-- PYTEST ARGUMENTS]",
+    )
+    suggest.add_argument("pytest_arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
@@ -85,7 +91,9 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"pytest-isolate {version('pytest-isolate')}")
         return 0
     if given.command is None:
-        parser.error("expected a command: doctor, gate or run")
+        parser.error("expected a command: doctor, gate, run or suggest")
+    if given.command == "suggest":
+        return _suggest(given.pytest_arguments)
     if given.command == "gate":
         from pytest_isolate._cli import gate
 
@@ -103,6 +111,17 @@ def _dispatch(arguments: list[str]) -> int:
     settings = _settings(arguments, _working_folder(given))
     required = Requirement() if given.require is None else _requirement(given.require)
     return doctor.examine(settings, required, given.json)
+
+
+def _suggest(arguments: list[str]) -> int:
+    if arguments[:1] not in ([], ["--"]):
+        raise BadValue("pytest's arguments go after --, as in: pytest-isolate suggest -- tests")
+    if not can_fork():
+        raise BadValue("suggest needs a platform on which tests can be isolated, such as Linux")
+    from pytest_isolate._cli.suggest import command
+
+    enter_folder(os.curdir)
+    return command.execute(arguments[1:])
 
 
 def _run(arguments: list[str]) -> int:

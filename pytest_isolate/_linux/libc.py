@@ -191,12 +191,17 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
+def forbid_new_privileges() -> None:
+    """The kernel takes a seccomp filter only after this."""
+    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+
+
 def drop_privileges(keep_file_override: bool = False) -> None:
     """Give up every capability, and every way of regaining one through exec.
 
     With `keep_file_override`, `overriding_file_permissions` goes on working if it does now.
     """
-    _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    forbid_new_privileges()
     for capability in range(64):
         try:
             _prctl(_PR_CAPBSET_DROP, capability)

@@ -22,7 +22,7 @@ class Repeated(NamedTuple):
 
 
 def are_timed(config: pytest.Config) -> bool:
-    return config.get_verbosity() > 0
+    return config.get_verbosity() > 0 or config.pluginmanager.has_plugin("pytest_isolate._session.survey")
 
 
 class RepeatedImports:

@@ -1,0 +1,1 @@
+"""`pytest-isolate suggest`: one run with open walls, and the settings that it calls for."""

@@ -1,0 +1,108 @@
+"""The settings, the comments that justify them, and their text in TOML."""
+
+import json
+import os
+import re
+from typing import NamedTuple, TypeVar
+
+from pytest_isolate._model import display
+from pytest_isolate._model.catalogue import LISTS, ini_key
+from pytest_isolate._protocol import survey_log as log
+
+REVIEW = "REVIEW"
+_SECRET_NAME = re.compile(
+    r"(?i)secret|token|passw|credential|private|auth(?!or)|(^|[_.-])(pass|pwd|pat|dsn)($|[_.-])|key"
+)
+_URL_WITH_PASSWORD = re.compile(r"://[^/\s]*:[^/\s]*@|(?i:password=)")
+_Entry = TypeVar("_Entry")
+
+
+class Value(NamedTuple):
+    """`doubt` is for a person to decide. A value that is not `is_set` is shown as a comment."""
+
+    text: str
+    reason: str
+    doubt: str = ""
+    is_set: bool = True
+
+
+class Setting(NamedTuple):
+    name: str
+    values: list[Value]
+
+
+class Findings:
+    def __init__(self, entries: list[log.Entry]) -> None:
+        self.entries = entries
+        self.project, self.named_scope = next(iter(self.of(log.Started)), (os.getcwd(), ""))
+        self._first_users: dict[log.Work, str] = {}
+        for test in self.of(log.Collected):
+            parents = [test.nodeid[: found.start()] for found in re.finditer("/|::", test.nodeid)]
+            for name in ("", *parents):
+                self._first_users.setdefault(log.Work("collection", name), test.nodeid)
+            for name in test.fixtures:
+                self._first_users.setdefault(log.Work("fixture", name), test.nodeid)
+
+    def of(self, kind: type[_Entry]) -> list[_Entry]:
+        return [entry for entry in self.entries if isinstance(entry, kind)]
+
+    def who(self, work: log.Work, place: str = "") -> str:
+        """A test that needs what was used during `work`."""
+        if work.kind == "test":
+            return work.name
+        if work.kind == "fixture" and work in self._first_users:
+            return f"{self._first_users[work]}, through the fixture {work.name}"
+        if work in self._first_users and work.name:
+            test = self._first_users[work]
+        elif work.kind == "collection" and work.name.endswith(".py"):
+            return work.name
+        else:
+            beside = log.Work("collection", os.path.dirname(place))
+            test = self._first_users.get(beside) or self._first_users.get(
+                log.Work("collection", ""), "all tests"
+            )
+        return f"{test}, through {place or 'an import'}"
+
+
+def looks_secret(name: str) -> bool:
+    return bool(_SECRET_NAME.search(name))
+
+
+def variables(findings: Findings) -> Setting:
+    values: dict[str, Value] = {}
+    for work, place, name in findings.of(log.ReadVariable):
+        is_secret = looks_secret(name) or _URL_WITH_PASSWORD.search(os.environ.get(name, ""))
+        values.setdefault(
+            name, Value(name, findings.who(work, place), "looks like a secret" * bool(is_secret))
+        )
+    return Setting("env", sorted(values.values()))
+
+
+def imports(findings: Findings) -> Setting:
+    """Advice that no setting can carry out."""
+    advice = (
+        f"Worth importing in a conftest: {module}. {children} children imported it, wasting {seconds:.1f}s."
+        for seconds, module, children in findings.of(log.Reimported)
+    )
+    return Setting("", [Value("", line) for line in advice])
+
+
+def render(settings: list[Setting]) -> str:
+    lines = ["[tool.pytest.ini_options]", 'isolate = "auto"']
+    for name, values in settings:
+        if name not in LISTS:
+            lines += (_line(value, f"{ini_key(name)} = {{}}" if name else "") for value in values)
+        elif values:
+            lines += [f"{ini_key(name)} = [", *(f"    {_line(value, '{},')}" for value in values), "]"]
+    return "\n".join(lines)
+
+
+def _line(value: Value, form: str) -> str:
+    comment = display.printable(value.reason + (f"; {REVIEW}: {value.doubt}" if value.doubt else ""))
+    if not form:
+        return f"# {comment}"
+    # TOML has no way to write a name that is not Unicode.
+    text = value.text.encode(errors="replace").decode()
+    escaped = json.dumps(text, ensure_ascii=False)
+    quoted = "".join(c if c.isprintable() else f"\\U{ord(c):08x}" for c in escaped)
+    return f"{'' if value.is_set else '# '}{form.format(quoted)}  # {comment}"

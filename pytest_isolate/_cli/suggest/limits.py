@@ -1,0 +1,49 @@
+"""The scope in which a suite ran, and limits that leave it room."""
+
+import math
+
+from pytest_isolate._cli.suggest.block import Findings, Setting, Value
+from pytest_isolate._model import display
+from pytest_isolate._protocol import survey_log as log
+
+_MEMORY_HEADROOM, _LEAST_MIB = 2, 256
+_TIME_HEADROOM, _LEAST_SECONDS = 5, 60
+
+
+def settings(findings: Findings) -> list[Setting]:
+    return [Setting("scope", [_scope(findings)]), _memory(findings), _timeout(findings)]
+
+
+def _scope(findings: Findings) -> Value:
+    ran = findings.of(log.Ran)
+    notices = [(test.nodeid, notice) for test in ran for notice in test.notices]
+    for nodeid, notice in notices:
+        if "to keep" in notice and "--isolate-scope=session" in notice:
+            return Value("session", f"{nodeid} {notice.partition(';')[0]}")
+    for nodeid, notice in notices:
+        if notice.startswith("ran in the session"):
+            return Value(
+                "session",
+                f"with no scope named, only tests that need it move: {nodeid} {notice}",
+                is_set=False,
+            )
+    if findings.named_scope not in ("", "test"):
+        return Value(findings.named_scope, f"as was named for this run of {ran[0].nodeid} and the rest")
+    return Value("test", f"{ran[0].nodeid} and the rest needed no shared process")
+
+
+def _memory(findings: Findings) -> Setting:
+    test = max(findings.of(log.Ran), key=lambda one: one.peak_memory_bytes)
+    mebibytes = _LEAST_MIB * max(1, math.ceil(test.peak_memory_bytes * _MEMORY_HEADROOM / 2**20 / _LEAST_MIB))
+    return Setting(
+        "mem", [Value(f"{mebibytes}M", f"{test.nodeid} used {display.size(test.peak_memory_bytes)}")]
+    )
+
+
+def _timeout(findings: Findings) -> Setting:
+    spent = findings.of(log.Spent)
+    if not spent:
+        return Setting("timeout", [])
+    work, taken = max(spent, key=lambda one: one.seconds)
+    seconds = _LEAST_SECONDS * max(1, math.ceil(taken * _TIME_HEADROOM / _LEAST_SECONDS))
+    return Setting("timeout", [Value(f"{seconds}s", f"{findings.who(work)} took {taken:.1f}s")])

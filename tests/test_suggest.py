@@ -1,0 +1,89 @@
+"""`suggest` prints settings with which a suite passes isolated, and grants nothing else."""
+
+import socket
+import subprocess
+import sys
+import tomllib
+
+from harness import COMMAND
+
+
+def suggest(project, *arguments, **keywords):
+    process = project.start(COMMAND, "suggest", *arguments, stderr=subprocess.PIPE, **keywords)
+    block, errors = process.communicate(timeout=120)
+    assert errors.startswith("pytest-isolate: suggest runs the suite once with open walls"), errors
+    return process.returncode, block, errors
+
+
+def test_a_project_passes_at_strict_with_the_block(strict, server):
+    ports = [server(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)).getsockname()[1] for _ in range(3)]
+    strict.write(".env", "KEY=made-up")
+    strict.write("slow.py", "import time; time.sleep(0.2)")
+    for name in (".cache/app/model", ".cache/app/unread", ".cache/other/unread", ".state/app/count"):
+        strict.write(f"../home/{name}", "1")
+    strict.conftest("import dotenv; dotenv.load_dotenv()")
+    strict.tests(f"""
+        import pathlib, socket
+        HOME = pathlib.Path.home()
+        @pytest.fixture(scope="session")
+        def service(): return socket.create_connection(("localhost", {ports[0]}))
+        def test_variables():
+            import slow
+            assert os.environ["MODE"] and os.getenv("API_TOKEN") and os.environ["KEY"] and dict(os.environ)
+        def test_cache(tmp_path):
+            import slow
+            assert (HOME / ".cache/app").is_dir() and (HOME / ".cache/app/model").read_text()
+            (tmp_path / "own").write_text((HOME / ".state/app/count").read_text())
+            (HOME / ".state/app/count").write_text("2")
+        def test_service(service): pass
+        def test_program(): subprocess.run(["bash", "-c", ": </dev/tcp/127.0.0.1/{ports[1]}"], check=True)
+        def test_own_server():
+            with socket.create_server(("127.0.0.1", 0)) as own:
+                socket.create_connection(own.getsockname()).close()
+    """)
+    variables = dict.fromkeys(("MODE", "API_TOKEN", "UNREAD"), "made-up")
+    status, block, errors = suggest(strict, "--", "-q", env=variables)
+    assert status == 0 and "made-up" not in block + errors, errors
+    assert tomllib.loads(block)["tool"]["pytest"]["ini_options"] == {
+        "isolate": "auto",
+        "isolate_env": ["API_TOKEN", "MODE"],
+        "isolate_read": ["~/.cache/app/model", ".env"],
+        "isolate_layer": ["~/.state/app"],
+        "isolate_allow": sorted(f"localhost:{port}" for port in ports[:2]),
+        "isolate_scope": "test",
+        "isolate_mem": "256M",
+        "isolate_timeout": "60s",
+    }, block
+    comments = {line.split('"')[1]: line.partition("# ")[2] for line in block.splitlines()[2:] if '"' in line}
+    assert all(comment.startswith("test_it.py") for comment in comments.values()), block
+    assert {name for name, comment in comments.items() if "REVIEW" in comment} == {"API_TOKEN", ".env"}
+    assert comments[f"localhost:{ports[0]}"].startswith("test_it.py::test_service")
+    assert comments[f"localhost:{ports[1]}"] == "test_it.py::test_program"
+    assert "# Worth importing in a conftest: slow." in block
+    strict.isolated(env=variables).expect(1, failed=3, error=1, passed=1)
+    (strict / "pytest.ini").unlink()
+    strict.write("pyproject.toml", block)
+    strict.pytest("--isolate=strict", env=variables).expect(0, "at level strict", passed=5)
+
+
+def test_an_internet_host_is_left_to_a_person(sandboxed):
+    """In a network of its own, where the address is one of loopback's."""
+    script = """
+import socket, subprocess, sys
+from pytest_isolate._linux import addresses, interfaces, namespaces
+namespaces.enter_inner(private_network=True, private_cgroups=False)
+interfaces.add_to_loopback(addresses.Internet.of("93.184.215.14", 0))
+with socket.create_server(("93.184.215.14", 8443)):
+    sys.exit(subprocess.call(sys.argv[1:]))
+"""
+    sandboxed.tests("def test_it(): __import__('socket').create_connection(('93.184.215.14', 8443)).close()")
+    first = ["unshare", "--user", "--map-root-user", "--net", sys.executable, "-c", script]
+    status, block, errors = suggest(sandboxed, first=first)
+    assert status == 0, errors
+    assert '"93.184.215.14:8443",  # test_it.py::test_it; REVIEW: an internet host' in block
+
+
+def test_no_block_is_printed_unless_tests_ran(project):
+    assert suggest(project)[:2] == (5, "")
+    project.command("suggest", "tests").expect(4, "go after --")
+    project.command("suggest", "--", "--isolate=strict").expect(4, "leave out --isolate")
