@@ -364,6 +364,25 @@ def test_overlapping_runs_append_to_one_log(sandboxed, name, before):
     assert log.read_text() == f"{before}quick\nslow\n"
 
 
+def test_a_run_that_logs_nothing_leaves_the_log_that_another_has_open(locked_down):
+    locked_down.tests("""
+    import logging
+    @pytest.mark.parametrize("name", ["silent", "talking"])
+    def test_it(name):
+        open(f"out/{name}", "w").close()
+        while os.path.exists(f"out/{name}"): time.sleep(0.01)
+        if name == "talking": logging.warning(name)
+    """)
+    runs = {}
+    for name in ("silent", "talking"):
+        runs[name] = locked_down.start_pytest(*LOG_FLAGS, "--log-file=log", "--log-file-mode=a", "-k", name)
+        wait_for((locked_down / "out" / name).exists)
+    for name, run in runs.items():
+        (locked_down / "out" / name).unlink()
+        finish(run).expect(0, passed=1, deselected=1)
+    assert (locked_down / "log").read_text() == "talking\n"
+
+
 def test_a_log_is_replaced_unless_it_is_appended_to(walled):
     walled.tests(LOGGING)
     log = walled.write("log", "a longer, older line\n")
