@@ -195,3 +195,21 @@ def test_hooks_that_track_the_current_class_see_each_class_begin(project, scope)
         def test_c(self): assert self.is_prepared
     """)
     project.isolated(f"--isolate-scope={scope}").expect(0, passed=3)
+
+
+def test_a_large_library_that_a_hook_calls_is_not_taken_for_its_state(project):
+    steps = "".join(f"def step_{number}(): return step_{number + 1}()\n" for number in range(200))
+    (project / "library.py").write_text(f"{steps}def step_200(): return len(CACHE)\nCACHE = []\n")
+    (project / "conftest.py").write_text(
+        "import library\nSEEN = []\n"
+        "def pytest_runtest_makereport(call): SEEN.append(library.step_0())\n"
+        "def pytest_terminal_summary(terminalreporter): terminalreporter.write_line(f'seen {SEEN}')\n"
+    )
+    project.tests(
+        """
+    import library
+    @pytest.mark.parametrize("turn", range(2))
+    def test_it(turn): library.CACHE.append(turn)
+    """
+    )
+    project.isolated().expect(0, "seen [0, 1, 1, 0, 1, 1]", passed=2)

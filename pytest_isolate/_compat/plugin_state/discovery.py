@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import inspect
 import itertools
 import os
@@ -25,6 +26,8 @@ _REPORTING_HOOKS = """
     pytest_runtest_protocol pytest_runtest_logreport pytest_runtest_logfinish pytest_report_teststatus
     pytest_runtestloop pytest_sessionfinish pytest_terminal_summary pytest_unconfigure
 """
+# A hook that calls into a large library reaches all of it, and what tests do to that is no plugin's state.
+MAX_FUNCTIONS_FOLLOWED = 40
 _STDLIB = os.path.dirname(os.__file__)
 
 
@@ -41,15 +44,20 @@ class Plugin:
     outcome_names: set[str] = dataclasses.field(default_factory=set)
     reporting_names: set[str] = dataclasses.field(default_factory=set)
 
-    def names(self) -> list[str]:
-        return sorted(self.preparing_names | self.outcome_names | self.reporting_names)
+    @functools.cached_property
+    def names(self) -> frozenset[str]:
+        """Only for when discovery is over."""
+        mentioned = self.preparing_names | self.outcome_names | self.reporting_names
+        return frozenset(name for name in mentioned if not (name.startswith("__") and name.endswith("__")))
 
     def is_read_later(self, name: object) -> bool:
         return name in self.reporting_names or (name in self.outcome_names and name in self.preparing_names)
 
     def only_prepares_with(self, name: object) -> bool:
         """A flag such as `is_patched` is true of one process only."""
-        return name in self.preparing_names and name not in self.outcome_names | self.reporting_names
+        return name in self.preparing_names and not (
+            name in self.outcome_names or name in self.reporting_names
+        )
 
     def owns(self, module_name: object) -> bool:
         """Its own package, and the project's code."""
@@ -117,7 +125,16 @@ def _follow(hook: FunctionType, plugin: Plugin) -> set[str]:
                 with contextlib.suppress(ValueError):  # it is still empty
                     plugin.closures[name] = cell.cell_contents
         waiting = [function for function in _reachable_functions(names, plugin) if function not in seen]
+        if len(seen) + len(waiting) > MAX_FUNCTIONS_FOLLOWED:
+            waiting = [function for function in waiting if _is_beside(function, hook)]
     return names
+
+
+def _is_beside(function: FunctionType, hook: FunctionType) -> bool:
+    """In the hook's module, or in its package. A conftest's package may be the whole project."""
+    package = None if hook.__module__.endswith("conftest") else hook.__globals__.get("__package__")
+    is_in_package = bool(package) and f"{function.__module__}.".startswith(f"{package}.")
+    return is_in_package or function.__globals__ is hook.__globals__
 
 
 def _reachable_functions(names: set[str], plugin: Plugin) -> set[FunctionType]:

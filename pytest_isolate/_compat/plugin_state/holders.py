@@ -118,7 +118,7 @@ class NamespaceHolder(DictHolder):
     has_named_keys = True
 
     def __init__(
-        self, target: Any, plugin: Plugin, root: object, is_foreign: bool, keys: list[Any] | None
+        self, target: Any, plugin: Plugin, root: object, is_foreign: bool, keys: frozenset[Any] | None
     ) -> None:
         self._keys = keys
         super().__init__(target, plugin, root, is_foreign)
@@ -128,11 +128,9 @@ class NamespaceHolder(DictHolder):
 
     def _read(self) -> Any:
         members = self._members()
-        return (
-            dict(members)
-            if self._keys is None
-            else {key: members[key] for key in self._keys if key in members}
-        )
+        if self._keys is None:
+            return dict(members)
+        return {key: members[key] for key in list(filter(self._keys.__contains__, members))}
 
     def _load(self, key: Any) -> Any:
         return self._members().get(key, 0)

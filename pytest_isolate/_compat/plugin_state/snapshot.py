@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import io
 import logging
-from collections.abc import Iterable
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -34,26 +33,28 @@ class Snapshot:
         self._entered: set[int] = set()
         self._files: list[io.IOBase] = []
         self._own_attributes = {item: set(vars(item)) for item in items}
-        self._mentioned = {name for plugin in plugins for name in plugin.names()}
+        self._mentioned = frozenset[str]().union(*(plugin.names for plugin in plugins))
         self._stash_keys: list[object] = []
         nodes = [config, *dict.fromkeys(node for item in items for node in item.listchain()[:-1])]
         objects = (getattr(item, name, None) for item in items for name in ("cls", "module", "function"))
         for landmark in (*nodes, *items, *objects):
             self._table.add(landmark)
-        claimed: set[tuple[int, object]] = set()
+        claimed: dict[int, frozenset[object]] = {}
         for plugin in plugins:
             self._enter_plugin(plugin, nodes, claimed)
         self.flush_files()
 
-    def _enter_plugin(self, plugin: Plugin, nodes: list[Any], claimed: set[tuple[int, object]]) -> None:
-        def enter_namespace(namespace: Any, keys: Iterable[object]) -> None:
-            unclaimed = [key for key in keys if (id(namespace), key) not in claimed]
-            claimed.update((id(namespace), key) for key in unclaimed)
-            self._add(NamespaceHolder(namespace, plugin, None, False, unclaimed), depth=0)
+    def _enter_plugin(self, plugin: Plugin, nodes: list[Any], claimed: dict[int, frozenset[object]]) -> None:
+        def enter_namespace(namespace: Any, keys: frozenset[object]) -> None:
+            taken = claimed.get(id(namespace))
+            claimed[id(namespace)] = keys | taken if taken else keys
+            self._add(
+                NamespaceHolder(namespace, plugin, None, False, keys - taken if taken else keys), depth=0
+            )
 
-        names, first = plugin.names(), len(self._table.objects)
+        names, first = plugin.names, len(self._table.objects)
         for namespace in plugin.namespaces.values():
-            enter_namespace(namespace, (name for name in names if not name.startswith("__")))
+            enter_namespace(namespace, names)
         if not isinstance(plugin.instance, ModuleType) and hasattr(plugin.instance, "__dict__"):
             self._entered.add(id(plugin.instance))
             enter_namespace(vars(plugin.instance), names)
@@ -64,8 +65,8 @@ class Snapshot:
         for node in nodes:
             kind: type = type(node)
             pytests_own = pytest_private.attribute_names(kind)
-            enter_namespace(vars(node), (name for name in names if name not in pytests_own))
-            enter_namespace(pytest_private.stash_contents(node.stash), stash_keys)
+            enter_namespace(vars(node), names.difference(pytests_own))
+            enter_namespace(pytest_private.stash_contents(node.stash), frozenset(stash_keys))
 
     def _add(self, holder: Holder, depth: int) -> None:
         self._holders.append(holder)
