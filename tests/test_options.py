@@ -16,6 +16,9 @@ EXAMPLES = {
     "network": "host",
     "cgroup": "off",
     "junit": "suite",
+    "workers": "private",
+    "allow": "./db.sock",
+    "fail-on": "files",
     **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),
     **dict.fromkeys(
