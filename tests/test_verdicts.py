@@ -70,6 +70,8 @@ def test_flags_after_the_dashes_are_never_silently_ignored(project):
     project.tests("def test_it(): pass")
     for command in (["pytest", "-q", "--isolate-expect=other.py"], ["sh", "-c", f"pytest -q {JSON}"]):
         project.command("run", "--", *command).expect(4, "give it before the --")
+    run = project.command("run", "--", "pytest", "-q", "--isolate-session-mem=1G", "--isolate-mem=1G")
+    assert run.expect(0, "--isolate-session-mem has no effect").output.count("no effect") == 1
 
 
 def test_files_that_went_with_a_folder_that_was_made_anew_are_changes(sandboxed):

@@ -9,7 +9,7 @@ import tempfile
 import time
 
 from pytest_isolate._model import commands, display, levels, options
-from pytest_isolate._model.catalogue import flag
+from pytest_isolate._model.catalogue import OPTIONS, flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
@@ -42,7 +42,7 @@ def execute(
         return _become(program).exit_status
     if policy.mode == "off" or not levels.can_fork():
         return _without_isolation(policy, program, result_file)
-    _refuse_misplaced_flags(program)
+    _check_for_misplaced_flags(program)
 
     from pytest_isolate._linux import processes
     from pytest_isolate._protocol.control_messages import NotStarted
@@ -91,12 +91,17 @@ def execute(
     return status
 
 
-def _refuse_misplaced_flags(program: list[str]) -> None:
-    """The pytest inside would ignore them, and so pass without the expected tests or write no result."""
+def _check_for_misplaced_flags(program: list[str]) -> None:
+    """The pytest inside ignores them, and says so only in a header that -q hides."""
+    if not commands.starts_pytest(program):
+        return
     words = {word.partition("=")[0] for line in commands.command_lines(program) for word in line}
-    misplaced = [flag(name) for name in options.OF_RESULT if flag(name) in words]
-    if misplaced and commands.starts_pytest(program):
-        raise BadValue(f"{misplaced[0]} concerns the whole run, so give it before the --")
+    for name in OPTIONS:
+        if flag(name) not in words or name in (*options.PER_CHILD, "mode", "require"):
+            continue
+        if name in options.OF_RESULT:  # it would pass without the expected tests, or write no result
+            raise BadValue(f"{flag(name)} concerns the whole run, so give it before the --")
+        display.say(f"{flag(name)} has no effect here; it concerns the whole run, so give it before the --")
 
 
 def _added_options() -> list[str]:
