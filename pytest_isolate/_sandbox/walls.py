@@ -289,7 +289,7 @@ class Filters(Walls):
         reasons, remedy = [self._why.reason], self._why.remedy
         if self._no_broker:
             reasons.append(f"{self._no_broker.reason}, so {NO_NEW_FILES}")
-            remedy = self._no_broker.remedy
+            remedy = "; or ".join(filter(None, (self._no_broker.remedy, remedy)))
         if self._abi < landlock.ABI_REFER:
             reasons.append(NO_MOVES)
         return Mechanism("landlock", "; ".join(reasons), remedy)
