@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 import pytest
 
-from pytest_isolate._compat import pytest_private, rerunfailures
+from pytest_isolate._compat import interrupted_calls, pytest_private, rerunfailures
 from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
@@ -133,6 +133,7 @@ class SandboxSpawner(Spawner):
                 ours.close()
                 self.touches = _touches_in(sandbox)
                 self.touches.log_failed_lookups()
+                interrupted_calls.repeat_once_signals_are_handled()
                 child_handle.trace_into(trace)
                 achieved = Achieved(self._resources.mechanisms)
                 reserve = child_handle.reserve(achieved)
