@@ -155,6 +155,8 @@ class Aftermath:
                 for name in ("session-disk", "changes")
                 if policy.gives(name)
             ]
+        if server.has_had_standalone and policy.fail_on:
+            self.lines.append("this pytest lacks pytest-isolate, so --isolate-fail-on had no effect")
         if server.has_had_standalone and policy.gives("scope") and policy.scope != "session":
             self.lines.append(
                 "this pytest lacks pytest-isolate, so its tests shared a process despite --isolate-scope"
