@@ -131,7 +131,10 @@ def server():
 SHORTCUTS = {
     "prefork": "from pytest_isolate._session.prefork import Prefork\nPrefork.top_up = lambda *_: None",
     "early_start": "from pytest_isolate._session.child_attempts import ChildAttempts\nChildAttempts.start_next_early = lambda *_: None",
+    "copying_pages": "pages.Pattern.copy_ahead = lambda *_: None",
 }
+# Otherwise so short a suite would end before any pages are copied ahead.
+EAGER = "from pytest_isolate._linux import pages\npages._LEAD, pages._SURVEYS_PER_PATTERN = 0, 1\n"
 
 
 @settings(max_examples=24)
@@ -154,7 +157,7 @@ def test_the_outcomes_are_the_same_whatever_is_watching_or_switched_off(
             expected[f"test_{number}"] = outcome or ("passed", "completed")
         project.tests(text)
         project.conftest("def pytest_runtest_logreport(report): pass" * is_observed)
-        project.write("shortcuts.py", "\n".join(SHORTCUTS[name] for name in switched_off))
+        project.write("shortcuts.py", EAGER + "\n".join(SHORTCUTS[name] for name in switched_off))
         flags = [
             "-p",
             "shortcuts",
