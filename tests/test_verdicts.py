@@ -117,3 +117,11 @@ def test_markers_alone_say_that_they_apply_no_ceiling_of_the_whole_run(project):
         assert "applies only" not in run.output
     assert "--isolate-session-timeout had no effect" in run.output
     assert "output had no effect" not in project.pytest("--isolate", *flags).expect(0).output
+
+
+def test_hard_links_do_not_multiply_what_is_copied_out(walled):
+    walled.write("../changes/b", "older")
+    script = "echo new > a; ln a b; mkdir sub; ln a sub/c"
+    walled.command("run", "--isolate-changes=../changes", "--", "sh", "-c", script).expect(0)
+    copies = [walled.base / "changes" / name for name in ("a", "b", "sub/c")]
+    assert [(path.read_text(), path.stat().st_nlink) for path in copies] == [("new\n", 3)] * 3

@@ -57,6 +57,7 @@ class Exporter:
         self._protected = protected
         self._writable = writable
         self._start = start
+        self._first_copies: dict[tuple[int, int], str] = {}
 
     def write(self, path: str, content: bytes) -> None:
         """Put a file at `path`, whatever a test has left there."""
@@ -90,8 +91,11 @@ class Exporter:
                 closing(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=source)) as original,
                 closing(self._open_host_folder(os.path.dirname(path))) as folder,
             ):
-                mode = status.st_mode & 0o777
-                _replace(folder, os.path.basename(path), mode, lambda copy: copy_data(original, copy))
+                if not self._link_to_first_copy(status, folder, path):
+                    mode = status.st_mode & 0o777
+                    _replace(folder, os.path.basename(path), mode, lambda copy: copy_data(original, copy))
+                    if status.st_nlink > 1:
+                        self._first_copies[status.st_dev, status.st_ino] = path
         elif stat.S_ISDIR(status.st_mode):
             if depth >= MAX_DEPTH:
                 raise OSError(errno.ELOOP, f"it is nested more than {MAX_DEPTH} folders deep")
@@ -101,6 +105,19 @@ class Exporter:
                         self._delete(folder, path)
                 os.close(self._open_host_folder(path, mode=status.st_mode & 0o777 | 0o700))
                 self._copy_entries(inner, path, deletions, depth + 1)
+
+    def _link_to_first_copy(self, stored: os.stat_result, folder: int, path: str) -> bool:
+        """The disk ceiling counts a file once, so its other names must cost the host no more."""
+        first = self._first_copies.get((stored.st_dev, stored.st_ino))
+        if first is None or first == path:
+            return False
+        name = os.path.basename(path)
+        with contextlib.suppress(OSError):  # another filesystem, or one without links
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=folder)
+            os.link(first, name, dst_dir_fd=folder, follow_symlinks=False)
+            return True
+        return False
 
     def _is_outdated(self, stored: os.stat_result, path: str) -> bool:
         if self._start is None:
