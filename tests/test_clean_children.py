@@ -1,5 +1,7 @@
 """A child starts with nothing of the session's that is pending, locked or stale."""
 
+import tempfile
+
 import pytest
 
 
@@ -168,9 +170,9 @@ def test_a_child_starts_and_ends_as_a_process_should(project):
         HELD.append(Held())
         weakref.finalize(HELD[-1], logger.warning, f"{name}'s finalizer")
     """)
-    project.isolated("--isolate-write=out", "--isolate-scope=test", env={"TMPDIR": "/tmp"}).expect(
-        0, passed=2
-    )
+    with tempfile.TemporaryDirectory(dir="/tmp") as short:  # for the fork server's socket
+        run = project.isolated("--isolate-write=out", "--isolate-scope=test", env={"TMPDIR": short})
+    run.expect(0, passed=2)
     expected = ["import", "one", "one's finalizer", "two", "two's finalizer", "session's finalizer"]
     assert (project / "out/log").read_text().splitlines() == expected
 
