@@ -1,5 +1,6 @@
 """What real projects need works without an option, and unhides no secret."""
 
+import getpass
 import json
 import re
 import sys
@@ -149,3 +150,13 @@ def test_a_failed_tests_tmp_path_is_where_pytest_printed_it(walled):
     assert [folder.exists() for folder in folders] == [False, True, True]
     assert all((folder / "evidence").read_text() == str(folder) for folder in folders[1:])
     assert not walled.leftovers()
+
+
+def test_a_project_in_an_old_base_temp_folder_is_not_cleaned_away(sandboxed):
+    root = sandboxed.temp / f"pytest-of-{getpass.getuser()}"
+    (root / "pytest-9").mkdir(parents=True)
+    sandboxed.path = root / "pytest-0/project"
+    kept = sandboxed.write("out/kept", "kept")
+    sandboxed.tests("def test_it(tmp_path): pass")
+    sandboxed.isolated("--isolate-write=out").expect(0, passed=1)
+    assert kept.exists()

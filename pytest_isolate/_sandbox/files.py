@@ -83,7 +83,9 @@ class Files:
                 paths.is_within(place, one.path) for place in self.view.places
             ):
                 self.redirects[one.path] = _SPARE_BASETEMP
-        if self._kept_runs and self.layout.access(self.scratch.parent) is Access.PRIVATE:
+        # With a higher number, pytest would clear away an old folder that holds the project or an open path.
+        is_free = not any(place.startswith(f"{self.scratch.parent}/pytest-of-") for place in self.view.places)
+        if self._kept_runs and is_free and self.layout.access(self.scratch.parent) is Access.PRIVATE:
             with contextlib.suppress(OSError):  # pytest could not use it either
                 self.reservation = Reservation(self.scratch.parent)
         return self.view
