@@ -117,14 +117,6 @@ def _state_of_plugins(words: Sequence[str], given: set[str], project: str) -> It
         found += (
             output(database + suffix, Kind.STATE, project) for suffix in ("", "-wal", "-shm", "-journal")
         )
-    if given & {"--benchmark-save", "--benchmark-autosave"}:
-        storages = [
-            value.removeprefix("file://") for _, value in options.scan(words, ["--benchmark-storage"])
-        ]
-        storage = storages[-1] if storages else ".benchmarks"
-        found += [] if "://" in storage else [output(storage, Kind.CACHE)]
-    found += [output("prof", Kind.REPORT)] if given & {"--profile", "--profile-svg"} else []
-    found += [output(".codspeed", Kind.REPORT, project)] if "--codspeed" in given else []
     yield from (one for one in found if not os.path.islink(one.given))
 
 
