@@ -165,7 +165,7 @@ class Project:
         """Everything that a run starts works in the project, and no one else does."""
         found = []
         for process in psutil.process_iter():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):  # its folder may be too deep to name
                 if process.cwd().startswith(str(self.base)) and process.pid != os.getpid():
                     found.append(process)
         return found

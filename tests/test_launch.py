@@ -31,7 +31,8 @@ def test_a_refused_uid_map_falls_back_without_waiting(sandboxed, as_root, where)
     )
     answer = json.loads(sandboxed.run(sys.executable, "-c", script, first=first).expect(0).output)
     assert "uid_map" in answer["guarantees"]["filesystem"]["reason"]
-    assert "CAP_SETFCAP" in answer["guarantees"]["filesystem"]["remedy"]
+    remedy = "outside that sandbox" if where == "nested" else "CAP_SETFCAP"
+    assert remedy in answer["guarantees"]["filesystem"]["remedy"]
 
 
 @pytest.mark.parametrize("flags", [["--isolate"], []])

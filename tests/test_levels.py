@@ -61,6 +61,7 @@ def test_the_report_says_what_was_achieved(with_cpu_cgroup, flags, level, requir
         "peak_memory_bytes",
         "cpu_seconds",
         "scope",
+        *["changed_files"] * ("filesystem" not in absent),
     ]
     assert (with_cpu_cgroup / "ran").exists() == ("filesystem" in absent)
 

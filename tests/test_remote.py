@@ -1,5 +1,6 @@
 """xdist workers behind a real sshd on loopback, with throwaway keys."""
 
+import contextlib
 import getpass
 import json
 import os
@@ -9,6 +10,7 @@ import socket
 import subprocess
 import sys
 
+import psutil
 import pytest
 from harness import LOCKED_DOWN, finish, wait_for
 
@@ -148,15 +150,23 @@ def test_a_worker_without_a_fitting_plugin_is_refused(strict, workers, stand_in)
     strict.isolated(*workers(bare / "bin/python")).expect(69, "on beta", words, "remedy: install")
 
 
+def name_of(process):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return process.name()
+
+
 def test_a_lost_connection_leaves_nothing_running(strict, workers):
     strict.tests(
         "def test_it():\n    subprocess.Popen(['sleep', '90'], start_new_session=True)\n    time.sleep(90)"
     )
     controller = strict.start_pytest(*workers(), "--isolate", "--max-worker-restart=0")
-    wait_for(lambda: any(process.name() == "sleep" for process in strict.processes()))
-    for process in strict.processes():
-        if process.name() == "ssh":
-            process.kill()
+
+    def named(name):
+        return [process for process in strict.processes() if name_of(process) == name]
+
+    wait_for(lambda: named("sleep"))
+    for process in named("ssh"):
+        process.kill()
     assert finish(controller).status != 0
     wait_for(lambda: not strict.processes(), 10)
 
