@@ -1,7 +1,6 @@
 """Run tests in a sandbox, and record the isolation that each one really had."""
 
 import contextlib
-import gc
 import importlib
 import sys
 from collections.abc import Iterator
@@ -32,12 +31,9 @@ def __getattr__(name: str) -> object:
 @contextlib.contextmanager
 def _unrewritten() -> Iterator[None]:
     """pytest rewrites a plugin's modules. They then load slowly, and compile anew where it cannot cache."""
-    finders, was_collecting = sys.meta_path[:], gc.isenabled()
-    gc.disable()  # our imports make no garbage to look for
+    finders = sys.meta_path[:]
     sys.meta_path[:] = [finder for finder in finders if not hasattr(finder, "mark_rewrite")]
     try:
         yield
     finally:
         sys.meta_path[:] = finders
-        if was_collecting:
-            gc.enable()

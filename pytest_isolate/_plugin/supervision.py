@@ -10,6 +10,7 @@ from typing import IO, Any
 
 import pytest
 
+from pytest_isolate import _unrewritten
 from pytest_isolate._child import inheritance
 from pytest_isolate._compat import coverage, pytest_private
 from pytest_isolate._linux import processes
@@ -47,7 +48,8 @@ def supervise(
     supervisor = Supervisor(policy, job, result_file)
     inheritance.age_all_objects()
     try:
-        connection = supervisor.start()
+        with _unrewritten():  # it imports what this host's walls need
+            connection = supervisor.start()
         if connection is None:
             return supervisor.wait()
         for name, file in stand_ins.items():
