@@ -6,9 +6,8 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._child.lookups import hidden
-from pytest_isolate._child.lookups.hidden import Request
-from pytest_isolate._model import display
+from pytest_isolate._model import display, hidden_requests
+from pytest_isolate._model.hidden_requests import Request
 
 _ATTRIBUTE = "isolation_hidden"
 _MAX_LINES = 10
@@ -20,12 +19,12 @@ def words_for(request: Request) -> str:
     """A request without a place is for a path that the host may or may not have."""
     kind, name, place = request
     value = shlex.quote(name)
-    if kind == hidden.VARIABLE:
+    if kind == hidden_requests.VARIABLE:
         return f"{place} asked for the hidden variable {name}; allow it with --isolate-env={value}"
-    flag = f"--isolate-{'write' if kind == hidden.MISSING_FOLDER else 'read'}={value}"
+    flag = f"--isolate-{'write' if kind == hidden_requests.MISSING_FOLDER else 'read'}={value}"
     if not place:
         return f"tests get an empty home and temp folder; if the host has {name}, pass {flag}"
-    if kind == hidden.MISSING_FOLDER:
+    if kind == hidden_requests.MISSING_FOLDER:
         return f"{place} wrote into the hidden folder {name}; open it with {flag}"
     return f"{place} asked for {name}, which is hidden; show it with {flag}"
 
@@ -81,4 +80,4 @@ class HiddenSummary:
 
 
 def _variables_first(requests: Iterable[Request]) -> list[Request]:
-    return sorted(requests, key=lambda one: (one.kind != hidden.VARIABLE, one.name))
+    return sorted(requests, key=lambda one: (one.kind != hidden_requests.VARIABLE, one.name))

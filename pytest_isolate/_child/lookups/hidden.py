@@ -11,22 +11,18 @@ from pytest_isolate._child.lookups import files, variables
 from pytest_isolate._child.lookups.callers import Callers
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model.hidden_requests import HIDDEN_PATH as HIDDEN_PATH
+from pytest_isolate._model.hidden_requests import MISSING_FOLDER as MISSING_FOLDER
+from pytest_isolate._model.hidden_requests import MISSING_PATH as MISSING_PATH
+from pytest_isolate._model.hidden_requests import VARIABLE as VARIABLE
+from pytest_isolate._model.hidden_requests import Request as Request
 from pytest_isolate._sandbox import scratch, secrets
 
-VARIABLE, HIDDEN_PATH, MISSING_PATH, MISSING_FOLDER = "variable", "hidden", "missing", "folder"
 SEMAPHORE = "/dev/shm/sem."
 _SHARED_FOLDERS = ("/run", "/tmp", "/var/tmp", "/dev")
 _MAX_WAITING = 100
 _MAX_CHAINED = 20
 _SQLITE_READONLY, _SQLITE_CANTOPEN = 8, 14
-
-
-class Request(NamedTuple):
-    """A missing path matters only if the host has it. `place` is the project's file and line."""
-
-    kind: str
-    name: str
-    place: str
 
 
 class FileError(NamedTuple):
