@@ -1,6 +1,7 @@
 """Seeing the paths that Python code opens, lists, looks for or hands to a program."""
 
 import contextlib
+import errno
 import functools
 import genericpath
 import posixpath
@@ -26,6 +27,15 @@ def absolute(path: str) -> str:
     return posixpath.normpath(whole) if "/." in whole or "//" in whole or whole.endswith("/") else whole
 
 
+def _can_name_folder() -> bool:
+    """For one that is too deep for the kernel to name, getcwd() would list every folder above it."""
+    try:
+        os.readlink("/proc/self/cwd")
+    except OSError as error:
+        return error.errno != errno.ENAMETOOLONG
+    return True
+
+
 def text_of(path: object) -> str:
     """Empty for a descriptor, and for an object whose methods a test may be counting calls of."""
     if type(path) is bytes:
@@ -38,7 +48,7 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
 
     def tell(path: object, use: Use) -> None:
         try:
-            if 0 < len(text := text_of(path)) < _MAX_CHARACTERS:
+            if 0 < len(text := text_of(path)) < _MAX_CHARACTERS and (text[0] == "/" or _can_name_folder()):
                 on_use(text, use)
         except Exception:
             pass  # it would be raised in the caller
