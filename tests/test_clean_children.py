@@ -184,3 +184,18 @@ def test_what_a_test_prints_does_not_count_against_its_memory(strict):
         for _ in range(200): print("é" * 50_000)
     """)
     assert strict.isolated("-rP").expect(0, passed=1).output.count("é") == 200 * 50_000
+
+
+def test_a_lock_that_a_mapping_holds_is_free_for_the_next_test(project):
+    project.tests("""
+    import fcntl, functools, mmap
+    @functools.cache
+    def store():
+        file = open("store", "a+b")
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        file.truncate(4096)
+        return mmap.mmap(file.fileno(), 4096), b"slow to free" * 2**23
+    @pytest.mark.parametrize("turn", range(12))
+    def test_it(turn): store()
+    """)
+    project.isolated().expect(0, passed=12)

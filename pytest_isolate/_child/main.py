@@ -52,6 +52,7 @@ class _Child:
         self._item: pytest.Item | None = None
         self._surveys_pages = False
         self._imports = ImportTimer()
+        self._mapped_size = pages.mapped_size()
 
     def follow_orders(self) -> None:
         try:
@@ -107,6 +108,7 @@ class _Child:
             self._assignment.snapshot.take_changes(self._item) if self._assignment.snapshot else None,
             used_plugins,
             self._imports.take() or None,
+            not self._mapped_size or self._mapped_size != pages.mapped_size(),
         )
 
     def _start_over(self, wanted: Wanted) -> NoReturn:

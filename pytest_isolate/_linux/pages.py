@@ -41,6 +41,11 @@ def own_pages() -> list[int]:
     return found if len(found) <= _MOST_PAGES else []
 
 
+def mapped_size() -> str:
+    """Changes when this process maps anything. It is empty where that cannot be told."""
+    return host.read_or("/proc/self/statm", "").partition(" ")[0]
+
+
 class Pattern:
     """What a few children had in common. A wrong pattern wastes time, and changes no byte."""
 

@@ -119,6 +119,7 @@ class Effects(NamedTuple):
     state: StateChanges | None = None
     stateful_plugins: tuple[str, ...] = ()
     import_seconds: dict[str, float] | None = None
+    has_new_mappings: bool = True
 
 
 class Done(NamedTuple):

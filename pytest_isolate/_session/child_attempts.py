@@ -279,6 +279,8 @@ class ChildAttempts:
         is_alone = is_well and monitor.conclusion is not None and monitor.counters.tasks == 1
         if child.handle.has_own_sandbox:
             turn.touched_by_others |= child.handle.touches.of_others()
+        if is_alone and monitor.conclusion and monitor.conclusion.effects.has_new_mappings:
+            child.handle.kill()  # a mapping holds its memory, and its file's lock, until the exit is over
         discarded = child.handle.close(is_alone)
         if not child.lost_threads:  # which may be using the files
             self.pool.inheritance.rewind_files()
