@@ -199,3 +199,19 @@ def test_a_lock_that_a_mapping_holds_is_free_for_the_next_test(project):
     def test_it(turn): store()
     """)
     project.isolated().expect(0, passed=12)
+
+
+def test_a_child_sees_what_a_signal_handler_did_in_the_session(project):
+    project.tests("""
+    HANDLED = []
+    def handle(*_):
+        HANDLED.append(True)
+        open(f"handled-{len(HANDLED)}", "w").close()
+    signal.signal(signal.SIGUSR1, handle)
+    @pytest.mark.parametrize("turn", range(12))
+    def test_it(turn):
+        assert len(HANDLED) == turn
+        os.kill(os.getppid(), signal.SIGUSR1)
+        while not os.path.exists(f"handled-{turn + 1}"): time.sleep(0.01)
+    """)
+    project.isolated("--isolate-scope=test").expect(0, passed=12)

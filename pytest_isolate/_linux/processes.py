@@ -45,6 +45,12 @@ def block_all_signals() -> Callable[[], object]:
     return lambda: _signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def signal_handlers() -> list[Callable[..., object]]:
+    """Those that are written in Python."""
+    handlers = map(_signal.getsignal, _signal.valid_signals())
+    return [one for one in handlers if callable(one) and one is not signal.default_int_handler]
+
+
 def descriptor_limit() -> int:
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0] % 2**31, 2**20)
 

@@ -80,7 +80,9 @@ class ChildPool:
     def fork_ahead(
         self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int
     ) -> list[ForkedChild]:
-        """None is forked while the session has another thread, which could change what they inherit."""
+        """None is forked while another thread or a signal handler could change what they inherit."""
+        if not all(map(_is_ours, processes.signal_handlers())):
+            return []
         with self.inheritance.handing_over():
             if self._threads.is_alone() and not self.inheritance.has_pending_exceptions():
                 handles = self._spawner.spawn(
@@ -167,6 +169,10 @@ class ChildPool:
             for handle in remaining.values():
                 processes.send(-handle.pid, signal.SIGINT)
                 _drain_until_it_ends(handle)
+
+
+def _is_ours(handler: object) -> bool:
+    return str(getattr(handler, "__module__", "")).startswith("pytest_isolate.")
 
 
 def _drain_until_it_ends(handle: ChildHandle) -> None:
