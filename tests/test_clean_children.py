@@ -191,7 +191,7 @@ def test_a_lock_that_a_mapping_holds_is_free_for_the_next_test(project):
     import fcntl, functools, mmap
     @functools.cache
     def store():
-        file = open("store", "a+b")
+        file = open("/tmp/store", "a+b")  # a mapping does not hold a file of the layer open
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         file.truncate(4096)
         return mmap.mmap(file.fileno(), 4096), b"slow to free" * 2**23
