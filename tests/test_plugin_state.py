@@ -213,3 +213,20 @@ def test_a_large_library_that_a_hook_calls_is_not_taken_for_its_state(project):
     """
     )
     project.isolated().expect(0, "seen [0, 1, 1, 0, 1, 1]", passed=2)
+
+
+def test_state_that_a_teardown_puts_back_is_not_called_lost(project):
+    project.conftest("""
+    import os, threading
+    CURRENT = threading.Lock()
+    def pytest_runtest_setup():
+        global CURRENT, BEFORE
+        BEFORE, CURRENT = CURRENT, threading.Lock()
+    def pytest_runtest_teardown():
+        global CURRENT
+        if "KEEP" not in os.environ: CURRENT = BEFORE
+    def pytest_runtest_logreport(): CURRENT.locked()
+    """)
+    project.tests("def test_it(): pass")
+    assert "fork loses" not in project.isolated().expect(0, passed=1).output
+    project.isolated("--isolate-env=KEEP=1").expect(0, "fork loses", passed=1)

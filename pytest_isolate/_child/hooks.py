@@ -131,7 +131,9 @@ class ChildHooks:
             pytest_private.expected_failure(item) if report.when == "setup" else None,
             pytest_private.failed_subtests(item) if report.when == "call" else 0,
             # An observer in the session may look for what a hook has just stored.
-            snapshot.take_changes(item) if snapshot and is_live and report.when != "teardown" else None,
+            snapshot.take_changes(item, is_over=False)
+            if snapshot and is_live and report.when != "teardown"
+            else None,
             *(self._recorded_for_junit() if self._junit else ()),
         )
         frame = channel.frame(event)

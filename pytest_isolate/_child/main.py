@@ -105,7 +105,9 @@ class _Child:
             str(self._session.shouldstop or ""),
             str(self._session.shouldfail or ""),
             pages.own_pages() if self._surveys_pages else None,
-            self._assignment.snapshot.take_changes(self._item) if self._assignment.snapshot else None,
+            self._assignment.snapshot.take_changes(self._item, is_over=True)
+            if self._assignment.snapshot
+            else None,
             used_plugins,
             self._imports.take() or None,
             not self._mapped_size or self._mapped_size != pages.mapped_size(),

@@ -35,6 +35,7 @@ class Snapshot:
         self._own_attributes = {item: set(vars(item)) for item in items}
         self._mentioned = frozenset[str]().union(*(plugin.names for plugin in plugins))
         self._stash_keys: list[object] = []
+        self._lost: dict[tuple[int, int | str], str] = {}
         nodes = [config, *dict.fromkeys(node for item in items for node in item.listchain()[:-1])]
         objects = (getattr(item, name, None) for item in items for name in ("cls", "module", "function"))
         for landmark in (*nodes, *items, *objects):
@@ -115,10 +116,10 @@ class Snapshot:
 
     # In the child
 
-    def take_changes(self, item: pytest.Item | None) -> StateChanges:
+    def take_changes(self, item: pytest.Item | None, is_over: bool) -> StateChanges:
+        """Nothing counts as lost until the test `is_over`, as its teardown may put a value back."""
         self.flush_files()
         changes: list[StateChange] = []
-        lost: set[str] = set()
         made: list[tuple[object, Holder]] = []
         for position, holder in enumerate(self._holders):
             for operation, key, value in holder.take_edits():
@@ -130,6 +131,7 @@ class Snapshot:
                 ):
                     continue
                 new: list[object] = []
+                place = position, key if type(key) is str else id(key)
                 try:
                     if holder.is_foreign:
                         raise values.NotPlain
@@ -139,10 +141,15 @@ class Snapshot:
                         )
                     )
                     made += ((container, holder) for container in new)
+                    if is_rebinding:
+                        self._lost.pop(place, None)
                 except values.NotPlain:
                     if _matters(holder.plugin, key if holder.root is None else holder.root):
-                        lost.add(holder.plugin.name)
+                        self._lost[place] = holder.plugin.name
         self._follow_new(made)
+        lost: set[str] = set()
+        if is_over:
+            lost, self._lost = set(self._lost.values()), {}
         return StateChanges(
             changes, self._item_changes(item) if item in self._own_attributes else [], sorted(lost)
         )
