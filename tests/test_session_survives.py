@@ -165,3 +165,77 @@ def test_the_next_session_finds_the_last_ones_servers_gone(project):
     project.isolated(SESSION, "--isolate-write=out", "-p", "pytest_rerunfailures").expect(
         1, failed=1, passed=1, rerun=1
     )
+
+
+RERUNS = ("-p", "pytest_rerunfailures", "--reruns=1")
+FLAKY = ("-p", "flaky.flaky_pytest_plugin", "--force-flaky", "--max-runs=2")
+repeating = pytest.mark.parametrize("plugin", [RERUNS, FLAKY], ids=["rerunfailures", "flaky"])
+FIRST_TRY = """
+    def is_first_try():
+        os.makedirs("out/tries", exist_ok=True)
+        os.mkdir(f"out/tries/{len(os.listdir('out/tries'))}")
+        return len(os.listdir("out/tries")) == 1
+"""
+
+
+@pytest.mark.parametrize(
+    ("plugin", "phase", "counts"),
+    [
+        (RERUNS, "setup", {"passed": 2, "rerun": 1}),
+        (RERUNS, "call", {"passed": 2, "rerun": 1}),
+        (RERUNS, "teardown", {"passed": 3, "rerun": 1}),  # the plugin has logged the first call
+        (FLAKY, "setup", {"passed": 2}),
+        (FLAKY, "call", {"passed": 2}),
+    ],
+)
+def test_a_test_that_hangs_only_once_passes_when_it_is_repeated(project, plugin, phase, counts):
+    project.tests(f"""{FIRST_TRY}
+    def reach(phase):
+        if phase == "{phase}" and is_first_try(): time.sleep(20)
+    @pytest.fixture
+    def around():
+        reach("setup")
+        yield
+        reach("teardown")
+    def test_hangs(around): reach("call")
+    def test_next(): pass
+    """)
+    flags = "--isolate-timeout=1", "--isolate-write=out", "--isolate-json=result.json"
+    project.isolated(SESSION, *flags, *plugin).expect(0, **counts)
+    result = json.loads((project / "result.json").read_text())
+    assert (result["status"], len(result["tests"])) == ("passed", 2)
+
+
+@repeating
+def test_the_run_goes_on_after_a_repeated_hang_and_a_crash(project, plugin):
+    project.tests("""
+    def test_hangs(): time.sleep(20)
+    def test_dies(): os.abort()
+    def test_next(): pass
+    """)
+    run = project.isolated(SESSION, "--isolate-timeout=1", *plugin)
+    run.expect(1, "Timeout", "SIGABRT", failed=2, passed=1, **({"rerun": 2} if plugin is RERUNS else {}))
+
+
+@repeating
+def test_a_repeat_does_not_excuse_what_the_first_try_touched(sandboxed, plugin):
+    sandboxed.tests("""
+    def test_it():
+        if not os.path.exists("litter"):
+            open("litter", "w").close()
+            assert False
+    """)
+    run = sandboxed.isolated(SESSION, "--isolate-fail-on=files", *plugin)
+    run.expect(1, "litter", "forbids", failed=1, **({"rerun": 1} if plugin is RERUNS else {}))
+
+
+def test_a_pass_that_flaky_counts_is_held_to_the_limits(project):
+    project.tests(f"""{FIRST_TRY}
+    def test_it():
+        try:
+            time.sleep(20 * is_first_try())
+        except BaseException:
+            pass
+    """)
+    run = project.isolated(SESSION, "--isolate-timeout=1", "--isolate-write=out", *FLAKY, "--min-passes=2")
+    run.expect(1, "Timeout", failed=1)

@@ -2,7 +2,7 @@
 
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import pytest
@@ -58,6 +58,19 @@ def own_sockets(config: pytest.Config) -> set[int]:
     """Under xdist, it asks the controller about each test."""
     connection = getattr(getattr(config, "failures_db", None), "sock", None)
     return {connection.fileno()} if connection else set()
+
+
+def is_repeated(config: pytest.Config, reports: Sequence[pytest.TestReport]) -> bool:
+    """Whether another round follows these reports. The flaky plugin shows that by logging no result."""
+    if any(str(report.outcome) == "rerun" for report in reports):
+        return True
+    if "flaky.flaky_pytest_plugin" not in sys.modules or config.getoption("setuponly", False):
+        return False
+    return not any(
+        not pytest_private.is_subtest(report) if report.when == "call" else not report.passed
+        for report in reports
+        if report.when != "teardown"
+    )
 
 
 def repeats_crash(item: pytest.Item, report: pytest.TestReport, crashes: int) -> bool:

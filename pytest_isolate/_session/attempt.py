@@ -172,6 +172,15 @@ class Attempt:
             self._insert(self._blank_report("teardown", now))
         return self.verdict
 
+    def conclude_repeated(self) -> Verdict:
+        """A plugin is about to try the test again, so this round's ending is only noted."""
+        self.verdict = verdict = self._judge()
+        if verdict is not COMPLETED:
+            for report in self.phases.values():
+                if str(report.outcome) == "rerun":
+                    pytest_private.append_to_failure(report, _explained(verdict))
+        return verdict
+
     def _judge(self) -> Verdict:
         limits, surroundings = self._limits, self._surroundings
         if surroundings is None:
@@ -213,7 +222,7 @@ class Attempt:
             self._insert(self._blank_report("call", now))
         call = self.phases["call"]
         original = next((str(report.longrepr) for report in (setup, call) if report.failed), "")
-        explanation = f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
+        explanation = _explained(verdict)
         phase_note = "This happened during teardown." if self._death and when == "teardown" else ""
         text = "\n\n".join(filter(None, (original, explanation, phase_note, self.trace)))
         failure = pytest_private.failure_text(self._subject.location, explanation.partition("\n")[0], text)
@@ -314,6 +323,10 @@ class Attempt:
     def _take(self, end: int) -> list[Entry]:
         due, self._taken = self._entries[self._taken : end], end
         return due
+
+
+def _explained(verdict: Verdict) -> str:
+    return f"{_TITLES[verdict.ending]}: the test {verdict.explanation}"
 
 
 def _set_outcome(

@@ -10,7 +10,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import known_plugins, pytest_private, stdlib_repair, syrupy
+from pytest_isolate._compat import known_plugins, pytest_private, rerunfailures, stdlib_repair, syrupy
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._linux.unpatched import os, time
@@ -36,6 +36,8 @@ class _Running:
     attempt: Attempt | None = None
     is_overdue: bool = False
     needs_new_deadline: bool = False
+    has_raised: bool = False
+    reports_of_round: list[pytest.TestReport] = dataclasses.field(default_factory=list)
 
 
 class InSessionTests:
@@ -124,6 +126,7 @@ class InSessionTests:
         if running.needs_new_deadline:  # for its teardown
             running.needs_new_deadline = False
             self._supervisor.on_own_test(running.item, running.plan)
+        running.has_raised |= arguments["call"].excinfo is not None
         return stdlib_repair.make_report(
             arguments["call"], lambda: self._execute(name, impls, arguments, first)
         )
@@ -141,29 +144,37 @@ class InSessionTests:
         if running.move and running.move.first_failure:
             report.sections.append(("first attempt, in a forked child", running.move.first_failure))
         attempt.on_report(report)
+        running.reports_of_round.append(report)
         if report.when == "teardown":
-            # Our own logging of a corrected report has to pass straight through.
-            self._running = running.attempt = None
-            self._conclude(running, attempt)
-            self._running, self._last = running, attempt
+            is_repeated = rerunfailures.is_repeated(self._config, running.reports_of_round)
+            # flaky may want several passes. They are judged as one, or it would count one that broke a limit.
+            if running.has_raised or not is_repeated:
+                # Our own logging of a corrected report has to pass straight through.
+                self._running = running.attempt = None
+                self._conclude(running, attempt, is_repeated)
+                self._running, self._last = running, attempt
+            running.has_raised, running.reports_of_round = False, []
         attempt.take_all()
         return self._execute(name, impls, arguments, first)
 
-    def _conclude(self, running: _Running, attempt: Attempt) -> None:
+    def _conclude(self, running: _Running, attempt: Attempt, is_repeated: bool) -> None:
         item, usage, has_failed = running.item, self._limits.take_usage(), attempt.has_failed
         attempt.on_counters(usage)
         if running.is_overdue:
             running.is_overdue = False
             attempt.on_deadline()
             has_failed = True
+            if is_repeated:  # with all of its time, as in a new child
+                self._supervisor.on_own_test(item, running.plan)
         if has_failed or usage.memory_kills or usage.refused_forks:
             attempt.excuse = pytest_private.expected_failure(item)
         found = self._touches.of(running.owner, self._touches.left_by(running.owner, self._pid))
         attempt.on_touched(found.touched, self._fail_on)
-        if self._touches.log.has_events(running.owner):  # a plugin may run the test again
+        # As in a child, the last round answers for what all touched. An unknown plugin may yet add one.
+        if not is_repeated and self._touches.log.has_events(running.owner):
             self._touches.log.forget(running.owner)
             touches.start_test(item.nodeid)
-        ending = attempt.conclude(time.time()).ending
+        ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
         result = Result(self._level, ending, usage.peak_memory_bytes or 0, max(0.0, usage.cpu_seconds or 0.0))
         attempt.stamp(report_log.properties_of(result, "session"))
         for report in attempt.own_failures:

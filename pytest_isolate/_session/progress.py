@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import serialisation
+from pytest_isolate._compat import rerunfailures, serialisation
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.child_messages import Warned
@@ -94,7 +94,7 @@ class Progress:
                 last.nodeid, reports[0].start, [one.duration for one in reports], last.user_properties
             )
         serialised = [serialisation.pack_report(self._config, one, _MAX_TEXT_CHARACTERS) for one in reports]
-        return Round(last.nodeid, serialised, any(str(one.outcome) == "rerun" for one in reports))
+        return Round(last.nodeid, serialised, rerunfailures.is_repeated(self._config, reports))
 
     def pytest_warning_recorded(
         self, warning_message: warnings.WarningMessage, when: str, nodeid: str

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import pytest_private, rerunfailures
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._standalone.plugin import Journal, ReportHandover
@@ -27,6 +27,10 @@ class Results(Journal):
     def is_ours_to_note(self, report: Any) -> bool:
         """The first session has noted how the collection went."""
         return super().is_ours_to_note(report) and not (self._is_resumed and report.when == "collect")
+
+    def is_superseded(self, reports: list[Any]) -> bool:
+        """An error in the teardown counts even if flaky goes on to repeat the test."""
+        return rerunfailures.is_repeated(self._config, reports) and not reports[-1].failed
 
     def note_early(self, reports: Iterable[pytest.TestReport]) -> None:
         """The next test starts before these are logged, and might end the session."""

@@ -82,6 +82,9 @@ class Journal:
     def is_ours_to_note(self, report: Any) -> bool:
         return not hasattr(self._config, "workerinput")
 
+    def is_superseded(self, reports: list[Any]) -> bool:
+        return any(one.outcome == "rerun" for one in reports)
+
     def pytest_itemcollected(self, item: Any) -> None:
         self._collected.append(item)
 
@@ -129,7 +132,7 @@ class Journal:
         if report.when in ("setup", "call"):
             return
         reports = self._running.pop(report.nodeid)
-        if any(one.outcome == "rerun" for one in reports):
+        if self.is_superseded(reports):
             return
         texts = (text[:_TEXT_CHARACTERS] for text in _outcome_of(reports))
         seconds = sum(one.duration for one in reports if not hasattr(one, "context"))
