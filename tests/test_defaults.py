@@ -91,6 +91,39 @@ def test_git_works_from_a_sub_package(walled, in_worktree):
     assert "ref:" in run.output and "made-up" not in run.output
 
 
+def test_only_what_git_needs_is_shown_of_its_folder(walled):
+    top, library = walled.home / "repository", walled.home / "library"
+    walled.path = top / "packages/one"
+    walled.write("pytest.ini", "[pytest]\n")
+    library.mkdir()
+    for folder in (library, top):
+        for arguments in (["init", "-q"], ["commit", "-qm", "First", "--allow-empty"]):
+            walled.run(*GIT, *arguments, cwd=folder).expect(0)
+    for arguments in (
+        ["-c", "protocol.file.allow=always", "submodule", "add", library, "vendor/library"],
+        ["add", "."],
+        ["commit", "-qm", "Second"],
+        ["tag", "-am", "One", "v1"],
+        ["gc", "-q"],
+        ["update-index", "--split-index"],
+        ["config", "include.path", "identity"],
+    ):
+        walled.run(*GIT, *arguments).expect(0)
+    walled.write("../../.git/identity", "[user]\nname = Included\n")
+    names = "credentials private.inc hooks/pre-push info/notes logs/HEAD FETCH_HEAD worktrees/other/key"
+    names += " modules/packages/one/vendor/library/credentials"
+    secrets = [walled.write(f"../../.git/{name}", "[mail]\nlogin = made-up\n") for name in names.split()]
+    secrets.append(top / ".git/REVERT_HEAD")
+    secrets[-1].symlink_to(secrets[0])
+    git = "git describe --dirty=; git config user.name; git status -suno .; git -C vendor/library log --format=%s"
+    walled.command("run", "--", "sh", "-ec", git).expect(0, "v1\nIncluded\n", "First\n")
+
+    walled.run(*GIT, "config", "--add", "include.path", "private.inc").expect(0)
+    assert walled.run("cat", *secrets).output.count("made-up") == len(secrets)
+    assert "made-up" not in walled.command("run", "--", "cat", *secrets).expect(1).output
+    walled.command("run", f"--isolate-read={secrets[0]}", "--", "cat", secrets[0]).expect(0, "made-up")
+
+
 def test_outputs_of_plugins_are_kept(walled):
     """The conftest uses each file as the plugin that has the flag does."""
     walled.conftest("""

@@ -137,12 +137,22 @@ class Layout:
         for path in repository.files_of_working_tree(self.project, found.top):
             self._keep_readable(path)
         for folder in found.folders:
-            was_out_of_sight = self.access(real := os.path.realpath(folder)) in OURS
             if not self._holds_secrets(folder):
-                self._keep_readable(folder)
-                for config in repository.configs_with_credentials(real) if was_out_of_sight else ():
-                    if config not in self.revealed:
-                        self.hide(config)
+                self.links |= paths.symlinks_on_the_way(folder)
+                if self.access(real := os.path.realpath(folder)) in OURS:
+                    for git_folder in repository.with_submodules(real):
+                        self._add_git_folder(git_folder)
+
+    def _add_git_folder(self, folder: str) -> None:
+        for path in repository.needed_parts(folder):
+            if os.path.realpath(path) == path:
+                self._keep_readable(path)
+            elif os.path.islink(path):  # it may lead anywhere, so only the link is shown
+                self.links[path] = os.readlink(path)
+        # These stay hidden even if an option shows a folder above them.
+        for config in repository.configs_with_credentials(folder):
+            if config not in self.revealed and not os.path.islink(config):
+                self.places[config] = Access.HIDE
 
     def _reveal(self, policy: Policy) -> None:
         for path in policy.read:

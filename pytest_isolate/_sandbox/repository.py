@@ -1,6 +1,7 @@
 """The git repository that a project is part of, where its files lie outside the project."""
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Container, Iterator
@@ -9,8 +10,18 @@ from typing import NamedTuple
 from pytest_isolate._linux import paths
 
 _MAX_READ_CHARACTERS = 2**20
-_CREDENTIAL = r"(?i)https?://[^/\s]+@|://[^/\s]*:[^/\s]*@|extraheader|password|token"
-_BULK = ("objects", "refs", "logs", "hooks", "lfs")
+_CREDENTIAL = r"(?i)https?://[^/\s]+@|://[^/\s]*:[^/\s]*@|extraheader|passw|pass\s*=|token|secret"
+# What git reads of the history and the working tree. Its logs and FETCH_HEAD can hold a remote's URL.
+_NEEDED = (
+    *("HEAD", "ORIG_HEAD", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "commondir", "gitdir"),
+    *("objects", "lfs/objects", "refs", "packed-refs", "reftable", "shallow", "index", "sharedindex.*"),
+    *("info/attributes", "info/exclude", "info/grafts", "info/sparse-checkout"),
+)
+_CONFIGS = ("config", "config.worktree")
+_PLAIN_SECTIONS = frozenset(
+    {"blame", "branch", "color", "commit", "core", "diff", "fetch", "include", "includeif", "log", "merge"}
+    | {"pull", "push", "rebase", "remote", "status", "submodule", "tag", "user"}
+)
 
 
 class Repository(NamedTuple):
@@ -48,17 +59,50 @@ def files_of_working_tree(project: str, top: str) -> Iterator[str]:
                 yield path
 
 
+def with_submodules(git_folder: str) -> Iterator[str]:
+    """A submodule's own folder lies under its name, which may have slashes."""
+    yield git_folder
+    modules = f"{git_folder}/modules"
+    for folder, subfolders, names in () if os.path.islink(modules) else os.walk(modules):
+        if "HEAD" in names:
+            subfolders.clear()
+            yield from with_submodules(folder)
+
+
+def needed_parts(git_folder: str) -> Iterator[str]:
+    """People and tools keep secrets of any name in this folder, so the rest stays out of sight."""
+    for pattern in _NEEDED:
+        yield from (f"{git_folder}/{name}" for name in glob.glob(pattern, root_dir=git_folder))
+    configs = [f"{git_folder}/{name}" for name in _CONFIGS]
+    for config in configs:
+        if os.path.isfile(config) and not _holds_credential(config):
+            yield config
+            # Under Landlock, git sees that an included file is there, and gives up if it cannot read it.
+            for path in _included_by(config):
+                if path not in configs and paths.is_within(path, git_folder) and _has_plain_settings(path):
+                    configs.append(path)
+
+
 def configs_with_credentials(git_folder: str) -> Iterator[str]:
+    return filter(_holds_credential, (f"{git_folder}/{name}" for name in _CONFIGS))
+
+
+def _holds_credential(config: str) -> bool:
     """CI systems leave their token there, in a remote's URL or in a header."""
-    for folder, subfolders, names in os.walk(git_folder):
-        subfolders[:] = [name for name in subfolders if name not in _BULK]
-        for name in {"config", "config.worktree"}.intersection(names):
-            # A branch may well have one of the words in its name.
-            lines = _read(f"{folder}/{name}").splitlines()
-            if any(
-                re.search(_CREDENTIAL, line) for line in lines if not re.match(r"\s*(\[branch|merge)", line)
-            ):
-                yield f"{folder}/{name}"
+    # A branch may well have one of the words in its name.
+    lines = (line for line in _read(config).splitlines() if not re.match(r"\s*(\[branch|merge)", line))
+    return any(re.search(_CREDENTIAL, line) for line in lines)
+
+
+def _included_by(config: str) -> Iterator[str]:
+    for given in re.findall(r'(?im)^\s*path\s*=\s*"?([^"#;\n]+)', _read(config)):
+        yield os.path.normpath(os.path.join(os.path.dirname(config), given.strip()))
+
+
+def _has_plain_settings(config: str) -> bool:
+    """Settings are often moved to an included file because they are secret."""
+    sections = re.findall(r"(?m)^\s*\[([\w-]*)", _read(config).lower())
+    return bool(sections) and _PLAIN_SECTIONS.issuperset(sections)
 
 
 def _read(path: str) -> str:
