@@ -214,3 +214,57 @@ def test_without_walls_it_is_a_usage_error(project):
     project.pytest(*PRIVATE).expect(4, "pass --isolate")
     project.pytest(*PRIVATE, "--isolate=process").expect(4, "--isolate=process leaves these alone")
     project.isolated(env={"PYTEST_ISOLATE_WORKERS": "privat"}).expect(4, "PYTEST_ISOLATE_WORKERS", "private")
+
+
+@pytest.mark.parametrize("before", ["", "same\n"], ids=["a new file", "the controller's file"])
+def test_workers_that_append_the_same_lines_lose_none(sandboxed, before):
+    sandboxed.conftest(f"""
+        def pytest_configure(config):
+            if {before!r} and not hasattr(config, "workerinput"):
+                with open("lines.txt", "a") as lines: lines.write({before!r})
+    """)
+    sandboxed.tests("""
+        def test_append():
+            with open("lines.txt", "a") as lines: lines.write("same\\n")
+    """)
+    run = sandboxed.isolated(*PRIVATE, "--dist=each", "--isolate-write=lines.txt")
+    run.expect(0, passed=2)
+    assert (sandboxed / "lines.txt").read_text() == before + "same\n" * 2
+    assert "several processes wrote" in run.output
+
+
+def test_what_the_controller_writes_as_workers_start_is_kept_once(sandboxed):
+    sandboxed.conftest("""
+        import threading
+        done = threading.Event()
+        def count():
+            with open("lines.txt", "ab", buffering=0) as lines:
+                for number in range(200_000):
+                    lines.write(b"%d\\n" % number)
+                    if done.wait(0.0002): break
+        counter = threading.Thread(target=count)
+        def pytest_configure(config):
+            if not hasattr(config, "workerinput"): counter.start()
+        def pytest_xdist_node_collection_finished():
+            done.set()
+            counter.join()
+    """)
+    sandboxed.tests("""
+        def test_append(worker_id):
+            if worker_id == "gw0":
+                with open("lines.txt", "a") as lines: lines.write("worker\\n")
+    """)
+    sandboxed.isolated(*PRIVATE, "--dist=each", "--isolate-write=lines.txt").expect(0, passed=2)
+    *counted, last = (sandboxed / "lines.txt").read_text().split()
+    assert counted == [str(number) for number in range(len(counted))] and last == "worker"
+
+
+def test_a_file_that_workers_replace_with_the_same_text_holds_it_once(sandboxed):
+    sandboxed.write("out.json", '["of an earlier run"]')
+    sandboxed.conftest("def pytest_addoption(parser): parser.addoption('--my-report')")
+    sandboxed.tests("""
+        def test_replace():
+            with open("out.json", "w") as out: out.write("[1]")
+    """)
+    sandboxed.isolated(*PRIVATE, "--dist=each", "--my-report=out.json").expect(0, passed=2)
+    assert (sandboxed / "out.json").read_text() == "[1]"

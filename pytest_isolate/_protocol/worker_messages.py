@@ -21,6 +21,18 @@ class StartWorker(NamedTuple):
     coverage_files: list[str]
 
 
+class Content(NamedTuple):
+    modified_ns: int
+    size: int
+    digest: str
+
+
+class FirstContents(NamedTuple):
+    """The kept files that a worker starts with. It leaves this in a file for the supervisor."""
+
+    by_path: dict[str, Content]
+
+
 class WorkerEnded(NamedTuple):
     wait_status: int
 

@@ -87,13 +87,15 @@ class PrivateWorkers:
         with contextlib.ExitStack() as undoing:
             sandbox = Sandbox(spec, controller.resources, beside=controller)
             undoing.callback(sandbox.close, resources_too=False)
+            handover = worker_files.Handover(sandbox.files, controller.files, root, also)
+            undoing.callback(handover.close)
+            needed.add(handover.notes)
             if sandbox.start():
-                _become_worker(controller.files, *packet.descriptors)
+                _become_worker(controller.files, handover, *packet.descriptors)
             # The run's record is the controller's, so it has to be true of each worker.
             for guarantee, held in controller.mechanisms.items():
                 if (own := sandbox.mechanisms[guarantee]).name != held.name:
                     raise Fault(own.reason or f"its {guarantee} would be held by {own.name}")
-            handover = worker_files.Handover(sandbox.files, controller.files, root, also)
             sandbox.release()
             undoing.pop_all()
         self._launchers[launcher] = _Worker(sandbox, handover)
@@ -128,6 +130,7 @@ class PrivateWorkers:
         run.loop.unwatch(sandbox.control)
         with contextlib.ExitStack() as closing:
             closing.callback(sandbox.close, resources_too=False)
+            closing.callback(worker.handover.close)
             closing.callback(run.sandbox.workers.remove, sandbox)
             sandbox.stop()
             if run.server.lists_tests or sandbox.spec.policy.session_disk:
@@ -155,7 +158,7 @@ def _first_pid(serial: int) -> int:
     return max(2, serial * 197 % _PID_RANGES * most // _PID_RANGES)
 
 
-def _become_worker(controller: Files, *descriptors: int) -> NoReturn:
+def _become_worker(controller: Files, handover: worker_files.Handover, *descriptors: int) -> NoReturn:
     """Inside the new walls. Nothing may unwind into the supervisor's frames."""
     try:
         for stream, descriptor in enumerate(descriptors[:3]):
@@ -167,6 +170,7 @@ def _become_worker(controller: Files, *descriptors: int) -> NoReturn:
             command.variables[CONNECTION_VARIABLE] = str(connection)
         os.umask(0)
         worker_files.copy_controllers_files(controller)
+        handover.note_first_contents()
         os.umask(command.umask)
         os.chdir(command.folder)
         os.execvpe(command.arguments[0], command.arguments, command.variables)

@@ -14,13 +14,14 @@ from typing import BinaryIO, cast
 
 from pytest_isolate._linux import locked_folders
 from pytest_isolate._model.outputs import Kind, Output
+from pytest_isolate._protocol.worker_messages import Content
 from pytest_isolate._sandbox.files import Files, version
 from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._supervisor import export
+from pytest_isolate._supervisor import export, first_contents
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _PASSAGE = os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW
-_CHUNK_BYTES = 2**20
+_APPENDED = (Kind.FILE, Kind.LOG, Kind.REPORT)
 
 
 def copy_controllers_files(controller: Files) -> None:
@@ -57,7 +58,7 @@ def _replay(controller: Files, source: int, destination: int, path: str) -> None
 
 
 class Handover:
-    """Make it as the worker starts. `root` is a descriptor for the root of the controller's view."""
+    """Make it before the worker starts. `root` is a descriptor for the root of the controller's view."""
 
     def __init__(self, worker: Files, controller: Files, root: int, also: Iterable[Output]) -> None:
         self._worker, self._root, self._run_started_ns = worker, root, controller.started_ns
@@ -67,17 +68,23 @@ class Handover:
             for path, one in wanted.items()
             if path not in controller.streams
         }
-        self._at_start: dict[str, os.stat_result] = {}
-        for path in self._outputs:
-            with (
-                contextlib.suppress(OSError),
-                export.closing(self._open_parent(path, create=False)) as parent,
-            ):
-                self._at_start[path] = os.lstat(os.path.basename(path), dir_fd=parent)
+        self.notes = worker.scratch.nameless_file()
+        self._at_start: dict[str, Content] = {}
         self._lines: list[str] = []
+
+    def note_first_contents(self) -> None:
+        """In the worker's sandbox, once it has the controller's files."""
+        paths = (path for path, one in self._outputs.items() if one.kind in _APPENDED)
+        first_contents.note(paths, self.notes)
+
+    def close(self) -> None:
+        os.close(self.notes)
 
     def carry_out(self) -> list[str]:
         """Call this once the worker's sandbox has stopped. Returns the lines for the user."""
+        if (at_start := first_contents.read(self.notes)) is None:
+            return []  # it has run nothing, and its copies may be partial
+        self._at_start = at_start
         for path, one in self._outputs.items():
             with self._noting_failure(one.path), contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 self._hand_over(one, path)
@@ -113,9 +120,7 @@ class Handover:
                 entry for entry in os.listdir(source) if entry == name or one.covers(f"{folder}/{entry}")
             ):
                 with export.closing(self._open_parent(path, create=True)) as destination:
-                    if one.kind not in (Kind.FILE, Kind.LOG, Kind.REPORT) or not self._append(
-                        source, destination, path
-                    ):
+                    if one.kind not in _APPENDED or not self._append(source, destination, path):
                         self._merge(source, destination, entry, one, export.MAX_DEPTH)
 
     def _hand_over_place(self, store: tuple[str, str], path: str, one: Output) -> None:
@@ -160,17 +165,22 @@ class Handover:
         stored, present = os.lstat(name, dir_fd=source), _status(destination, name)
         if not (present and stat.S_ISREG(stored.st_mode) and stat.S_ISREG(present.st_mode)):
             return False
-        if original and version(stored) == version(original):
+        first_version = (original.modified_ns, original.size) if original else None
+        if version(stored) == first_version:
             return True
-        is_untouched = original is not None and version(present) == version(original)
+        is_untouched = version(present) == first_version
         with _opened(source, name, "rb") as addition, _opened(destination, name, "r+b") as whole:
-            if _start_alike(addition, whole, stored.st_size):
+            extends = original is not None and _starts_with(addition, original.size, original.digest)
+            start = original.size if original and extends else 0
+            if extends and start == stored.st_size:
                 return True
-            extends = original is not None and _start_alike(addition, whole, original.st_size)
-            if is_untouched and not extends and present.st_mtime_ns < self._run_started_ns:
-                return False
-            addition.seek(original.st_size if original and extends else 0)
-            if whole.seek(0, os.SEEK_END) and not (is_untouched and extends):
+            if original and not extends:  # the worker has replaced the file
+                if is_untouched and present.st_mtime_ns < self._run_started_ns:
+                    return False
+                if stored.st_size == present.st_size and _are_alike(addition, whole, stored.st_size):
+                    return True
+            addition.seek(start)
+            if whole.seek(0, os.SEEK_END) and stored.st_size and not (is_untouched and extends):
                 self._lines.append(
                     f"several processes wrote {path}, so it holds one's writes after another's"
                 )
@@ -185,12 +195,13 @@ def _opened(folder: int, name: str, mode: str) -> BinaryIO:
     return cast(BinaryIO, open(name, mode, opener=opener))
 
 
-def _start_alike(first: BinaryIO, second: BinaryIO, length: int) -> bool:
-    for start in range(0, length, _CHUNK_BYTES):
-        size = min(_CHUNK_BYTES, length - start)
-        if os.pread(first.fileno(), size, start) != os.pread(second.fileno(), size, start):
-            return False
-    return True
+def _starts_with(file: BinaryIO, length: int, digest: str) -> bool:
+    is_long_enough = 0 <= length <= os.fstat(file.fileno()).st_size
+    return is_long_enough and first_contents.digest(file.fileno(), length) == digest
+
+
+def _are_alike(first: BinaryIO, second: BinaryIO, length: int) -> bool:
+    return _starts_with(first, length, first_contents.digest(second.fileno(), length))
 
 
 def _status(folder: int, name: str) -> os.stat_result | None:
