@@ -148,6 +148,39 @@ def test_a_process_that_a_wide_fixture_never_ends(sandboxed, scope):
     assert section(run) == ["the module fixture 'careless' left running sleep 20"]
 
 
+@pytest.mark.parametrize("scope", ["test", "session"])
+def test_a_later_change_is_not_put_down_to_who_only_opened_the_file(sandboxed, scope):
+    for name in ("opened", "imported", "both", "late"):
+        sandboxed.write(name, "old")
+    sandboxed.tests("""
+    from pathlib import Path
+    open("imported", "r+").close()
+
+    @pytest.fixture(scope="session")
+    def maker(): Path("fresh").write_text("new")
+
+    @pytest.fixture(scope="session")
+    def wide(maker):
+        for name in ("opened", "late", "fresh"): open(name, "r+").close()
+        for name in ("both", "lock", "passing"): Path(name).write_text("fixture")
+        os.unlink("lock")
+        yield
+        open("opened", "r+").close()
+        os.unlink("passing")
+        Path("late").write_text("teardown")
+
+    def test_writes(wide):
+        for name in ("fresh", "opened", "imported", "both", "late", "lock", "passing"):
+            Path(name).write_text("by the test")
+    def test_last(wide): pass
+    """)
+    assert section(sandboxed.isolated(f"--isolate-scope={scope}", "-v").expect(0, passed=2)) == [
+        "the session fixture 'maker' changed fresh",
+        "the session fixture 'wide' changed both, late",
+        "test_it.py::test_writes changed both, fresh, imported, late, lock, opened, passing",
+    ]
+
+
 def test_the_marker_alone(walled, port):
     walled.tests(f"""
     import socket

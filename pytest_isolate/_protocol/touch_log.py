@@ -7,15 +7,16 @@ session learns that the test touched nothing from one read that returns nothing.
 import fcntl
 from collections import defaultdict
 from collections.abc import Callable
+from itertools import zip_longest
 from typing import Literal, NamedTuple
 
+from pytest_isolate._linux.owner_tags import NOBODY
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import codec
 
 MAX_BYTES = 256 * 2**20
 _READ_BYTES = 2**16
 Version = tuple[int, int, int]  # a file's mode, size and time of modification
-UNKNOWN_VERSION = (0, 0, 0)
 
 
 class Named(NamedTuple):
@@ -26,12 +27,16 @@ class Named(NamedTuple):
 
 
 class Changing(NamedTuple):
-    """A call is about to change this file, unless it fails. `on_host` is the path that the user knows."""
+    """A call is about to change this file, unless it fails. `on_host` is the path that the user knows.
+
+    `may_keep_version` marks a rewrite so soon after the last one that the version may not show it.
+    """
 
     owner: int
     path: str
     on_host: str
     before: Version | None
+    may_keep_version: bool = False
 
 
 class Refused(NamedTuple):
@@ -76,7 +81,11 @@ def version_of(path: str) -> Version | None:
 
 
 def differs_now(change: Changing) -> bool:
-    return version_of(change.path) != change.before
+    return _differs(change, version_of(change.path))
+
+
+def _differs(change: Changing, after: Version | None) -> bool:
+    return after != change.before or change.may_keep_version
 
 
 class TouchLog:
@@ -89,6 +98,8 @@ class TouchLog:
         self._identity, self._position = (status.st_dev, status.st_ino), status.st_size
         self._unfinished = b""
         self._changes: defaultdict[int, dict[str, Changing]] = defaultdict(dict)
+        # For a path, each event with which it passed to or from an owner that is no test.
+        self._handovers: dict[str, list[Changing]] = {}
         self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
         self.names: dict[int, str] = {}
         self.left: dict[int, list[str]] = {}
@@ -116,6 +127,7 @@ class TouchLog:
                 match event:
                     case Changing():
                         self._changes[event.owner].setdefault(event.path, event)
+                        self._note_handover(event)
                     case Refused() | Sought():
                         self._refusals[event.owner][event] = None
                     case Named():
@@ -124,6 +136,16 @@ class TouchLog:
                         self.left[event.owner] = event.commands
                     case Full():
                         self.is_full = True
+
+    def _is_test(self, owner: int) -> bool:
+        return owner != NOBODY and owner not in self.names
+
+    def _note_handover(self, event: Changing) -> None:
+        earlier = self._handovers.get(event.path)
+        if earlier and earlier[-1].owner == event.owner:
+            return
+        if not self._is_test(event.owner) or (earlier and not self._is_test(earlier[-1].owner)):
+            self._handovers.setdefault(event.path, []).append(event)
 
     def has_events(self, owner: int) -> bool:
         return owner in self._changes or owner in self._refusals
@@ -134,7 +156,20 @@ class TouchLog:
 
     def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
         """A file that was made and removed again is no change, nor is one that was only opened."""
-        return sorted({one.on_host for one in self._changes.get(owner, {}).values() if has_changed(one)})
+        changes = [*filter(has_changed, self._changes.get(owner, {}).values())]
+        if not self._is_test(owner):
+            changes = [one for one in changes if self._is_own_change(one, has_changed)]
+        return sorted({one.on_host for one in changes})
+
+    def _is_own_change(self, first: Changing, has_changed: Callable[[Changing], bool]) -> bool:
+        """Only a test is judged as it ends. What another owner left is what the next one found."""
+
+        def differs(start: Changing, end: Changing | None) -> bool:
+            return _differs(start, end.before) if end else has_changed(start)
+
+        events = self._handovers.get(first.path, [])
+        spans = [span for span in zip_longest(events, events[1:]) if span[0].owner == first.owner]
+        return not spans or (any(differs(*span) for span in spans) and differs(first, spans[-1][1]))
 
     def refusals(self, owner: int) -> list[Refused]:
         """In the order in which they came. A lookup whose port is known counts as that service."""

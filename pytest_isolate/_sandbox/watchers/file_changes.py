@@ -75,9 +75,8 @@ class FileChanges:
         if before and not (stat.S_ISREG(before[0]) or stat.S_ISLNK(before[0])):
             return
         # Two writes within one tick of the kernel's clock leave the same time on a file.
-        if before and rewrites and abs(time.time_ns() - before[2]) < _CLOCK_TICK_NS:
-            before = touch_log.UNKNOWN_VERSION
-        self._recorder.append(Changing(owner, path, on_host, before))
+        is_recent = before is not None and abs(time.time_ns() - before[2]) < _CLOCK_TICK_NS
+        self._recorder.append(Changing(owner, path, on_host, before, rewrites and is_recent))
 
     def _on_host(self, path: str) -> str | None:
         """None for temp folders, byte code, kept outputs and what is written straight to the host."""
