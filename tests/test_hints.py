@@ -23,18 +23,24 @@ def summary_of(run):
 def test_following_each_hint_ends_its_failure(walled):
     walled.write(".env", SECRET)
     walled.write("sub/.env.local", SECRET)
-    for name in ("my settings", "logs/old", "linked"):
-        walled.write(f"../home/{name}", SECRET)
+    for name in ("my settings", "logs/old", "linked", "checked", "present", "listed.ini", "single.ini"):
+        walled.write(f"../home/{name}", f"[{SECRET}]")
     outside = walled.base / "outside"
     for name in ("new", "made"):
         (outside / name).mkdir(parents=True)
     walled.tests(f"""
-        import pathlib
+        import configparser, pathlib
         HOME, OUTSIDE = pathlib.Path.home(), {str(outside)!r}
         def test_index(): os.environ["FIRST"]
         def test_getenv(): assert os.getenv("SECOND")
         def test_shell(): subprocess.run('test -n "$THIRD"', shell=True, check=True)
         def test_delenv(monkeypatch): monkeypatch.delenv("FOURTH")
+        def test_pop(): os.environ.pop("SIXTH")
+        def test_pop_default(): assert os.environ.pop("SEVENTH", None)
+        def test_access(): assert os.access(HOME / "checked", os.R_OK)
+        def test_lexists(): assert os.path.lexists(HOME / "present")
+        def test_list(): assert configparser.ConfigParser().read(["absent.ini", HOME / "listed.ini"])
+        def test_single(): assert configparser.ConfigParser().read(HOME / "single.ini")
         def test_dotenv(): assert open(".env").read()
         def test_program(): assert subprocess.check_output(["cat", "sub/.env.local"])
         def test_home(): open(HOME / "my settings")
@@ -46,14 +52,14 @@ def test_following_each_hint_ends_its_failure(walled):
         def wide(): return os.environ["FIFTH"]
         def test_fixture(wide): pass
     """)
-    variables = dict.fromkeys(("FIRST", "SECOND", "THIRD", "FOURTH", "FIFTH"), SECRET)
-    run = walled.isolated(f"--isolate-read={outside}", env=variables).expect(1, failed=11, error=1)
+    variables = dict.fromkeys(("FIRST", "SECOND", "THIRD", "FOURTH", "FIFTH", "SIXTH", "SEVENTH"), SECRET)
+    run = walled.isolated(f"--isolate-read={outside}", env=variables).expect(1, failed=17, error=1)
     assert SECRET not in run.output
     hints = {name: hints_in(case.text.partition("\n")[2]) for name, case in walled.report.cases.items()}
     assert not {name: lines for name, lines in hints.items() if len(lines) != 1}
     flags = flags_in(line for lines in hints.values() for line in lines)
     assert len(flags) == len(hints)
-    run = walled.isolated(f"--isolate-read={outside}", *flags, env=variables).expect(0, passed=12)
+    run = walled.isolated(f"--isolate-read={outside}", *flags, env=variables).expect(0, passed=18)
     assert not summary_of(run)
 
 
@@ -81,9 +87,10 @@ def test_an_ordinary_failure_gets_no_hint(walled):
         def test_three(): open("absent")
         def test_four(): open(os.path.expanduser("~/absent"))
         def test_five(monkeypatch): monkeypatch.delenv("MADE_UP", raising=False); os.environ["MADE_UP"]
+        def test_six(): os.environ.pop("MADE_UP", None); os.environ.pop("MADE_UP")
     """)
     walled.write(".env", SECRET)
-    run = walled.isolated(env={"MADE_UP": "x"}).expect(1, failed=5)
+    run = walled.isolated(env={"MADE_UP": "x"}).expect(1, failed=6)
     assert not hints_in(run.output) and not summary_of(run)
 
 
@@ -132,13 +139,15 @@ def test_under_run_the_tree_does_not_learn_what_the_host_has(sandboxed):
     assert run.output.count("if the host has") == 2 and not summary_of(run)
 
 
-def test_watching_does_not_show_in_a_test(walled):
+@pytest.mark.parametrize("command", [("pytest", "--isolate"), ("pytest-isolate", "suggest")])
+def test_watching_does_not_show_in_a_test(walled, command):
     walled.tests("""
         import copy, genericpath, inspect, pathlib, pickle
         from unittest import mock
         def test_it():
             assert type(os.environ) is os._Environ and type(os.environ.copy()) is dict
-            assert copy.deepcopy(os.environ) == os.environ and "MADE_UP" not in os.environ
+            assert copy.deepcopy(os.environ) == os.environ and "ABSENT" not in os.environ
+            assert ("MADE_UP" in os.environ) == ("_PYTEST_ISOLATE_SURVEY" in os.environ)
             os.environb[b"SHARED"] = b"1"
             assert os.environ["SHARED"] == "1"
             assert pickle.loads(pickle.dumps(os.path.exists)) is os.path.exists is genericpath.exists
@@ -146,5 +155,18 @@ def test_watching_does_not_show_in_a_test(walled):
             with mock.patch("os.stat", side_effect=OSError) as stat, mock.patch("os.getcwd") as getcwd:
                 assert not os.path.exists(".env")
             assert (stat.call_count, getcwd.call_count) == (1, 0)
+        @pytest.mark.parametrize("name", ["access", "stat", "lstat"])
+        def test_built_in(name):
+            function, original = getattr(os, name), getattr(__import__("posix"), name)
+            assert inspect.isbuiltin(function) and (name == "lstat" or function in os.supports_dir_fd)
+            for show in (repr, inspect.signature, inspect.getdoc, inspect.getmodule):
+                assert show(function) == show(original)
+            assert pickle.loads(pickle.dumps(function)) is copy.deepcopy(function) is function
+            assert type("Holder", (), {"held": function})().held is function
+            with pytest.raises(TypeError) as raised:
+                function()
+            assert raised.tb.tb_next is None
+            with mock.patch(f"os.{name}", autospec=True):
+                getattr(os, name)(*["path", 0][: 1 + (name == "access")])
     """)
-    walled.isolated(env={"MADE_UP": "x"}).expect(0, passed=1)
+    walled.run(*command, env={"MADE_UP": "x"}).expect(0, passed=4)

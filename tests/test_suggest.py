@@ -66,6 +66,48 @@ def test_a_project_passes_at_strict_with_the_block(strict, server):
     strict.pytest("--isolate=strict", env=variables).expect(0, "at level strict", passed=5)
 
 
+def settings_in(block):
+    return tomllib.loads(block)["tool"]["pytest"]["ini_options"]
+
+
+def adopt(project, block):
+    (project / "pytest.ini").unlink()
+    project.write("pyproject.toml", block)
+
+
+def test_every_way_of_asking_is_seen_and_clearing_away_is_not(walled):
+    needed = ["access", "getsize", "listed.ini", "lstat", "path_stat", "stat"]
+    for name in (*needed, "resolved/file"):
+        walled.write(f"../home/{name}", "[section]")
+    walled.tests("""
+        import configparser, pathlib
+        HOME = pathlib.Path.home()
+        def test_pop(): os.environ.pop("POPPED")
+        def test_pop_default(): assert os.environ.pop("USED", None)
+        def test_del(): del os.environ["DELETED"]
+        def test_delenv(monkeypatch): monkeypatch.delenv("PATCHED")
+        def test_clearing_away(monkeypatch):
+            os.environ.pop("DROPPED", None)
+            monkeypatch.delenv("OPTIONAL", raising=False)
+            for name in [name for name in os.environ if name.startswith("CLOUD_")]:
+                os.environ.pop(name)
+            os.environ.clear()
+        def test_files():
+            assert os.access(HOME / "access", os.R_OK) and os.path.getsize(HOME / "getsize")
+            os.stat(path=HOME / "stat"), os.lstat(HOME / "lstat"), (HOME / "path_stat").stat()
+            assert configparser.ConfigParser().read(["absent.ini", HOME / "listed.ini"])
+            (HOME / "resolved/file").resolve(), os.path.realpath(HOME / "resolved")
+    """)
+    names = ["DELETED", "PATCHED", "POPPED", "USED"]
+    variables = dict.fromkeys((*names, "DROPPED", "OPTIONAL", "CLOUD_KEY"), "made-up")
+    status, block, errors = suggest(walled, env=variables)
+    assert status == 0, errors
+    assert settings_in(block)["isolate_env"] == names
+    assert settings_in(block)["isolate_read"] == [f"~/{name}" for name in needed]
+    adopt(walled, block)
+    walled.pytest(env=variables).expect(0, passed=6)
+
+
 def test_an_internet_host_is_left_to_a_person(sandboxed):
     """In a network of its own, where the address is one of loopback's."""
     script = """

@@ -8,8 +8,9 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._child.lookups import files, variables
+from pytest_isolate._child.lookups import files, removals, variables
 from pytest_isolate._child.lookups.callers import Callers
+from pytest_isolate._child.lookups.removals import Purpose
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os, socket, time
 from pytest_isolate._model import options
@@ -63,10 +64,12 @@ class Survey:
         return is_new
 
     def _on_variable(self, name: str) -> None:
-        if self._callers.is_replacing_variable():
-            self._replaced.add(name)
-        elif name not in self._replaced and variables.peek(name) == self._values[name]:
+        purpose = removals.purpose_of_lookup(name)
+        is_callers = name not in self._replaced and variables.peek(name) == self._values[name]
+        if purpose is not Purpose.DISCARD and is_callers:
             self._note_variable(name, self._callers.of_variable(name))
+        if purpose is not Purpose.READ:
+            self._replaced.add(name)
 
     def _note_variable(self, name: str, place: str | None) -> None:
         if place and self._is_new(name):

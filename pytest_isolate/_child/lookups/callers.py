@@ -1,9 +1,13 @@
 """Telling what the project asks for from what a library merely probes."""
 
 import contextlib
+import inspect
+import itertools
 import sys
+from collections.abc import Iterator
 from pathlib import PurePath
 from types import FrameType
+from typing import Any
 
 from pytest_isolate._linux.unpatched import os
 
@@ -14,12 +18,12 @@ _READERS = frozenset(
         *("dynaconf", "configurations", "dj_database_url", "starlette", "omegaconf", "click", "typer"),
     }
 )
-_MAPPING = ("os", "collections.abc")
 _IMPORTING = ("importlib", "_frozen_importlib", "_frozen_importlib_external", "linecache", "tokenize")
 _FILE_HELPERS = frozenset(
     {"os", "pathlib", "genericpath", "posixpath", "shutil", "glob", "codecs", "subprocess", "contextlib"}
 )
 _MAX_FRAMES = 60
+_MAX_VALUES = 200
 
 
 class Callers:
@@ -34,15 +38,6 @@ class Callers:
             with contextlib.suppress(OSError):
                 names = os.listdir(folder)
                 self._packages |= {one for one in names if os.access(f"{folder}/{one}/__init__.py", os.F_OK)}
-
-    def is_replacing_variable(self) -> bool:
-        """Whether the lookup only precedes setting or removing it."""
-        frame: FrameType | None = sys._getframe()
-        while frame and (_module(frame) in _MAPPING or _package(frame) == "pytest_isolate"):
-            if frame.f_code.co_name in ("pop", "clear"):
-                return True
-            frame = frame.f_back
-        return frame is not None and _module(frame) in ("_pytest.monkeypatch", "unittest.mock")
 
     def of_variable(self, name: str) -> str | None:
         return self._find(name, frozenset({"os", "collections"}))
@@ -101,11 +96,21 @@ def _package(frame: FrameType) -> str:
 
 def _was_handed(frame: FrameType, subject: str) -> bool:
     """Whether the call that left the project has the name or path among its arguments."""
-    code, values = frame.f_code, frame.f_locals
-    for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-        value = values.get(name)
-        if issubclass(type(value), str | PurePath):
-            text = str(value)
-            if text == subject or f"${subject}" in text or f"${{{subject}}}" in text:
-                return True
-    return False
+    forms = f"${subject}", f"${{{subject}}}"
+    return any(text == subject or forms[0] in text or forms[1] in text for text in _texts_handed(frame))
+
+
+def _texts_handed(frame: FrameType) -> Iterator[str]:
+    """Only plain containers are opened, as going through another might run its code or use it up."""
+    code, variables = frame.f_code, frame.f_locals
+    starred = (code.co_flags & (inspect.CO_VARARGS | inspect.CO_VARKEYWORDS)).bit_count()
+    names = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount + starred]
+    values: list[Any] = [variables.get(name) for name in names]
+    for value in values:
+        if type(value) in (list, tuple, set, frozenset, dict):
+            inner = value.values() if type(value) is dict else value
+            values += itertools.islice(inner, max(0, _MAX_VALUES - len(values)))
+        elif issubclass(type(value), str):
+            yield str.__str__(value)
+        elif issubclass(type(value), PurePath):
+            yield str(value)

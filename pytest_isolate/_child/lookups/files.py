@@ -4,16 +4,31 @@ import contextlib
 import errno
 import functools
 import genericpath
+import os as public_os
 import posixpath
+import stat
 import sys
 from collections.abc import Callable
 from pathlib import Path, PurePath
 from typing import Any, Literal
 
+from pytest_isolate._child.lookups.stand_ins import StandIn
 from pytest_isolate._compat import stdlib_repair
 from pytest_isolate._linux.unpatched import os
 
-Use = Literal["read", "write", "replace", "mkdir", "test", "argument"]
+Use = Literal["read", "write", "replace", "mkdir", "test", "stat", "argument"]
+_PATH_MODULES = ("os", "pathlib", "genericpath", "posixpath", "glob", "shutil", "pytest_isolate")
+_ASKING_FOR_STATUS = (
+    "stat",
+    "lstat",
+    "getsize",
+    "getmtime",
+    "getatime",
+    "getctime",
+    "samefile",
+    "owner",
+    "group",
+)
 _MAX_WORDS = 200
 _MAX_CHARACTERS = 4096
 
@@ -77,14 +92,47 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
                 handlers[event](*arguments)
 
     sys.addaudithook(on_event)
-    # stat() raises no audit event.
-    for name in ("exists", "isfile", "isdir"):
-        check = _telling(getattr(genericpath, name), tell, tells_of_found)
-        setattr(genericpath, name, check)
+    _watch_checks(tell, tells_of_found)
+    if tells_of_found:
+        _watch_status(tell)
+
+
+def _watch_checks(tell: Callable[[object, Use], None], tells_of_found: bool) -> None:
+    """These raise no audit event."""
+
+    def on_access(path: object, is_allowed: bool) -> None:
+        if is_allowed is tells_of_found:
+            tell(path, "test")
+
+    stdlib_repair.replace_for_good(public_os, "access", StandIn(os.access, on_access))
+    for name in ("exists", "lexists", "isfile", "isdir"):
+        check = _telling(getattr(posixpath, name), tell, tells_of_found)
+        if hasattr(genericpath, name):
+            setattr(genericpath, name, check)
         stdlib_repair.replace_for_good(posixpath, name, check)
     for name in ("exists", "is_file", "is_dir"):
         owner = next(kind for kind in Path.__mro__ if name in vars(kind))
         setattr(owner, name, _telling(vars(owner)[name], tell, tells_of_found))
+
+
+def _watch_status(tell: Callable[[object, Use], None]) -> None:
+    """stat() is called too often to be watched in every run, where its error names the path anyway."""
+
+    def on_status(path: object, status: public_os.stat_result) -> None:
+        with contextlib.suppress(ValueError, RecursionError):  # no Python code called it, or too much did
+            if _is_status_wanted():
+                tell(path, "test" if stat.S_ISDIR(status.st_mode) else "stat")
+
+    for name in ("stat", "lstat"):
+        stdlib_repair.replace_for_good(public_os, name, StandIn(getattr(os, name), on_status))
+
+
+def _is_status_wanted() -> bool:
+    """realpath() and its kind look at paths that they can do without."""
+    frame, called = sys._getframe(3), "stat"  # past on_status and the stand-in
+    while frame.f_back and str(frame.f_globals.get("__name__")).partition(".")[0] in _PATH_MODULES:
+        frame, called = frame.f_back, frame.f_code.co_name
+    return called in _ASKING_FOR_STATUS
 
 
 def _telling(

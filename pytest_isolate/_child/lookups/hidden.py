@@ -7,8 +7,9 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pytest_isolate._child.lookups import files, variables
+from pytest_isolate._child.lookups import files, removals, variables
 from pytest_isolate._child.lookups.callers import Callers
+from pytest_isolate._child.lookups.removals import Purpose
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH as HIDDEN_PATH
@@ -74,11 +75,12 @@ class Hidden:
                 self._waiting[kind, name] = place, os.getpid()
 
     def _on_variable(self, name: str) -> None:
-        if self._callers.is_replacing_variable():
-            self._replaced.add(name)
-        elif name not in self._replaced:
+        purpose = removals.purpose_of_lookup(name)
+        if purpose is not Purpose.DISCARD and name not in self._replaced:
             self._probed.add(name)
             self._add(VARIABLE, name, self._callers.of_variable(name))
+        if purpose is not Purpose.READ:
+            self._replaced.add(name)
 
     def _on_path(self, given: str, use: files.Use) -> None:
         if use == "argument":

@@ -9,7 +9,9 @@ from os import fsdecode
 from types import FrameType
 from typing import Any
 
-_MAX_FRAMES = 8
+from pytest_isolate._child.lookups import removals
+
+_MAX_FRAMES = 9
 
 
 class _Watched(dict[bytes, bytes]):
@@ -44,6 +46,15 @@ class _WatchedWhenPresent(_Watched):
         if key in self.names and key in self and not _is_copying():
             self.tell(fsdecode(key))
         return super().__getitem__(key)
+
+    def __delitem__(self, key: bytes) -> None:
+        if key in self.names and key in self:
+            self.tell(fsdecode(key))
+        super().__delitem__(key)
+
+    def __iter__(self) -> Iterator[bytes]:
+        removals.note_listing()
+        return super().__iter__()
 
     def __missing__(self, key: bytes) -> bytes:
         raise KeyError(key)
