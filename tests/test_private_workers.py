@@ -1,6 +1,7 @@
 """xdist workers that each have a sandbox of their own."""
 
 import json
+import shutil
 import signal
 import socket
 import threading
@@ -268,3 +269,91 @@ def test_a_file_that_workers_replace_with_the_same_text_holds_it_once(sandboxed)
     """)
     sandboxed.isolated(*PRIVATE, "--dist=each", "--my-report=out.json").expect(0, passed=2)
     assert (sandboxed / "out.json").read_text() == "[1]"
+
+
+# The controller describes its files, and each worker has to find the same.
+SAME_FILES = """
+import json, pathlib, stat
+def describe(path):
+    status = os.lstat(path)
+    facts = [stat.filemode(status.st_mode), status.st_mtime_ns]
+    if os.access(path, os.R_OK) and not path.is_symlink():
+        facts.append({name: os.getxattr(path, name).hex() for name in os.listxattr(path)})
+        facts.append(path.read_text() if path.is_file() else None)
+    return facts if stat.S_ISDIR(status.st_mode) else [*facts, status.st_nlink]
+def describe_all():
+    tops = map(pathlib.Path, ("tree", "/dev/shm"))
+    return {str(path): describe(path) for top in tops for path in (top, *top.rglob("*"))}
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        subprocess.run(["sh", "-e", "build.sh"], check=True)
+        pathlib.Path("expected.json").write_text(json.dumps(describe_all()))
+@pytest.fixture
+def differences():
+    expected, found = json.loads(pathlib.Path("expected.json").read_text()), describe_all()
+    pairs = {path: (expected.get(path), found.get(path)) for path in {*expected, *found}}
+    return [(path, *pair) for path, pair in pairs.items() if pair[0] != pair[1]]
+"""
+
+
+@pytest.mark.parametrize("has_mount", [False, True], ids=["one layer", "beside a mount"])
+def test_a_worker_starts_with_the_files_as_the_controller_has_them(sandboxed, has_mount):
+    if has_mount and not shutil.which("bwrap"):
+        pytest.skip("needs bwrap")
+    for name in ("script", "linked", "locked", "swapped", "removed", "old/file", "shut/file", "mount/file"):
+        sandboxed.write(f"tree/{name}", "host")
+    (sandboxed / "tree/shut").chmod(0o555)
+    sandboxed.write(
+        "build.sh",
+        """
+        cd tree
+        chmod +x script; chmod 0 locked; chmod 750 old; ln linked also-linked; rm removed
+        printf ours > new; touch -r swapped new; mv new swapped
+        chmod 755 shut; touch shut/added; chmod 555 shut
+        for top in "$PWD" /dev/shm; do
+            cd "$top"
+            mkdir read-only group closed; echo one > read-only/first; ln read-only/first group/second
+            mkfifo -m 640 pipe; ln pipe same-pipe; ln -s pipe link; touch secret; chmod 0 secret
+            python -c 'import os; os.setxattr("group/second", "user.note", b"x")' 2> /dev/null || true
+            chmod 555 read-only; chmod 2770 group; chmod 0 closed
+        done
+        chmod 700 /dev/shm
+        """,
+    )
+    sandboxed.conftest(SAME_FILES)
+    sandboxed.tests("""
+        def test_same(differences):
+            assert not differences, "\\n".join(map(str, differences))
+            for top in ("tree", "/dev/shm"):
+                assert os.path.samefile(f"{top}/read-only/first", f"{top}/group/second")
+            os.chmod("tree/locked", 0o600)
+            assert open("tree/locked").read() == "host"
+    """)
+    mount = sandboxed / "tree/mount"
+    first = ["bwrap", "--dev-bind", "/", "/", "--bind", mount, mount] if has_mount else []
+    sandboxed.isolated(*PRIVATE, "--dist=each", "test_it.py", first=first).expect(0, passed=2)
+    assert not sandboxed.leftovers()
+
+
+def test_a_workers_kept_files_stay_linked_and_its_stand_ins_replace_nothing(sandboxed):
+    sandboxed.conftest("""
+        def pytest_sessionstart(session):
+            if not hasattr(session.config, "workerinput"):
+                own = session.config.cache.mkdir("own")
+                os.mkfifo(own / "pipe")
+                (own / "locked").write_text("whole")
+                (own / "locked").chmod(0)
+        def pytest_terminal_summary(config):
+            print("has its pipe:", (config.cache.mkdir("own") / "pipe").is_fifo())
+    """)
+    sandboxed.tests("""
+        def test_link(tmp_path, cache):
+            os.utime(cache.mkdir("own") / "pipe")
+            (tmp_path / "inner").mkdir()
+            (tmp_path / "first").write_text("once")
+            os.link(tmp_path / "first", tmp_path / "inner/second")
+    """)
+    sandboxed.isolated(*PRIVATE, "-n1", "--basetemp=../base").expect(0, "has its pipe: True", passed=1)
+    assert (sandboxed / ".pytest_cache/d/own/locked").stat().st_size == len("whole")
+    kept = sandboxed.base / "base/popen-gw0/test_link0"
+    assert (kept / "first").samefile(kept / "inner/second")

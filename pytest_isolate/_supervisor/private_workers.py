@@ -15,7 +15,7 @@ from pytest_isolate._protocol import codec
 from pytest_isolate._protocol import worker_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.files import Files
-from pytest_isolate._supervisor import changes, worker_files
+from pytest_isolate._supervisor import changes, starting_copy, worker_files
 from pytest_isolate._supervisor.ceilings import DiskMeter
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.run import Run
@@ -169,7 +169,7 @@ def _become_worker(controller: Files, handover: worker_files.Handover, *descript
             os.set_inheritable(connection, True)
             command.variables[CONNECTION_VARIABLE] = str(connection)
         os.umask(0)
-        worker_files.copy_controllers_files(controller)
+        starting_copy.make(controller)
         handover.note_first_contents()
         os.umask(command.umask)
         os.chdir(command.folder)
