@@ -63,6 +63,54 @@ def test_following_each_hint_ends_its_failure(walled):
     assert not summary_of(run)
 
 
+REWRITING = """
+    import pathlib, tempfile
+    def test_it():
+        cache = pathlib.Path({path!r}).expanduser()
+        if cache.parent.name == "made":
+            cache.parent.mkdir(parents=True, exist_ok=True)
+        count = int(cache.read_text() if cache.exists() else 0)
+        with tempfile.NamedTemporaryFile("w", dir=cache.parent, delete=False) as new:
+            new.write(str(count + 1))
+        os.replace(new.name, cache)
+        assert count
+"""
+
+
+@pytest.mark.parametrize(
+    ("path", "granted", "cure"),
+    [
+        ("~/.cache/app/count", "read", "layer"),
+        ("~/.cache/app/count", "write", "write"),
+        ("~/.cache/app/count", "", "write"),
+        ("~/.cache/made/count", "", "write"),
+        ("~/count", "read", "layer"),
+        ("data/count", "write", "write"),
+    ],
+)
+def test_one_hint_lets_a_file_be_replaced(sandboxed, path, granted, cure):
+    file = sandboxed.write(path.replace("~", str(sandboxed.home)), "1")
+    sandboxed.tests(REWRITING.format(path=path))
+    given = [f"--isolate-{granted}={file}"] * bool(granted)
+    flags = flags_in(hints_in(sandboxed.isolated(*given).expect(1, failed=1).output))
+    assert flags == [f"--isolate-{cure}={file.parent}"]
+    sandboxed.isolated(*given, *flags).expect(0, passed=1)
+    assert file.read_text() == ("2" if cure == "write" else "1")
+
+
+def test_one_hint_lets_a_hidden_or_read_only_file_go(sandboxed):
+    sandboxed.write(".env", SECRET)
+    old = sandboxed.write(sandboxed.base / "outside/old", "")
+    sandboxed.tests(f"""
+        def test_replace(): open("new", "w").close(); os.replace("new", ".env")
+        def test_remove(): os.remove({str(old)!r})
+    """)
+    given = f"--isolate-read={old.parent}"
+    flags = flags_in(hints_in(sandboxed.isolated(given).expect(1, failed=2).output))
+    assert flags == [f"--isolate-read={sandboxed / '.env'}", f"--isolate-write={old.parent}"]
+    sandboxed.isolated(given, *flags).expect(0, passed=2)
+
+
 def test_a_protected_file_is_named(walled):
     walled.tests("def test_it(): open('pytest.ini', 'a')")
     walled.isolated().expect(1, "pytest.ini is protected from writes by --isolate-protect")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tomllib
 
+import pytest
 from harness import COMMAND
 
 
@@ -106,6 +107,54 @@ def test_every_way_of_asking_is_seen_and_clearing_away_is_not(walled):
     assert settings_in(block)["isolate_read"] == [f"~/{name}" for name in needed]
     adopt(walled, block)
     walled.pytest(env=variables).expect(0, passed=6)
+
+
+REWRITING = """
+    import pathlib, tempfile
+    HOME = pathlib.Path.home()
+    def rewrite(cache, text):
+        with tempfile.NamedTemporaryFile("w", dir=cache.parent, delete=False) as new:
+            new.write(text)
+        os.replace(new.name, cache)
+"""
+CACHES = """
+    def test_rewritten(): rewrite(HOME / ".cache/app/data", (HOME / ".cache/app/data").read_text())
+    def test_unread(): rewrite(HOME / ".cache/unread/data", "1")
+    def test_made():
+        (HOME / ".cache/made").mkdir(parents=True, exist_ok=True)
+        rewrite(HOME / ".cache/made/data", (HOME / ".cache/made/data").read_text())
+    def test_rotated():
+        (HOME / ".cache/log/data").rename(HOME / ".cache/log/data.1")
+        (HOME / ".cache/log/data").touch()
+    def test_scratch(): tempfile.TemporaryFile(dir=HOME / ".cache/scratch").close()
+    def test_own(tmp_path): rewrite(tmp_path / "data", "1"), tempfile.NamedTemporaryFile().close()
+"""
+FOLDERS = [f"~/.cache/{name}" for name in ("app", "log", "made", "scratch", "unread")]
+
+
+def test_caches_that_are_replaced_get_a_layer(sandboxed):
+    for folder in FOLDERS:
+        sandboxed.write(f"../home/{folder[2:]}/data", "1")
+    sandboxed.tests(REWRITING + CACHES)
+    status, block, errors = suggest(sandboxed)
+    assert status == 0 and "REVIEW" not in block, errors + block
+    assert sorted(settings_in(block)["isolate_layer"]) == FOLDERS
+    assert not {"isolate_read", "isolate_write"} & settings_in(block).keys()
+    adopt(sandboxed, block)
+    sandboxed.pytest().expect(0, passed=6)
+
+
+@pytest.mark.parametrize("folder", ["~", "~/.cache"])
+def test_a_layer_on_a_shared_folder_is_left_to_a_person(sandboxed, folder):
+    sandboxed.write(f"../home{folder[1:]}/data", "1")
+    test = (
+        f"    def test_it(): cache = HOME / '.{folder[1:]}/data'; rewrite(cache, str(int(cache.read_text())))"
+    )
+    sandboxed.tests(REWRITING + test)
+    status, block, errors = suggest(sandboxed)
+    assert status == 0 and f'"{folder}",  # test_it.py::test_it; REVIEW: ' in block, errors + block
+    adopt(sandboxed, block)
+    sandboxed.pytest().expect(0, passed=1)
 
 
 def test_an_internet_host_is_left_to_a_person(sandboxed):

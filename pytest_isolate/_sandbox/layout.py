@@ -78,6 +78,7 @@ class Layout:
         # Last, as what is in a folder only needs hiding once that folder is visible.
         self._hide_secrets(policy, needs)
         self._reveal(policy)
+        self._merge_files_into_writable_folders()
         self._protect(policy, needs)
 
     def access(self, path: str) -> Access:
@@ -209,6 +210,13 @@ class Layout:
         for place, access in self.places.items():
             if access is Access.LAYER and paths.is_within_any(place, self.write):
                 self.places[place] = Access.WRITE
+
+    def _merge_files_into_writable_folders(self) -> None:
+        """A file that is a mount of its own could not be replaced or removed."""
+        for path in filter(os.path.isfile, (*self.revealed, *self.write)):
+            is_granted = self.places.get(path) in (Access.READ, Access.WRITE)
+            if is_granted and self.access(os.path.dirname(path)) is Access.WRITE:
+                del self.places[path]
 
     def _protect(self, policy: Policy, needs: Needs) -> None:
         repositories = [os.path.join(folder, ".git") for folder in (self.project, *self.write)]

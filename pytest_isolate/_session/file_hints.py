@@ -18,19 +18,28 @@ def find(errors: list[FileError], surroundings: Surroundings) -> str | None:
     if surroundings.achieved.mechanisms["filesystem"].name == "none":
         return None
     refused = (one for one in errors if one.code in _REFUSALS and "\0" not in one.path)
-    return next(filter(None, (_hint(*one, surroundings) for one in refused)), None)
+    return next(filter(None, (_hint(*one, surroundings, errors) for one in refused)), None)
 
 
-def _hint(code: int, path: str, surroundings: Surroundings) -> str | None:
+def _hint(code: int, path: str, surroundings: Surroundings, errors: list[FileError]) -> str | None:
     held = surroundings.achieved.mechanisms["filesystem"]
     if path == SEMAPHORE:
         is_closed = NO_NEW_FILES in held.reason
         return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None
+    is_mounted_file = code == errno.EBUSY and held.name != "landlock" and os.path.isfile(path)
+    if is_mounted_file and path in surroundings.hidden_paths:
+        return f"{path} is hidden, so it cannot be replaced; show it with --isolate-read={shlex.quote(path)}"
     if paths.is_within_any(path, surroundings.hidden_paths):
         return f"{path} is hidden from tests; allow changes to it with {_write_flag(path)}"
     if paths.is_within_any(path, surroundings.protected_paths):
         return (
             f"{path} is protected from writes by --isolate-protect, which covers .git and the pytest config"
+        )
+    if is_mounted_file:
+        option = "layer" if FileError(errno.EROFS, path) in errors else "write"
+        return (
+            f"{path} was granted on its own, so it cannot be replaced or removed; "
+            f"open all of its folder with --isolate-{option}={shlex.quote(os.path.dirname(path))}"
         )
     if code == errno.EXDEV:
         if NO_MOVES in held.reason:

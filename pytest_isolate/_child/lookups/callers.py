@@ -9,6 +9,7 @@ from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
+from pytest_isolate._child.lookups.files import absolute
 from pytest_isolate._linux.unpatched import os
 
 # Whatever these look up, they do it because the project told them to.
@@ -97,6 +98,9 @@ def _package(frame: FrameType) -> str:
 def _was_handed(frame: FrameType, subject: str) -> bool:
     """Whether the call that left the project has the name or path among its arguments."""
     forms = f"${subject}", f"${{{subject}}}"
+    if _module(frame) == "tempfile":  # it is given the folder, and chooses the name
+        folder = absolute(subject).rpartition("/")[0]
+        return any(text and absolute(text) == folder for text in _texts_handed(frame))
     return any(text == subject or forms[0] in text or forms[1] in text for text in _texts_handed(frame))
 
 

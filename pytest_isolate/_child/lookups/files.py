@@ -16,7 +16,8 @@ from pytest_isolate._child.lookups.stand_ins import StandIn
 from pytest_isolate._compat import stdlib_repair
 from pytest_isolate._linux.unpatched import os
 
-Use = Literal["read", "write", "replace", "mkdir", "test", "stat", "argument"]
+# "replace" gives a file new contents, and "rename" puts another file in its place.
+Use = Literal["read", "write", "replace", "rename", "remove", "mkdir", "test", "stat", "argument"]
 _PATH_MODULES = ("os", "pathlib", "genericpath", "posixpath", "glob", "shutil", "pytest_isolate")
 _ASKING_FOR_STATUS = (
     "stat",
@@ -68,9 +69,24 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
         except Exception:
             pass  # it would be raised in the caller
 
-    def on_open(path: object, _: object, flags: int) -> None:
-        is_writing = flags & (os.O_WRONLY | os.O_RDWR)
-        tell(path, "read" if not is_writing else "replace" if flags & (os.O_TRUNC | os.O_EXCL) else "write")
+    def on_open(path: object, mode: object, flags: int) -> None:
+        if not flags & (os.O_WRONLY | os.O_RDWR):
+            tell(path, "read")
+        elif flags & os.O_TMPFILE == os.O_TMPFILE:
+            tell(f"{text_of(path)}/unnamed", "replace")
+        # tempfile passes its folder to open(), with an opener that makes the file.
+        elif mode is None or not _is_called_by("tempfile"):
+            tell(path, "replace" if flags & (os.O_TRUNC | os.O_EXCL) else "write")
+
+    def tell_entry(path: object, folder: object, use: Use) -> None:
+        """`folder` is the descriptor that a relative path starts from, or -1."""
+        if folder == -1 or text_of(path).startswith("/"):
+            tell(path, use)
+
+    def on_rename(source: object, target: object, source_folder: object, target_folder: object) -> None:
+        tell_entry(source, source_folder, "stat")
+        tell_entry(source, source_folder, "remove")
+        tell_entry(target, target_folder, "rename")
 
     def on_program(_: object, arguments: object, *__: object) -> None:
         for argument in arguments[:_MAX_WORDS] if type(arguments) is list else ():
@@ -82,6 +98,11 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
         "os.listdir": lambda path: tell(path, "read"),
         "os.scandir": lambda path: tell(path, "read"),
         "os.mkdir": lambda path, *_: tell(path, "mkdir"),
+        "os.rename": on_rename,
+        "os.remove": lambda path, folder: tell_entry(path, folder, "remove"),
+        "os.link": lambda _, path, __, folder: tell_entry(path, folder, "replace"),
+        "os.symlink": lambda _, path, folder: tell_entry(path, folder, "replace"),
+        "os.truncate": lambda path, _: tell(path, "write"),
         "sqlite3.connect": lambda path: tell(path, "write"),
         "subprocess.Popen": on_program,
     }
@@ -95,6 +116,13 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
     _watch_checks(tell, tells_of_found)
     if tells_of_found:
         _watch_status(tell)
+
+
+def _is_called_by(module: str) -> bool:
+    try:
+        return sys._getframe(3).f_globals.get("__name__") == module  # past the handler and the hook
+    except (ValueError, RecursionError):
+        return False
 
 
 def _watch_checks(tell: Callable[[object, Use], None], tells_of_found: bool) -> None:

@@ -49,7 +49,7 @@ class Hidden:
         self._waiting: dict[tuple[str, str], tuple[str, int]] = {}
         self._probed: set[str] = set()
         self._replaced: set[str] = set()
-        self._database = ""
+        self._database = self._removed = ""
 
     def watch(self, watches_files: bool) -> None:
         if self._variables:
@@ -93,8 +93,26 @@ class Hidden:
             self._database = path
         if use == "mkdir":
             self._waiting.pop((MISSING_PATH, self._on_host(path)), None)  # it needed no more than a folder
-        elif found := self._classify(path, use):
+        elif use == "remove":
+            self._removed = path
+        elif found := (use == "rename" and self._folder_to_open(path)) or self._classify(path, use):
             self._add(*found, self._callers.of_path(given))
+            if found[0] == MISSING_FOLDER and found in self._waiting:
+                self._drop_files_in(found[1])
+
+    def _folder_to_open(self, replaced: str) -> tuple[str, str] | None:
+        """If a file that was missed is now replaced, showing it alone would end in EBUSY."""
+        path = self._on_host(replaced)
+        folder = path.rpartition("/")[0]
+        if self._has_stand_in or f"{folder}/" in self._private or (MISSING_PATH, path) not in self._waiting:
+            return None
+        return MISSING_FOLDER, folder
+
+    def _drop_files_in(self, folder: str) -> None:
+        """Opening the folder shows them too."""
+        for kind, name in list(self._waiting):
+            if kind == MISSING_PATH and name.startswith(f"{folder}/"):
+                self._waiting.pop((kind, name), None)
 
     def _classify(self, path: str, use: files.Use) -> tuple[str, str] | None:
         if self._paths:
@@ -106,7 +124,7 @@ class Hidden:
         if os.access(path, os.F_OK):
             is_closed = self._has_stand_in and use in ("read", "argument") and _is_closed(path)
             return (MISSING_PATH, path) if is_closed else None
-        if use in ("write", "replace"):
+        if use in ("write", "replace", "rename"):
             folder = path.rpartition("/")[0]
             return None if os.access(folder, os.F_OK) else (MISSING_FOLDER, self._on_host(folder))
         return MISSING_PATH, self._on_host(path)
@@ -147,7 +165,7 @@ class Hidden:
     def _file_errors(self, error: BaseException, raised_in: str) -> Iterator[FileError]:
         if isinstance(error, OSError) and error.errno:
             for name in filter(None, map(files.text_of, (error.filename, error.filename2))):
-                yield FileError(error.errno, files.absolute(name))
+                yield from self._blame(error.errno, files.absolute(name))
             if raised_in.endswith("multiprocessing/synchronize.py"):
                 yield FileError(error.errno, SEMAPHORE)
         elif getattr(error, "sqlite_errorcode", 0) & 0xFF in (_SQLITE_READONLY, _SQLITE_CANTOPEN):
@@ -156,6 +174,18 @@ class Hidden:
                 yield FileError(errno.EROFS, folder)
             elif self._has_stand_in and os.access(self._database, os.W_OK):
                 yield FileError(errno.EACCES, self._database)
+
+    def _blame(self, code: int, path: str) -> Iterator[FileError]:
+        """A file that is a mount cannot be replaced or removed. If it is read-only, EROFS follows EBUSY."""
+        if code == errno.EBUSY and not os.path.isdir(path):
+            if _is_mounted_file(path):
+                yield FileError(code, path)
+                if os.statvfs(path).f_flag & os.ST_RDONLY:
+                    yield FileError(errno.EROFS, path)
+        elif code == errno.EROFS and path == self._removed and path not in self._paths:
+            yield FileError(code, path.rpartition("/")[0] or path)
+        else:
+            yield FileError(code, path)
 
 
 def _chain(raised: BaseException) -> list[BaseException]:
@@ -181,6 +211,19 @@ def _resolved(path: str) -> str:
         return os.readlink(f"/proc/self/fd/{descriptor}")
     finally:
         os.close(descriptor)
+
+
+def _is_mounted_file(path: str) -> bool:
+    """ismount() misses a file that comes from its folder's own file system."""
+    return os.access(path, os.F_OK) and _mount_of(path) != _mount_of(path.rpartition("/")[0] or "/")
+
+
+def _mount_of(path: str) -> list[bytes]:
+    with contextlib.ExitStack() as stack:
+        stack.callback(os.close, descriptor := os.open(files.Unwatched(path), os.O_PATH))
+        details = os.open(files.Unwatched(f"/proc/self/fdinfo/{descriptor}"), os.O_RDONLY)
+        stack.callback(os.close, details)
+        return re.findall(rb"mnt_id:\s*(\d+)", os.read(details, 4096))
 
 
 def _is_closed(path: str) -> bool:

@@ -14,6 +14,7 @@ from pytest_isolate._sandbox.layout import OURS, Access, Layout
 
 _MAX_FILES_OF_A_FOLDER = 5
 _MAX_GUESSES = 10
+_CHANGING_ENTRY = ("rename", "remove")
 _SHARED_IN_HOME = (".cache", ".config", ".local", ".local/share", ".local/state")
 
 
@@ -72,7 +73,7 @@ class _Grants:
         checked: dict[str, UsedPath] = {}
         replaced = set()
         for one in uses:
-            if one.use == "replace":
+            if one.use in ("replace", *_CHANGING_ENTRY):
                 replaced.add(one.path)
             elif one.is_old and one.use != "mkdir" and one.path not in replaced and self._is_hidden(one.path):
                 (checked if one.use == "test" else found).setdefault(one.path, one)
@@ -108,18 +109,23 @@ class _Grants:
             path, folder = one.path, os.path.dirname(one.path)
             access = self._layout.access(os.path.realpath(path))
             is_making = one.use == "mkdir" and not one.is_old
-            if not (is_making or one.use in ("write", "replace")) or path.startswith("/dev/"):
+            if not (is_making or one.use in ("write", "replace", *_CHANGING_ENTRY)) or path.startswith(
+                "/dev/"
+            ):
                 continue
             is_read_only = access is Access.READ or paths.nearest(path, read) is not None
             lacks_folder = (
                 access is Access.PRIVATE
                 and not is_making
+                and one.use != "remove"
                 and folder not in (*self._roots, *self._made, *present)
                 and paths.is_within_any(folder, self._layout.homes)
             )
             if paths.is_within(path, self._layout.project) or not (is_read_only or lacks_folder):
                 continue
-            if folder in self._too_wide or not os.path.isdir(folder):
+            # A file that is granted on its own is a mount, which cannot be replaced or removed.
+            needs_folder = one.use in _CHANGING_ENTRY and folder != "/"
+            if (folder in self._too_wide and not needs_folder) or not os.path.isdir(folder):
                 if os.path.exists(path):
                     write.setdefault(path, one)
             else:
@@ -131,8 +137,11 @@ class _Grants:
 
     def _value(self, path: str, use: UsedPath) -> Value:
         is_secret = self._is_credential(path) or looks_secret(os.path.basename(path))
+        doubt = "may hold a secret" * is_secret
+        if path in self._too_wide and use.use in _CHANGING_ENTRY:
+            doubt = f"shows the whole folder, so that {os.path.basename(use.path)} can be replaced or removed"
         text = path
         for folder, short in (*((home, "~/") for home in self._layout.homes[:1]), (self._layout.project, "")):
-            if path.startswith(f"{folder}/"):
-                text = short + path.removeprefix(f"{folder}/")
-        return Value(text, self._findings.who(use.work, use.place), "may hold a secret" * is_secret)
+            if paths.is_within(path, folder):
+                text = os.path.normpath(short + os.path.relpath(path, folder))
+        return Value(text, self._findings.who(use.work, use.place), doubt)
