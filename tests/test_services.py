@@ -223,6 +223,63 @@ def test_a_service_that_is_down_is_named_and_may_come_up(walled, server):
     assert "--isolate-network" not in text
 
 
+@pytest.mark.parametrize("scope", ["test", "session"])
+def test_an_outage_is_named_only_to_the_tests_that_needed_the_service(walled, scope):
+    port, other = free_port(), free_port()
+    walled.tests(f"""
+    import socket
+    def need(address, family=socket.AF_INET): assert not socket.socket(family).connect_ex(address), "down"
+    @pytest.fixture(scope="session")
+    def database(): need(("127.0.0.1", {port}))
+    @pytest.fixture(scope="session")
+    def pool(): socket.socket().connect_ex(("127.0.0.1", {port}))
+    def test_needs_port(): need(("127.0.0.1", {port}))
+    def test_needs_path(): need("/nowhere/s", socket.AF_UNIX)
+    def test_needs_fixture(database): pass
+    def test_needs_pool(pool):
+        try: raise ConnectionResetError(104, os.strerror(104))
+        except OSError as error: raise RuntimeError("no rows") from error
+    def test_source(pool):
+        connection = "a socket that timed out"
+        assert len(connection) == 0
+    def test_message(): raise ValueError("disconnect() timed out")
+    def test_own_port():
+        with socket.socket() as own:
+            own.bind(("127.0.0.1", 0))
+            socket.create_connection(own.getsockname())
+    """)
+    flags = [f"--isolate-allow={one}" for one in (port, other, "/nowhere/s")]
+    walled.isolated(*flags, f"--isolate-scope={scope}").expect(1, failed=6, error=1)
+    named = {
+        name: re.findall(r"the allowed service (\S+) is down", case.text)
+        for name, case in walled.report.cases.items()
+    }
+    assert {name: services for name, services in named.items() if services} == {
+        **{f"test_needs_{what}": [f"localhost:{port}"] for what in ("port", "fixture", "pool")},
+        "test_needs_path": ["/nowhere/s"],
+    }
+
+
+@pytest.mark.parametrize(
+    ("host", "hint"), [("sandboxed", "is down"), ("locked_down", "seccomp refuses all network sockets")]
+)
+def test_where_nothing_watches_only_the_exception_gives_a_network_hint(request, host, hint):
+    project = request.getfixturevalue(host)
+    port = free_port()
+    project.tests(f"""
+    import socket
+    def test_connects(): socket.create_connection(("127.0.0.1", {port}))
+    def test_source():
+        error = "Connection refused"
+        assert len(error.split()) + 1 == 0, "unrelated"
+    """)
+    on(project, NO_NOTIFICATION)
+    project.isolated(f"--isolate-allow={port}", "--assert=plain").expect(1, failed=2)
+    cases = project.report.cases
+    assert hint in cases["test_connects"].text
+    assert "pytest-isolate:" not in cases["test_source"].text
+
+
 def test_a_service_that_goes_down_is_named_and_then_refuses(sandboxed):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         address = listener.getsockname()

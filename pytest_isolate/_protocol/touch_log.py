@@ -55,6 +55,13 @@ class Sought(NamedTuple):
     port: int
 
 
+class Dialled(NamedTuple):
+    """An allowed service, whether or not it answered."""
+
+    owner: int
+    service: str
+
+
 class Left(NamedTuple):
     """By a wide fixture of a shared child. These are killed with the child, before anyone could look."""
 
@@ -68,7 +75,7 @@ class Full(NamedTuple):
     owner: int = 0
 
 
-Event = Named | Changing | Refused | Sought | Left | Full
+Event = Named | Changing | Refused | Sought | Dialled | Left | Full
 _DECODER: codec.Decoder[Event] = codec.Decoder(Event)
 
 
@@ -101,6 +108,7 @@ class TouchLog:
         # For a path, each event with which it passed to or from an owner that is no test.
         self._handovers: dict[str, list[Changing]] = {}
         self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
+        self._dialled: defaultdict[int, set[str]] = defaultdict(set)
         self.names: dict[int, str] = {}
         self.left: dict[int, list[str]] = {}
         self.is_full = False
@@ -130,6 +138,8 @@ class TouchLog:
                         self._note_handover(event)
                     case Refused() | Sought():
                         self._refusals[event.owner][event] = None
+                    case Dialled():
+                        self._dialled[event.owner].add(event.service)
                     case Named():
                         self.names[event.owner] = event.name
                     case Left():
@@ -148,11 +158,12 @@ class TouchLog:
             self._handovers.setdefault(event.path, []).append(event)
 
     def has_events(self, owner: int) -> bool:
-        return owner in self._changes or owner in self._refusals
+        return owner in self._changes or owner in self._refusals or owner in self._dialled
 
     def forget(self, owner: int) -> None:
         self._changes.pop(owner, None)
         self._refusals.pop(owner, None)
+        self._dialled.pop(owner, None)
 
     def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
         """A file that was made and removed again is no change, nor is one that was only opened."""
@@ -184,6 +195,11 @@ class TouchLog:
             if isinstance(one, Refused):
                 found += _as_sought(one, sought) if one.kind == "lookup" else [one]
         return list(dict.fromkeys(found))
+
+    def dialled(self, owner: int) -> set[str]:
+        """A service whose name does not resolve is only ever looked up."""
+        sought = (one for one in self._refusals.get(owner, {}) if isinstance(one, Sought))
+        return {*self._dialled.get(owner, ()), *(f"{one.name}:{one.port}" for one in sought)}
 
     def all_refusals(self) -> list[Refused]:
         return [one for owner in self._refusals for one in self.refusals(owner)]

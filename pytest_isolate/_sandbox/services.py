@@ -39,6 +39,13 @@ class Services:
     def has_socket(self, real_path: str) -> bool:
         return real_path in self.paths or real_path.rpartition("/")[0] in self.paths
 
+    def at_address(self, address: Internet) -> list[Endpoint]:
+        return [one for one, found in self._addresses.items() if address in found]
+
+    def at_path(self, real_path: str) -> list[Endpoint]:
+        named = zip((one for one in self.endpoints if one.path), self.paths, strict=True)
+        return [one for one, path in named if path in (real_path, real_path.rpartition("/")[0])]
+
     def engines(self) -> list[Endpoint]:
         """Those that start containers, and so hand over the host."""
         return [

@@ -102,7 +102,7 @@ class Namespaces(Walls):
             self.unwatched = obstacle.reason
             return None
         self.broker, services = Broker(), self._services
-        noted = watching.add_to(self.broker, log, self._files, _host_names(services))
+        noted = watching.add_to(self.broker, log, self._files, services)
         if services:
             from pytest_isolate._sandbox.service_handlers import ClosedServices
 
@@ -217,7 +217,7 @@ class Filters(Walls):
         if obstacle := notifications.obstacle():
             return obstacle
         self.broker = broker.Broker()
-        refusals = watching.add_to(self.broker, log, self._files, _host_names(self._services))
+        refusals = watching.add_to(self.broker, log, self._files, self._services)
         if self._services:
             from pytest_isolate._sandbox.service_handlers import ClosedServices, HostsFile
 
@@ -325,10 +325,6 @@ def _named_sockets(files: Files, services: "Services | None") -> list[str]:
 
 def _names(services: "Services | None", only_unix: bool = False) -> tuple[str, ...]:
     return tuple(str(one) for one in (services.endpoints if services else ()) if one.path or not only_unix)
-
-
-def _host_names(services: "Services | None") -> list[str]:
-    return [one.host for one in services.endpoints] if services else []
 
 
 def _can_type_into_terminal() -> bool:

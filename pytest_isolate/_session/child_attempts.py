@@ -192,7 +192,8 @@ class ChildAttempts:
             turn.notices += notices.unchecked(self._policy.fail_on, child.handle.surroundings.unwatched)
         for report, refused in zip(failures, refusals, strict=True):
             hints.add(report, child.handle.surroundings)
-            network_hints.add(report, refused, child.handle.surroundings)
+            dialled = child.handle.touches.dialled_behind(item, report, found)
+            network_hints.add(report, refused, dialled, child.handle.surroundings)
             if not is_refused:
                 fork_hints.add(report, lost, [*self.resources.shared_with(item)])
 

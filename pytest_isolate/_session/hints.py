@@ -14,21 +14,16 @@ from pytest_isolate._compat import pytest_private
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._protocol.control_client import Surroundings
-from pytest_isolate._session import file_hints, hidden_summary, network_hints
+from pytest_isolate._session import file_hints, hidden_summary
 
-_SEARCHED_CHARACTERS = 20_000
 _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
 
 def add(report: pytest.TestReport, surroundings: Surroundings) -> None:
     """The hints that depend on the walls which this test had."""
-    text = str(report.longrepr)
-    if len(text) > 2 * _SEARCHED_CHARACTERS:
-        text = text[:_SEARCHED_CHARACTERS] + text[-_SEARCHED_CHARACTERS:]
     refused = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
-    network = surroundings.achieved.mechanisms["network"]
-    _append(report, [file_hints.find(refused, surroundings) or network_hints.hint(text, network)])
+    _append(report, [file_hints.find(refused, surroundings)])
 
 
 def _append(report: Any, lines: Iterable[str | None]) -> None:

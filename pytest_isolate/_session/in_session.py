@@ -179,7 +179,9 @@ class InSessionTests:
         attempt.stamp(report_log.properties_of(result, "session"))
         for report in attempt.own_failures:
             hints.add(report, self._surroundings)
-            network_hints.add(report, self._touches.refusals_behind(item, report, found), self._surroundings)
+            refused = self._touches.refusals_behind(item, report, found)
+            dialled = self._touches.dialled_behind(item, report, found)
+            network_hints.add(report, refused, dialled, self._surroundings)
         teardown = attempt.phases["teardown"]
         teardown.__dict__.update(self._supervisor.notes(self._surroundings.achieved, []))
         unchecked = notices.unchecked(self._fail_on, self._surroundings.unwatched) if self._fail_on else []

@@ -3,7 +3,7 @@
 import _socket
 import contextlib
 import functools
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ _WIDE_SCOPES = ("class", "module", "package", "session")
 class Findings(NamedTuple):
     touched: Touched = NOTHING
     refusals: Sequence[Refused] = ()
+    dialled: Collection[str] = ()
 
 
 _NO_FINDINGS = Findings()
@@ -38,6 +39,12 @@ def start_test(nodeid: str, pid: int = 0) -> int:
 
 def fixture_name(scope: str, name: str) -> str:
     return f"the {scope} fixture {name!r}"
+
+
+def _wide_fixtures_of(item: pytest.Item) -> Iterator[int]:
+    """As owners."""
+    for name in pytest_private.fixture_names(item):
+        yield from (owner_tags.owner_named(fixture_name(scope, name)) for scope in _WIDE_SCOPES)
 
 
 class Touches:
@@ -66,7 +73,7 @@ class Touches:
         files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
         refusals = log.refusals(owner)
         connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
-        return Findings(Touched.capped(files, connections, processes), refusals)
+        return Findings(Touched.capped(files, connections, processes), refusals, log.dialled(owner))
 
     def refusals_behind(
         self, item: pytest.Item, failure: pytest.TestReport, own: Findings
@@ -74,10 +81,13 @@ class Touches:
         """An error in the set-up or teardown may be a wide fixture's."""
         if own.refusals or failure.when == "call":
             return own.refusals
-        names = (
-            fixture_name(scope, one) for one in pytest_private.fixture_names(item) for scope in _WIDE_SCOPES
-        )
-        return [one for name in names for one in self.log.refusals(owner_tags.owner_named(name))]
+        return [one for owner in _wide_fixtures_of(item) for one in self.log.refusals(owner)]
+
+    def dialled_behind(self, item: pytest.Item, failure: pytest.TestReport, own: Findings) -> Collection[str]:
+        """A call can also fail on a connection that a wide fixture opened."""
+        if failure.when == "call" and not network_hints.is_cut_off(failure):
+            return own.dialled
+        return {*own.dialled}.union(*map(self.log.dialled, _wide_fixtures_of(item)))
 
     def of_others(self) -> dict[str, Touched]:
         """What is put down to no test. Only a fixture is expected to have ended its processes by now."""

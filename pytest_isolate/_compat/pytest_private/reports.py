@@ -33,6 +33,13 @@ def failure_headline(report: pytest.TestReport) -> str:
     return str(getattr(getattr(report.longrepr, "reprcrash", None), "message", report.longrepr))
 
 
+def failure_causes(report: pytest.TestReport) -> list[tuple[str, str]]:
+    """The file and the message of each exception in the chain."""
+    crashes = [crash for _, crash, _ in getattr(report.longrepr, "chain", ())]
+    crashes = [*filter(None, crashes or [getattr(report.longrepr, "reprcrash", None)])]
+    return [(str(crash.path), str(crash.message)) for crash in crashes]
+
+
 def failed_subtests(item: pytest.Item, count: int | None = None) -> int:
     """Read, or set, the count by which pytest fails the test that holds them."""
     key = getattr(sys.modules.get("_pytest.subtests"), "failed_subtests_key", None)

@@ -1,5 +1,7 @@
 """Adding the watchers to a sandbox's broker."""
 
+from typing import TYPE_CHECKING
+
 from pytest_isolate._linux import notifications, seccomp
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._protocol.touch_log import TouchLog
@@ -8,6 +10,9 @@ from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.watchers.file_changes import FileChanges
 from pytest_isolate._sandbox.watchers.recorder import Recorder
 from pytest_isolate._sandbox.watchers.refusals import Refusals
+
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.services import Services
 
 
 def obstacle() -> Unavailable | None:
@@ -18,9 +23,13 @@ def obstacle() -> Unavailable | None:
     return notifications.obstacle()
 
 
-def add_to(broker: Broker, log: TouchLog, files: Files, allowed_names: list[str]) -> Refusals:
+def add_to(broker: Broker, log: TouchLog, files: Files, services: "Services | None") -> Refusals:
     """Before any other handler, as the first to answer a call is the last to see it."""
     recorder = Recorder(log)
     broker.keep_open(log.descriptor)
     broker.add(FileChanges(files, recorder))
-    return Refusals(broker, recorder, allowed_names)
+    if services:
+        from pytest_isolate._sandbox.watchers.service_calls import ServiceCalls
+
+        broker.add(ServiceCalls(services, recorder))
+    return Refusals(broker, recorder, [one.host for one in services.endpoints] if services else [])
