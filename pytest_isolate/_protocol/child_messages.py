@@ -106,6 +106,13 @@ class Broke(NamedTuple):
     traceback: str
 
 
+class ImportTime(NamedTuple):
+    """`seconds` leaves out the modules that name this one as their `importer`, which is empty for a test."""
+
+    seconds: float
+    importer: str
+
+
 class Effects(NamedTuple):
     """What a child has used, and what it has changed that the session needs."""
 
@@ -118,7 +125,7 @@ class Effects(NamedTuple):
     pages: list[int] | None = None
     state: StateChanges | None = None
     stateful_plugins: tuple[str, ...] = ()
-    import_seconds: dict[str, float] | None = None
+    import_seconds: dict[str, ImportTime] | None = None
     has_new_mappings: bool = True
 
 

@@ -141,7 +141,9 @@ class ChildAttempts:
         discarded = self._release(child, monitor, turn, is_well=ending is Ending.COMPLETED)
         turn.notes = self._supervisor.notes(child.handle.surroundings.achieved, discarded)
         if conclusion and conclusion.effects.import_seconds:
-            turn.notes[repeated_imports.ATTRIBUTE] = conclusion.effects.import_seconds
+            turn.notes[repeated_imports.ATTRIBUTE] = repeated_imports.as_note(
+                conclusion.effects.import_seconds
+            )
         attempt.stamp(report_log.properties_of(turn.result, turn.plan.scope))
         if not isinstance(conclusion, messages.NeedsFixture):
             self._account_for_the_fork(turn, child, attempt, monitor, found)
