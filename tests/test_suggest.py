@@ -157,6 +157,35 @@ def test_a_layer_on_a_shared_folder_is_left_to_a_person(sandboxed, folder):
     sandboxed.pytest().expect(0, passed=1)
 
 
+def test_without_namespaces_the_block_has_no_layer(locked_down):
+    for name in (
+        *(f"../home/{folder[2:]}/data" for folder in FOLDERS),
+        "../home/.state/count",
+        "../home/.rc",
+    ):
+        locked_down.write(name, "1")
+    for name in ("appended", "replaced", "only_read"):
+        locked_down.write(name, "1")
+    more = """
+    def test_in_place(): open(HOME / ".state/count", "a").close()
+    def test_in_home(): rewrite(HOME / ".rc", (HOME / ".rc").read_text())
+    def test_project():
+        open("appended", "a").close(), rewrite(pathlib.Path("replaced"), open("only_read").read())
+        open("passing", "w").close(), os.remove("passing")
+        os.makedirs("out", exist_ok=True)
+        for number in range(6):
+            open(f"out/{number}", "w").close()
+    """
+    locked_down.tests(REWRITING + CACHES + more)
+    status, block, errors = suggest(locked_down)
+    assert status == 0 and "isolate_layer" not in block, errors + block
+    expected = ["appended", "out", "replaced", *FOLDERS, "~/.rc", "~/.state"]
+    assert sorted(settings_in(block)["isolate_write"]) == expected
+    assert block.count("REVIEW: this host has no layer") == len(expected)
+    adopt(locked_down, block)
+    locked_down.pytest().expect(0, passed=9)
+
+
 def test_an_internet_host_is_left_to_a_person(sandboxed):
     """In a network of its own, where the address is one of loopback's."""
     script = """

@@ -32,7 +32,7 @@ _LANDLOCK_GAP = (
 )
 
 
-def _try_a_sandbox(policy: Policy) -> Achieved:
+def try_a_sandbox(policy: Policy) -> Achieved:
     if not levels.can_fork():
         return levels.WITHOUT_FORK
     from pytest_isolate._sandbox.layout import Needs
@@ -48,7 +48,7 @@ def _try_a_sandbox(policy: Policy) -> Achieved:
 
 
 def examine(settings: list[Setting], required: Requirement, as_json: bool) -> int:
-    achieved = _try_a_sandbox(options.resolve(settings))
+    achieved = try_a_sandbox(options.resolve(settings))
     print(_as_json(achieved) if as_json else _as_screen(achieved))
     if short := required.unmet(achieved):
         display.say(f"{required} is required, but this host falls short on {', '.join(short)}")

@@ -5,6 +5,7 @@ import subprocess
 import sys
 import tempfile
 
+from pytest_isolate._cli import doctor
 from pytest_isolate._cli.suggest import block, connections, limits, paths, services
 from pytest_isolate._cli.suggest.block import Findings
 from pytest_isolate._model import display, options
@@ -35,9 +36,10 @@ def execute(arguments: list[str]) -> int:
     if status not in (0, 1) or not findings.of(survey_log.Ran):
         display.say(f"pytest did not run the tests (exit status {status}), so there is nothing to suggest")
         return status if status > 0 else 1
+    files_held_by = doctor.try_a_sandbox(options.resolve([])).mechanisms["filesystem"].name
     settings = [
         block.variables(findings),
-        *paths.settings(findings),
+        *paths.settings(findings, has_layers=files_held_by != "landlock"),
         services.setting(findings, host),
         *limits.settings(findings),
         block.imports(findings),

@@ -15,17 +15,19 @@ from pytest_isolate._sandbox.layout import OURS, Access, Layout
 _MAX_FILES_OF_A_FOLDER = 5
 _MAX_GUESSES = 10
 _CHANGING_ENTRY = ("rename", "remove")
+_CHANGING = ("write", "replace", *_CHANGING_ENTRY)
+_NO_LAYER = "this host has no layer, so the changes are real"
 _SHARED_IN_HOME = (".cache", ".config", ".local", ".local/share", ".local/state")
 
 
-def settings(findings: Findings) -> list[Setting]:
+def settings(findings: Findings, has_layers: bool) -> list[Setting]:
     layout = Layout(options.resolve([]), Needs(findings.project), tempfile.gettempdir(), [])
-    return _Grants(findings, layout).settings()
+    return _Grants(findings, layout, has_layers).settings()
 
 
 class _Grants:
-    def __init__(self, findings: Findings, layout: Layout) -> None:
-        self._findings, self._layout = findings, layout
+    def __init__(self, findings: Findings, layout: Layout, has_layers: bool) -> None:
+        self._findings, self._layout, self._has_layers = findings, layout, has_layers
         self._credentials = list(secrets.credentials(layout.homes))
         self._roots = {"/", "/dev", "/run", *layout.homes, *layout.temp_folders}
         # Opening one of these would open every other program's files too.
@@ -39,6 +41,8 @@ class _Grants:
         asked = [one for one in self._uses if one.is_asked]
         read = self._readable(asked)
         layer, write = self._writable(asked, read)
+        if not self._has_layers:
+            layer, write = {}, layer | write | self._changed_in_project(asked)
         read = {path: one for path, one in read.items() if not self._is_opened_by(path, [*layer, *write])}
         granted = [*read, *layer, *write]
         guesses = [
@@ -51,7 +55,7 @@ class _Grants:
         return [
             Setting("read", [*(self._value(*pair) for pair in read.items()), *guesses[:_MAX_GUESSES]]),
             Setting("layer", [self._value(*pair) for pair in layer.items()]),
-            Setting("write", [self._value(*pair) for pair in write.items()]),
+            Setting("write", [self._written_value(*pair) for pair in write.items()]),
         ]
 
     def _is_opened_by(self, path: str, folders: list[str]) -> bool:
@@ -109,9 +113,7 @@ class _Grants:
             path, folder = one.path, os.path.dirname(one.path)
             access = self._layout.access(os.path.realpath(path))
             is_making = one.use == "mkdir" and not one.is_old
-            if not (is_making or one.use in ("write", "replace", *_CHANGING_ENTRY)) or path.startswith(
-                "/dev/"
-            ):
+            if not (is_making or one.use in _CHANGING) or path.startswith("/dev/"):
                 continue
             is_read_only = access is Access.READ or paths.nearest(path, read) is not None
             lacks_folder = (
@@ -124,7 +126,7 @@ class _Grants:
             if paths.is_within(path, self._layout.project) or not (is_read_only or lacks_folder):
                 continue
             # A file that is granted on its own is a mount, which cannot be replaced or removed.
-            needs_folder = one.use in _CHANGING_ENTRY and folder != "/"
+            needs_folder = self._has_layers and one.use in _CHANGING_ENTRY and folder != "/"
             if (folder in self._too_wide and not needs_folder) or not os.path.isdir(folder):
                 if os.path.exists(path):
                     write.setdefault(path, one)
@@ -134,6 +136,25 @@ class _Grants:
             path: one for path, one in layer.items() if not paths.nearest(os.path.dirname(path), layer)
         }
         return outermost, {path: one for path, one in write.items() if not paths.nearest(path, layer)}
+
+    def _changed_in_project(self, uses: list[UsedPath]) -> dict[str, UsedPath]:
+        """Without a layer, a run cannot change a file that it finds there, such as one that this run left."""
+        by_folder: dict[str, dict[str, UsedPath]] = defaultdict(dict)
+        for one in uses:
+            is_in_project = paths.is_within(one.path, self._layout.project)
+            if one.use in _CHANGING and is_in_project and os.path.isfile(one.path):
+                by_folder[os.path.dirname(one.path)].setdefault(one.path, one)
+        changed: dict[str, UsedPath] = {}
+        for folder, files in sorted(by_folder.items()):
+            if not paths.nearest(folder, changed):
+                is_many = len(files) > _MAX_FILES_OF_A_FOLDER and folder != self._layout.project
+                changed |= {folder: next(iter(files.values()))} if is_many else files
+        return changed
+
+    def _written_value(self, path: str, use: UsedPath) -> Value:
+        value = self._value(path, use)
+        doubts = filter(None, [value.doubt, "" if self._has_layers else _NO_LAYER])
+        return value._replace(doubt="; ".join(doubts))
 
     def _value(self, path: str, use: UsedPath) -> Value:
         is_secret = self._is_credential(path) or looks_secret(os.path.basename(path))
