@@ -1,6 +1,7 @@
 """Each changed file, refused connection and leaked process is put down to whoever caused it."""
 
 import json
+import os
 import re
 import shlex
 import socket
@@ -226,6 +227,45 @@ def test_changes_to_files_that_exist_and_tests_that_end_the_session(sandboxed):
         "test_it.py::test_changes changed arrived, edited, locked and 3 more, 6 in all",
         "test_it.py::test_dies changed last-words",
     ]
+
+
+def test_every_way_to_change_a_mode_or_make_a_node_counts(sandboxed):
+    for name in ("by-descriptor", "by-flags", "by-empty-path", "same"):
+        sandboxed.write(name, "old").chmod(0o644)
+    os.mkfifo(sandboxed / "old-pipe")
+    sandboxed.tests("""
+    import ctypes, errno, platform, stat
+    libc = ctypes.CDLL(None, use_errno=True)
+    def fchmodat2(folder, name, flags):
+        if libc.syscall(452, folder, name, 0o600, flags):
+            assert ctypes.get_errno() == errno.ENOSYS  # before Linux 6.6
+            os.chmod(name or f"/proc/self/fd/{folder}", 0o600)
+    def test_fchmod(): os.fchmod(os.open("by-descriptor", os.O_RDONLY), 0o600)
+    def test_fchmodat2(): fchmodat2(-100, b"by-flags", 0x100)
+    def test_empty_path(): fchmodat2(os.open("by-empty-path", os.O_PATH), b"", 0x1000)
+    def test_mknodat(): os.mkfifo("pipe", dir_fd=os.open(".", os.O_RDONLY))
+    def test_mknod():
+        if platform.machine() == "x86_64": assert not libc.syscall(133, b"node", stat.S_IFREG | 0o600, 0)
+        else: os.mknod("node")
+    def test_removes_a_pipe(): os.unlink("old-pipe")
+    def test_is_tidy(tmp_path):
+        os.fchmod(os.open("same", os.O_RDONLY), 0o644)
+        os.fchmod(os.open(".", os.O_RDONLY), 0o700)
+        os.fchmod(os.pipe()[0], 0o600)
+        os.write(os.open("pipe", os.O_RDWR), b"passing through")
+        os.mkfifo(tmp_path / "pipe")
+        os.mkfifo("passing")
+        os.unlink("passing")
+    """)
+    sandboxed.isolated("--isolate-fail-on=files").expect(1, failed=6, passed=1)
+    assert {name: lists["changed_files"] for name, lists in touched(sandboxed).items()} == {
+        "test_fchmod": ["by-descriptor"],
+        "test_fchmodat2": ["by-flags"],
+        "test_empty_path": ["by-empty-path"],
+        "test_mknodat": ["pipe"],
+        "test_mknod": ["node"],
+        "test_removes_a_pipe": ["old-pipe"],
+    }
 
 
 def test_long_lists_are_capped_names_stay_text_and_a_clean_suite_gets_no_section(sandboxed):

@@ -17,20 +17,22 @@ from pytest_isolate._sandbox.watchers.recorder import Recorder
 
 _WRITING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _ANY_WRITING = sum(_WRITING)
-_AT_REMOVEDIR = 0x200
+_AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_EMPTY_PATH = 0x100, 0x200, 0x1000
 _CLOCK_TICK_NS = 20 * 10**6
 _MAX_MOVED_FILES = 100_000
 # For each call, the positions of the folder's descriptor and of the path of each name that it changes.
-_NAMES: dict[str, tuple[tuple[int | None, int], ...]] = {
-    **dict.fromkeys(("open", "creat", "truncate", "chmod", "unlink"), ((None, 0),)),
-    **dict.fromkeys(("openat", "openat2", "fchmodat", "unlinkat"), ((0, 1),)),
+_NAMES: dict[str, tuple[tuple[int | None, int | None], ...]] = {
+    **dict.fromkeys(("open", "creat", "truncate", "truncate64", "chmod", "mknod", "unlink"), ((None, 0),)),
+    **dict.fromkeys(("openat", "openat2", "fchmodat", "fchmodat2", "mknodat", "unlinkat"), ((0, 1),)),
     **dict.fromkeys(("link", "symlink"), ((None, 1),)),
     **dict.fromkeys(("renameat", "renameat2"), ((0, 1), (2, 3))),
     "rename": ((None, 0), (None, 1)),
+    "fchmod": ((0, None),),
     "linkat": ((2, 3),),
     "symlinkat": ((1, 2),),
 }
-_FOLLOWING = ("open", "openat", "openat2", "creat", "truncate", "chmod", "fchmodat")
+_OPENING = ("open", "openat", "openat2", "creat")
+_FOLLOWING = (*_OPENING, "truncate", "truncate64", "chmod", "fchmodat", "fchmodat2")
 
 
 class FileChanges:
@@ -72,7 +74,8 @@ class FileChanges:
         if on_host is None or owner is None:
             return
         before = touch_log.version_of(path)
-        if before and not (stat.S_ISREG(before[0]) or stat.S_ISLNK(before[0])):
+        # What is written to a pipe or a device only passes through it.
+        if before and (stat.S_ISDIR(before[0]) or (call.name in _OPENING and not stat.S_ISREG(before[0]))):
             return
         # Two writes within one tick of the kernel's clock leave the same time on a file.
         is_recent = before is not None and abs(time.time_ns() - before[2]) < _CLOCK_TICK_NS
@@ -104,9 +107,13 @@ def _open_flags(call: Call) -> int:
     return os.O_WRONLY
 
 
-def _real_path(call: Call, folder_position: int | None, position: int) -> str:
+def _real_path(call: Call, folder_position: int | None, position: int | None) -> str:
+    flags = call.integer(3) if call.name == "fchmodat2" else 0
+    if position is None or (flags & _AT_EMPTY_PATH and not call.read_path(call.arguments[position])):
+        with lookup.File(lookup.as_seen_by(call, call.integer(0), "")) as file:
+            return file.path
     path = lookup.path_argument(call, folder_position, position)
-    if call.name in _FOLLOWING:
+    if call.name in _FOLLOWING and not flags & _AT_SYMLINK_NOFOLLOW:
         try:
             with lookup.File(path) as file:
                 return file.path
