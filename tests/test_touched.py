@@ -149,6 +149,29 @@ def test_a_process_that_a_wide_fixture_never_ends(sandboxed, scope):
     assert section(run) == ["the module fixture 'careless' left running sleep 20"]
 
 
+@pytest.mark.parametrize(
+    "flags", [[], ["--isolate-scope=session"], XDIST, [*XDIST, "--isolate-workers=private"]], ids=str
+)
+def test_a_process_that_an_import_never_ends(sandboxed, flags):
+    sandboxed.conftest("""
+    subprocess.Popen(["sleep", "21"], stdout=-3, stderr=-3)
+    tidy = subprocess.Popen(["sleep", "22"])
+    def pytest_sessionfinish(): tidy.kill()
+    """)
+    sandboxed.tests("""
+    subprocess.run("setsid sleep 23 > /dev/null 2>&1 &", shell=True)
+    subprocess.run(["true"])
+    def test_one(): pass
+    def test_two(): pass
+    """)
+    run = sandboxed.isolated(*flags, "--isolate-fail-on=processes").expect(0, passed=2)
+    # Each worker has imported them too.
+    assert {re.sub(r"(, sleep 2[13])+$", "", line) for line in section(run)} == {
+        "importing conftest.py left running sleep 21",
+        "importing test_it.py left running sleep 23",
+    }
+
+
 @pytest.mark.parametrize("scope", ["test", "session"])
 def test_a_later_change_is_not_put_down_to_who_only_opened_the_file(sandboxed, scope):
     for name in ("opened", "imported", "both", "late"):

@@ -1,4 +1,4 @@
-"""The processes that a test or a wide fixture has left running."""
+"""The processes that a test, a wide fixture or an import has left running."""
 
 import shlex
 

@@ -90,14 +90,14 @@ class Touches:
         return {*own.dialled}.union(*map(self.log.dialled, _wide_fixtures_of(item)))
 
     def of_others(self) -> dict[str, Touched]:
-        """What is put down to no test. Only a fixture is expected to have ended its processes by now."""
+        """What is put down to no test. A plugin may yet end its processes, so those are left out."""
         self.log.catch_up()
         running: dict[int, list[int]] = {}
         for pid in owner_tags.all_pids() if self.log.names else ():
             running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
         found = {}
         for owner, name in [*self.log.names.items(), (owner_tags.NOBODY, _OUTSIDE_TESTS)]:
-            pids = running.get(owner, []) if name.startswith("the ") else []
+            pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
             left = self.log.left.get(owner) or leaks.commands_of(pids, os.getpid())
             if any(touched := self.of(owner, left).touched):
                 found[name] = touched
