@@ -343,6 +343,21 @@ def test_fail_on(sandboxed, port, flags):
     assert set(sandboxed.report.endings().values()) == {"completed"}
 
 
+@pytest.mark.parametrize("flags", [[], ["--isolate-scope=session"], ["-s", *XDIST]], ids=str)
+def test_a_failure_for_touching_gets_no_hint_about_what_was_hidden(sandboxed, flags):
+    sandboxed.tests("""
+    os.getenv("AT_IMPORT")
+    def test_writes(): open("one", "w").close()
+    def test_asks_and_writes(): open(os.getenv("IN_TEST", "two"), "w").close()
+    def test_fails_too(): open("three", "w").close(); assert os.getenv("NEEDED")
+    """)
+    hidden = dict.fromkeys(("AT_IMPORT", "IN_TEST", "NEEDED"), "made-up")
+    run = sandboxed.isolated(*flags, "--isolate-fail-on=files", env=hidden).expect(1, failed=3)
+    hinted = [name for name, case in sandboxed.report.cases.items() if "--isolate-env" in case.text]
+    assert hinted == ["test_fails_too"]
+    run.expect(1, "--isolate-env=AT_IMPORT", "--isolate-env=IN_TEST")  # in the summary
+
+
 def test_a_tree_cannot_loosen_fail_on_and_a_host_that_cannot_watch_says_so(sandboxed):
     sandboxed.write("pytest.ini", "[pytest]\nisolate_fail_on = network\naddopts = --isolate=off\n")
     sandboxed.tests("def test_it(): open('new', 'w').close()")

@@ -25,6 +25,7 @@ Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 _PREFIX = "isolation."
 _ENTRIES_NAMED = 20
+_SIDE_EFFECT = "isolation_side_effect"
 _TITLES = {
     Ending.COMPLETED: "Side effect",
     Ending.TIMEOUT: "Timeout",
@@ -204,6 +205,7 @@ class Attempt:
         else:
             self._is_excusable = False
             self._fail(Verdict(Ending.COMPLETED, explanation), now)
+            self.phases["call"].__dict__[_SIDE_EFFECT] = True
 
     def _entries_that_failed(self) -> list[pytest.TestReport]:
         return [
@@ -323,6 +325,10 @@ class Attempt:
     def _take(self, end: int) -> list[Entry]:
         due, self._taken = self._entries[self._taken : end], end
         return due
+
+
+def failed_only_for_touching(report: pytest.TestReport) -> bool:
+    return _SIDE_EFFECT in report.__dict__
 
 
 def _explained(verdict: Verdict) -> str:

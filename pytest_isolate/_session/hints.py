@@ -15,6 +15,7 @@ from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._session import file_hints, hidden_summary
+from pytest_isolate._session.attempt import failed_only_for_touching
 
 _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
@@ -79,7 +80,8 @@ class Hints:
         if _SEEN in report.__dict__:
             rows = _rows(report.__dict__.pop(_SEEN), str, str, str)
             self._of_test += self._confirmed(Request(*row) for row in rows)
-        if report.failed and not hasattr(report, "node"):  # an xdist worker has seen to its own
+        # An xdist worker has seen to its own, and --isolate-fail-on gives its own reason.
+        if report.failed and not hasattr(report, "node") and not failed_only_for_touching(report):
             self._take_own()
             _append(report, self._lines(self._of_test, report.nodeid))
         if report.when == "teardown":
