@@ -117,7 +117,7 @@ class ControlClient:
         return packets.line_of(messages.Admit(ticket, limits, nodeid[:MAX_NAME_CHARACTERS]))
 
     def admit(self, request: bytes) -> str:
-        """Move the calling process into a new cgroup, and return the answer for `cgroup_granted` to read.
+        """Move the calling process into a new group, and return the answer for `group_granted` to read.
 
         A child calls this on the link that it inherited, and pays for each page of code that it touches.
         """
