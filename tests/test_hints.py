@@ -98,6 +98,16 @@ def test_one_hint_lets_a_file_be_replaced(sandboxed, path, granted, cure):
     assert file.read_text() == ("2" if cure == "write" else "1")
 
 
+def test_a_file_that_is_granted_for_reading_stays_read_only_in_a_writable_folder(sandboxed):
+    file = sandboxed.write(sandboxed.home / "app/key", SECRET)
+    sandboxed.tests(f"def test_it(): open({str(file)!r}, 'w').write('changed')")
+    writable = f"--isolate-write={file.parent}"
+    sandboxed.isolated(writable, f"--isolate-read={file}").expect(1, failed=1)
+    assert file.read_text() == SECRET
+    sandboxed.isolated(writable).expect(0, passed=1)
+    assert file.read_text() == "changed"
+
+
 def test_one_hint_lets_a_hidden_or_read_only_file_go(sandboxed):
     sandboxed.write(".env", SECRET)
     old = sandboxed.write(sandboxed.base / "outside/old", "")

@@ -213,9 +213,8 @@ class Layout:
 
     def _merge_files_into_writable_folders(self) -> None:
         """A file that is a mount of its own could not be replaced or removed."""
-        for path in filter(os.path.isfile, (*self.revealed, *self.write)):
-            is_granted = self.places.get(path) in (Access.READ, Access.WRITE)
-            if is_granted and self.access(os.path.dirname(path)) is Access.WRITE:
+        for path in filter(os.path.isfile, self.write):
+            if self.places.get(path) is Access.WRITE and self.access(os.path.dirname(path)) is Access.WRITE:
                 del self.places[path]
 
     def _protect(self, policy: Policy, needs: Needs) -> None:

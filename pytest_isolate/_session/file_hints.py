@@ -39,7 +39,7 @@ def _hint(code: int, path: str, surroundings: Surroundings, errors: list[FileErr
         option = "layer" if FileError(errno.EROFS, path) in errors else "write"
         return (
             f"{path} was granted on its own, so it cannot be replaced or removed; "
-            f"open all of its folder with --isolate-{option}={shlex.quote(os.path.dirname(path))}"
+            f"instead, open all of its folder with --isolate-{option}={shlex.quote(os.path.dirname(path))}"
         )
     if code == errno.EXDEV:
         if NO_MOVES in held.reason:
