@@ -162,7 +162,9 @@ def main(host, port):
             "key": os.path.expanduser("~/.ssh/key"),
         }
         Path("outside.json").write_text(json.dumps(outside))
-        status, isolated = changes_by("--isolate=sandbox", "--junitxml=r.xml")
+        # Some of these tests fail, after which the tmp_path folders would be kept on purpose.
+        no_temp = "--override-ini=tmp_path_retention_policy=none"
+        status, isolated = changes_by("--isolate=sandbox", "--junitxml=r.xml", no_temp)
         _, control = changes_by("--isolate=off", "--junitxml=control.xml")
         bystander.kill()
     Path("changes.json").write_text(json.dumps({"isolated": isolated, "control": control}))
