@@ -32,6 +32,43 @@ def test_only_marked_tests_are_isolated_without_the_flag(sandboxed):
     assert sandboxed.leftovers() == []
 
 
+@pytest.mark.parametrize("overlaps", [True, False])
+def test_no_test_can_tell_that_the_last_sandbox_is_taken_down_meanwhile(strict, overlaps):
+    strict.conftest(f"""
+    import glob, tempfile
+    from pytest_isolate._session import sandbox_spawner as spawner
+    if not {overlaps}: spawner._may_overlap = lambda _: False
+    real = spawner.SandboxSpawner.close_later
+    spawner.SandboxSpawner.close_later = lambda *given: (print(" ends later"), real(*given))
+    def pytest_runtest_logfinish(nodeid):
+        if nodeid.endswith("large"):
+            assert not glob.glob(tempfile.gettempdir() + "/pytest-isolate-*/folders/*/large")
+    """)
+    strict.tests("""
+    import glob, psutil, tempfile
+    @pytest.mark.isolated
+    @pytest.mark.parametrize("turn", range(4))
+    def test_marked(tmp_path, turn):
+        open("scribble", "x").close()
+        targets = [os.path.realpath(link) for link in glob.glob("/proc/self/fd/*")]
+        (tmp_path / "open").write_text(str([sum(kind in one for one in targets) for kind in ("socket", "memfd")]))
+    @pytest.mark.isolated
+    def test_large():
+        with open(tempfile.gettempdir() + "/large", "wb") as file: file.write(b"x" * 2**22)
+    @pytest.mark.isolated
+    def test_small(): pass
+    def test_unmarked(tmp_path):
+        assert psutil.Process().children() == []
+        assert glob.glob(tempfile.gettempdir() + "/pytest-isolate-*") == []
+        assert len({file.read_text() for file in tmp_path.parent.glob("test_marked*/open")}) == 1
+    @pytest.mark.isolated
+    def test_last(): pass
+    """)
+    run = strict.pytest().expect(0, passed=8)
+    assert run.output.count("ends later") == 6 * overlaps
+    assert strict.leftovers() == []
+
+
 def test_the_marker_alone_works_in_a_locked_down_container(locked_down):
     locked_down.tests("""
     @pytest.mark.isolated

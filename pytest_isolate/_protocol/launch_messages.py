@@ -53,7 +53,9 @@ class Go(NamedTuple):
 
 
 class Stop(NamedTuple):
-    """To the keeper: end every process inside."""
+    """To the keeper: end every process inside. If it `is_last`, remove the scratch folder and exit."""
+
+    is_last: bool = False
 
 
 class Stopped(NamedTuple):

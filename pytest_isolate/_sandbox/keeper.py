@@ -34,6 +34,7 @@ class Duty(NamedTuple):
     lifeline: PacketSocket
     locks: list[int]
     clean_up: Callable[[], None]
+    remove_scratch: Callable[[], None]
     watchdog: Watchdog | None
     watching_keeper: int | None = None
 
@@ -61,7 +62,7 @@ def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
 def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
     try:
         descriptors.close_all_but([duty.lifeline.fileno(), *duty.locks])
-        was_asked = _serve_until_stop(duty)
+        stop = _serve_until_stop(duty)
         if not has_pid_namespace:
             processes.kill_until_gone(lambda: set(processes.descendants(os.getpid())) - {init})
         processes.send(init, signal.SIGKILL)
@@ -70,7 +71,10 @@ def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
         with contextlib.suppress(ChildProcessError):
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
-        if was_asked:
+        if stop and stop.is_last:
+            duty.remove_scratch()
+            processes.exit_now(0)
+        if stop:
             with contextlib.suppress(OSError):
                 duty.lifeline.send(messages.Stopped())
             _serve_until_stop(duty)
@@ -79,8 +83,8 @@ def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
         processes.exit_now(0)
 
 
-def _serve_until_stop(duty: Duty) -> bool:
-    """Returns False if the supervisor has gone instead."""
+def _serve_until_stop(duty: Duty) -> messages.Stop | None:
+    """Returns None if the supervisor has gone instead."""
     with selectors.PollSelector() as selector:
         selector.register(duty.lifeline, selectors.EVENT_READ)
         # A process that pytest forked may hold the supervisor's end open.
@@ -88,9 +92,13 @@ def _serve_until_stop(duty: Duty) -> bool:
             pause = duty.watchdog.patrol() if duty.watchdog else _PARENT_CHECK_SECONDS
             if duty.lifeline.has_more() or selector.select(pause):
                 request = duty.lifeline.next()
-                if request is None or duty.watchdog is None or isinstance(request.message, messages.Stop):
-                    return request is not None
+                if request is None:
+                    return None
+                if isinstance(request.message, messages.Stop):
+                    return request.message
+                if duty.watchdog is None:
+                    return messages.Stop()
                 answer = duty.watchdog.answer(request.message)
                 with contextlib.suppress(OSError):
                     duty.lifeline.send(answer)
-    return False
+    return None

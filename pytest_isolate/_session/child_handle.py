@@ -35,6 +35,11 @@ def stop_tracing() -> None:
     faulthandler.unregister(endings.TRACE_SIGNAL)
 
 
+def room_for_spares(ceilings: Limits) -> int:
+    """They count toward the ceilings, and must not be what makes a test pass a tight one."""
+    return min((ceilings.pids or 0) // 256, (ceilings.memory_bytes or 0) // (256 * 2**20))
+
+
 def by_rlimit(achieved: Achieved) -> list[str]:
     return [guarantee for guarantee, held in achieved.mechanisms.items() if held.name == "rlimit"]
 

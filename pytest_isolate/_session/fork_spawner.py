@@ -97,8 +97,7 @@ class ForkSpawner(Spawner):
         self._tickets = itertools.count(OWN_TICKET + 1)
         achieved, ceilings, *_ = link.surroundings
         self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
-        # Spares count toward the ceilings, and must not be what makes a test pass a tight one.
-        room = min((ceilings.pids or 0) // 256, (ceilings.memory_bytes or 0) // (256 * 2**20))
+        room = child_handle.room_for_spares(ceilings)
         self._most_ahead = max(1, min(room, _MOST_AHEAD // (2 if foreign else 1)))
         self.open: list[_Forked] = []
         self.exiting: list[_Forked] = []

@@ -10,7 +10,7 @@ from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import EXIT_FAULT
-from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.levels import CGROUPS, Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.spec import SandboxSpec
@@ -29,6 +29,8 @@ from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.resources import Resources
 from pytest_isolate._supervisor.sandbox import Sandbox
 
+_MOST_BYTES_FREED_LATER = 2**20
+
 
 def _touches_in(sandbox: Sandbox) -> Touches:
     def has_changed() -> Callable[[Changing], bool]:
@@ -43,8 +45,14 @@ class _Sandboxed(ChildHandle):
     has_own_sandbox = True
 
     def __init__(
-        self, sandbox: Sandbox, connection: Channel[ChildEvent], trace: int, cpu_limited: bool
+        self,
+        spawner: "SandboxSpawner",
+        sandbox: Sandbox,
+        connection: Channel[ChildEvent],
+        trace: int,
+        cpu_limited: bool,
     ) -> None:
+        self._spawner = spawner
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
         self.pid, self.cgroup, self.touches = sandbox.pid, sandbox.cgroup, _touches_in(sandbox)
         self.surroundings = control_server.surroundings(sandbox, cpu_limited)
@@ -59,15 +67,33 @@ class _Sandboxed(ChildHandle):
             processes.wait_until(self.has_ended)
 
     def close(self, is_alone: bool = False) -> list[str]:
+        sandbox, ends_later = self._sandbox, False
         try:
-            self._sandbox.stop()
-            for problem in KeptOutputs(self._sandbox.files).collect():
+            ends_later = bool(is_alone and _may_overlap(sandbox) and sandbox.cgroup and sandbox.cgroup.kill())
+            if not ends_later:
+                sandbox.stop()
+            for problem in KeptOutputs(sandbox.files).collect():
                 display.say(display.printable(problem))
-            return changes.changed_files(self._sandbox.files)
+            return changes.changed_files(sandbox.files)
         finally:
             self.channel.close()
             os.close(self.trace)
-            self._sandbox.close(resources_too=False)
+            if ends_later:
+                self._spawner.close_later(sandbox)
+            else:
+                sandbox.close(resources_too=False)
+
+
+def _may_overlap(sandbox: Sandbox) -> bool:
+    """Whether the next test could not tell that this sandbox is still being taken down."""
+    held = sandbox.mechanisms
+    return (
+        held["filesystem"].name == "overlay"
+        and held["pids"].name in CGROUPS
+        and not sandbox.services
+        and child_handle.room_for_spares(sandbox.resources.ceilings) > 1
+        and changes.disk_bytes(sandbox.files) <= _MOST_BYTES_FREED_LATER
+    )
 
 
 class SandboxSpawner(Spawner):
@@ -75,6 +101,8 @@ class SandboxSpawner(Spawner):
         super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: Resources | None = None
+        self._ending: Sandbox | None = None
+        self._ending_descriptors: set[int] = set()
         self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
         config.pluginmanager.register(self._hints)
 
@@ -101,6 +129,8 @@ class SandboxSpawner(Spawner):
             """Fixtures' files and pipes stay usable. Folders and sockets would lead out, but to a service."""
             if descriptor <= 2 or descriptor in spared:
                 return True
+            if descriptor in self._ending_descriptors:
+                return False
             if sandbox.services and sandbox.services.is_connected(descriptor):
                 return True
             return not descriptors.is_folder(descriptor) and (
@@ -151,12 +181,24 @@ class SandboxSpawner(Spawner):
                 processes.exit_now(EXIT_FAULT)
         theirs.close()
         sandbox.release()
-        return [_Sandboxed(sandbox, ours, trace, bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores))]
+        cpu_limited = bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores)
+        return [_Sandboxed(self, sandbox, ours, trace, cpu_limited)]
+
+    def close_later(self, sandbox: Sandbox) -> None:
+        """Its child is gone. The rest is mostly waiting for the kernel, so the next test starts meanwhile."""
+        its_descriptors = sandbox.leave_to_keeper()
+        try:
+            self.settle()
+        finally:
+            self._ending, self._ending_descriptors = sandbox, its_descriptors
 
     def settle(self) -> None:
-        """Each child is waited for when it is closed."""
+        ending, self._ending, self._ending_descriptors = self._ending, None, set()
+        if ending:
+            ending.close(resources_too=False)
 
     def close(self) -> None:
+        self.settle()
         if self._resources:
             self._resources.close()
             self._resources = None

@@ -47,7 +47,7 @@ class Sandbox:
         self.status: int | None = None
         self.usage = Usage()
         self.unwatched = ""
-        self._is_running = self._closes_resources = False
+        self._is_running = self._closes_resources = self._is_left_to_keeper = False
         self.services: Services | None = beside.services if beside else _find_services(spec.policy)
         self._relay_cleanup = contextlib.ExitStack()
         with contextlib.ExitStack() as cleanup:
@@ -180,6 +180,7 @@ class Sandbox:
                     lifeline,
                     locks,
                     self._clean_up_for_good,
+                    self.scratch.remove,
                     make_watchdog(),
                     self._watching_keeper(),
                 )
@@ -292,6 +293,14 @@ class Sandbox:
                 self.status = signal.SIGKILL  # init went with it
         return self.status
 
+    def leave_to_keeper(self) -> set[int]:
+        """Have it take the sandbox down meanwhile. Returns the descriptors that stay open until `close`."""
+        self.files.close()
+        with contextlib.suppress(OSError):
+            self._lifeline.send(messages.Stop(is_last=True))
+            self._is_left_to_keeper = True
+        return {self.control.fileno(), self._lifeline.fileno(), self.touch_log.descriptor}
+
     def stop(self) -> None:
         """End every process inside."""
         if not self._is_running:
@@ -301,7 +310,10 @@ class Sandbox:
             # In the middle of the handshake, the keeper may be waiting here and not on the lifeline.
             with contextlib.suppress(OSError):
                 self.control.socket.shutdown(socket.SHUT_WR)
-        self._ask_keeper(messages.Stop(), 2 * processes.PATIENCE_SECONDS)
+        if self._is_left_to_keeper:
+            _is_readable(self._lifeline, 2 * processes.PATIENCE_SECONDS)  # as it exits
+        else:
+            self._ask_keeper(messages.Stop(), 2 * processes.PATIENCE_SECONDS)
         if self.cgroup:
             self.cgroup.kill()
         self._relay_cleanup.close()
