@@ -1,7 +1,11 @@
 """Our side of the plugin for a pytest that lacks this package: installing it, and judging tests."""
 
+import contextlib
+import importlib.util
 import os
 import re
+import shutil
+import sys
 
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
@@ -28,16 +32,20 @@ def install(control_folder: str) -> None:
     name, folder = _NAME, f"{control_folder}/{_FOLDER_NAME}"
     information = "pytest_isolate_standalone-1.dist-info"
     os.makedirs(f"{folder}/{information}")
-    with open(_SOURCE, encoding="utf-8") as source:
-        contents = {
-            f"{name}.py": _LOADER,
-            f"_{name}.py": source.read(),
-            f"{information}/METADATA": "Metadata-Version: 2.1\nName: pytest-isolate-standalone\nVersion: 1\n",
-            f"{information}/entry_points.txt": f"[pytest11]\n{name} = {name}\n",
-        }
+    contents = {
+        f"{name}.py": _LOADER,
+        f"{information}/METADATA": "Metadata-Version: 2.1\nName: pytest-isolate-standalone\nVersion: 1\n",
+        f"{information}/entry_points.txt": f"[pytest11]\n{name} = {name}\n",
+    }
     for path, content in contents.items():
         with open(f"{folder}/{path}", "x", encoding="utf-8") as file:
             file.write(content)
+    # With its time kept, our byte code fits it, which spares every run a compilation.
+    shutil.copy2(_SOURCE, f"{folder}/_{name}.py")
+    with contextlib.suppress(OSError):
+        os.mkdir(f"{folder}/__pycache__")
+        compiled = f"{folder}/__pycache__/_{name}.{sys.implementation.cache_tag}.pyc"
+        shutil.copyfile(importlib.util.cache_from_source(_SOURCE, optimization=""), compiled)
 
 
 def announce(is_pytest: bool) -> None:
