@@ -90,6 +90,16 @@ def test_a_damaged_report_is_garbage_or_can_be_shown(pytestconfig, data):
         assert pytestconfig.hook.pytest_report_teststatus(report=report, config=pytestconfig)
 
 
+def test_the_reports_of_one_test_hold_its_names_once(pytestconfig):
+    sent = pytest.TestReport("a.py::test_b", ("a.py", 1, "test_b"), {"test_b": 1}, "passed", None, "call")
+    text = json.dumps(serialisation.pack_report(pytestconfig, sent))
+    first, second = (serialisation.unpack_report(pytestconfig, json.loads(text)) for _ in range(2))
+    assert (first.nodeid, first.location, first.keywords) == (sent.nodeid, sent.location, sent.keywords)
+    assert first.location[2] is second.location[2] is next(iter(second.keywords))
+    first.keywords["own"] = 1
+    assert "own" not in second.keywords
+
+
 def damaged(kind):
     """A message of this kind, in which each field may be of its own type or of any other."""
     fields = [json_values | st.sampled_from([1, True, "test", [1], ["name", "words", 1], [None] * 4])] * len(

@@ -103,10 +103,25 @@ def unpack_report(config: pytest.Config, plain: Any) -> pytest.TestReport:
         report = config.hook.pytest_report_from_serializable(config=config, data=data)
         pytest_private.restore_subtest_parameters(report, data)
         if isinstance(report, pytest.TestReport) and _is_sound(report):
+            _share_text(report)
             return report
     except Exception as error:
         raise ProtocolError(f"a report cannot be read ({type(error).__name__})") from None
     raise ProtocolError("a report has fields of the wrong kind")
+
+
+def _share_text(report: pytest.TestReport) -> None:
+    """pytest keeps every report to the end, and the names in them repeat."""
+    fields = vars(report)
+    for name in _FLAT_FIELDS.intersection(fields):
+        fields[name] = _shared(fields[name])
+    path, line, domain = report.location
+    report.location = sys.intern(path), line, sys.intern(domain)
+    report.keywords = {_shared(name): value for name, value in report.keywords.items()}
+
+
+def _shared(value: Any) -> Any:
+    return sys.intern(value) if type(value) is str else value
 
 
 def _is_sound(report: pytest.TestReport) -> bool:
