@@ -228,3 +228,32 @@ def test_watching_does_not_show_in_a_test(walled, command):
                 getattr(os, name)(*["path", 0][: 1 + (name == "access")])
     """)
     walled.run(*command, env={"MADE_UP": "x"}).expect(0, passed=4)
+
+
+@pytest.mark.parametrize("scope", ["test", "session"])
+def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
+    for name in ("a/appended", "b/touched", "c/removed", "d/moved", "e/spared"):
+        locked_down.write(name, "before")
+    locked_down.tests("""
+        def run(command): subprocess.run(command, shell=True, check=True)
+        def test_append(): run("echo more >> a/appended")
+        def test_times(): run("touch b")
+        def test_remove(): run("rm c/removed")
+        def test_move(): run("mv d/moved d/elsewhere")
+    """)
+    locked_down.write(
+        "test_other_causes.py",
+        "import contextlib, subprocess\n"
+        "def test_reads(): subprocess.run('cat e/spared; false', shell=True, check=True)\n"
+        "def test_copes():\n"
+        "    with contextlib.suppress(OSError): open('e/spared', 'a').close()\n"
+        "    assert False\n",
+    )
+    scoped = f"--isolate-scope={scope}"
+    locked_down.isolated(scoped).expect(1, failed=6)
+    hints = {name: hints_in(case.text) for name, case in locked_down.report.cases.items()}
+    assert not hints.pop("test_reads") + hints.pop("test_copes")
+    assert [len(lines) for lines in hints.values()] == [1] * 4
+    assert all(lines[0].startswith("a subprocess was refused") for lines in hints.values())
+    flags = flags_in(line for lines in hints.values() for line in lines)
+    locked_down.isolated(scoped, *flags).expect(1, passed=4, failed=2)

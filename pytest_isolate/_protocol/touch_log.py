@@ -47,6 +47,14 @@ class Refused(NamedTuple):
     kind: Literal["service", "datagram", "lookup", "closed"]
 
 
+class RefusedChange(NamedTuple):
+    """To a file that was there before, where no layer can take it."""
+
+    owner: int
+    path: str
+    pid: int
+
+
 class Sought(NamedTuple):
     """Python could not look up this name. A resolver's query lacks the port, and may add a domain."""
 
@@ -75,7 +83,7 @@ class Full(NamedTuple):
     owner: int = 0
 
 
-Event = Named | Changing | Refused | Sought | Dialled | Left | Full
+Event = Named | Changing | Refused | RefusedChange | Sought | Dialled | Left | Full
 _DECODER: codec.Decoder[Event] = codec.Decoder(Event)
 
 
@@ -109,6 +117,7 @@ class TouchLog:
         self._handovers: dict[str, list[Changing]] = {}
         self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
         self._dialled: defaultdict[int, set[str]] = defaultdict(set)
+        self.refused_changes: dict[int, list[RefusedChange]] = {}
         self.names: dict[int, str] = {}
         self.left: dict[int, list[str]] = {}
         self.is_full = False
@@ -138,6 +147,8 @@ class TouchLog:
                         self._note_handover(event)
                     case Refused() | Sought():
                         self._refusals[event.owner][event] = None
+                    case RefusedChange():
+                        self.refused_changes.setdefault(event.owner, []).append(event)
                     case Dialled():
                         self._dialled[event.owner].add(event.service)
                     case Named():
@@ -158,12 +169,18 @@ class TouchLog:
             self._handovers.setdefault(event.path, []).append(event)
 
     def has_events(self, owner: int) -> bool:
-        return owner in self._changes or owner in self._refusals or owner in self._dialled
+        return (
+            owner in self._changes
+            or owner in self._refusals
+            or owner in self._dialled
+            or owner in self.refused_changes
+        )
 
     def forget(self, owner: int) -> None:
         self._changes.pop(owner, None)
         self._refusals.pop(owner, None)
         self._dialled.pop(owner, None)
+        self.refused_changes.pop(owner, None)
 
     def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
         """A file that was made and removed again is no change, nor is one that was only opened."""

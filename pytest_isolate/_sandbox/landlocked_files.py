@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model.outputs import Kind
+from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox import landlock
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import OURS, Access
@@ -26,6 +27,7 @@ class LandlockedFiles:
         sockets: Sequence[str],
         private_network: bool,
         broker: "Broker | None",
+        log: TouchLog,
     ) -> None:
         assert files.layout is not None
         files.use_landlock()
@@ -36,7 +38,7 @@ class LandlockedFiles:
         self._places |= {control_folder: Access.READ} if control_folder else {}
         self._rules: dict[str, int] | None = None
         if broker:
-            self._zones = self._add_handlers(broker, private)
+            self._zones = self._add_handlers(broker, private, log)
         self.variables = dict.fromkeys(("TMPDIR", "TEMP", "TMP"), files.temp_folder)
         self.variables["PYTHONUSERBASE"] = os.environ.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
         if home := self._stand_in_for_home():
@@ -45,8 +47,15 @@ class LandlockedFiles:
             if one.kind is Kind.COVERAGE and one.path in files.redirects:
                 self.variables["COVERAGE_FILE"] = files.redirects[one.path]
 
-    def _add_handlers(self, broker: "Broker", private: list[str]) -> "Zones":
-        from pytest_isolate._sandbox.file_broker import attributes, entries, operations, zones
+    def _add_handlers(self, broker: "Broker", private: list[str], log: TouchLog) -> "Zones":
+        from pytest_isolate._sandbox.file_broker import (
+            attributes,
+            entries,
+            operations,
+            refused_changes,
+            zones,
+        )
+        from pytest_isolate._sandbox.watchers.recorder import Recorder
 
         files = self._files
         assert files.scratch.journal is not None
@@ -58,8 +67,8 @@ class LandlockedFiles:
         ]
         allowed = zones.Zones(self._layout, outputs, private)
         carrying_out = operations.Operations(allowed, files.scratch.journal)
-        broker.add(entries.Entries(carrying_out))
-        broker.add(attributes.Attributes(carrying_out))
+        for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
+            broker.add(refused_changes.RefusedChanges(handler, carrying_out, Recorder(log)))
         return allowed
 
     def _stand_in_for_home(self) -> str | None:

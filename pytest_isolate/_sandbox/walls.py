@@ -204,7 +204,7 @@ class Filters(Walls):
         from pytest_isolate._sandbox.landlocked_files import LandlockedFiles
 
         self._guarded = LandlockedFiles(
-            files, control_folder, self._open_sockets(self._services), self._private_network, self.broker
+            files, control_folder, self._open_sockets(self._services), self._private_network, self.broker, log
         )
         self.variables |= self._guarded.variables
 

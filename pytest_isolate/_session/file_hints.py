@@ -12,6 +12,7 @@ from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
 from pytest_isolate._protocol.control_client import Surroundings
 
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW)
+_MOST_TRIED = 20
 
 
 def find(errors: list[FileError], surroundings: Surroundings) -> str | None:
@@ -19,6 +20,13 @@ def find(errors: list[FileError], surroundings: Surroundings) -> str | None:
         return None
     refused = (one for one in errors if one.code in _REFUSALS and "\0" not in one.path)
     return next(filter(None, (_hint(*one, surroundings, errors) for one in refused)), None)
+
+
+def of_subprocess(refused: list[str], surroundings: Surroundings) -> str | None:
+    """The last is the likeliest to be the one that it gave up on."""
+    latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED] if path.startswith("/")]
+    hint = find(latest, surroundings)
+    return hint and f"a subprocess was refused: {hint}"
 
 
 def _hint(code: int, path: str, surroundings: Surroundings, errors: list[FileError]) -> str | None:

@@ -21,10 +21,16 @@ _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
 
-def add(report: pytest.TestReport, surroundings: Surroundings) -> None:
+def add(report: pytest.TestReport, surroundings: Surroundings, refused_to_subprocesses: list[str]) -> None:
     """The hints that depend on the walls which this test had."""
     refused = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
-    _append(report, [file_hints.find(refused, surroundings)])
+    _append(
+        report,
+        [
+            file_hints.find(refused, surroundings)
+            or file_hints.of_subprocess(refused_to_subprocesses, surroundings)
+        ],
+    )
 
 
 def _append(report: Any, lines: Iterable[str | None]) -> None:

@@ -25,6 +25,11 @@ class Findings(NamedTuple):
     touched: Touched = NOTHING
     refusals: Sequence[Refused] = ()
     dialled: Collection[str] = ()
+    refused_changes: Sequence[touch_log.RefusedChange] = ()
+
+    def refused_to_subprocesses(self, runner: int) -> list[str]:
+        """What was refused to the test's own process shows in its exception, unless the test coped."""
+        return [*dict.fromkeys(one.path for one in self.refused_changes if one.pid != runner)]
 
 
 _NO_FINDINGS = Findings()
@@ -73,7 +78,8 @@ class Touches:
         files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
         refusals = log.refusals(owner)
         connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
-        return Findings(Touched.capped(files, connections, processes), refusals, log.dialled(owner))
+        touched = Touched.capped(files, connections, processes)
+        return Findings(touched, refusals, log.dialled(owner), log.refused_changes.get(owner, ()))
 
     def refusals_behind(
         self, item: pytest.Item, failure: pytest.TestReport, own: Findings

@@ -144,7 +144,7 @@ class Attributes:
         status = file.status()
         is_deleted = not status.links and file.path.endswith(" (deleted)")
         has_no_name = is_deleted or not file.path.startswith("/")  # as a pipe
-        if not has_no_name and not self._operations.may_change(file.path, status):
+        if not has_no_name and not self._operations.admits_change(file.path, status):
             raise refusal()
 
 

@@ -30,12 +30,20 @@ class Operations:
         self.zones, self._journal = zones, journal
         # A test may still hold these open, and reach them through /proc.
         self._removed: collections.deque[Identity] = collections.deque(maxlen=_REMEMBERED_REMOVALS)
+        self.refused: list[str] = []  # in the call at hand, as no test made them
 
     def may_change(self, path: str, status: FileStatus) -> bool:
         zone = self.zones.of(path)
         if zone in THROWAWAY:
             return self._journal.owns(path, status) or (not status.links and status.identity in self._removed)
         return zone in KEPT or zone is Zone.PRIVATE
+
+    def admits_change(self, path: str, status: FileStatus) -> bool:
+        """The same, for a change that the caller has asked for."""
+        is_allowed = self.may_change(path, status)
+        if not is_allowed and self.zones.of(path) in THROWAWAY:
+            self.refused.append(path)
+        return is_allowed
 
     def _serves(self, path: str) -> bool:
         return self.zones.of(path) not in (Zone.CLOSED, Zone.HIDDEN) and not self.zones.landlock_writes(path)
@@ -50,7 +58,8 @@ class Operations:
         is_regular, close_on_exec = stat.S_ISREG(status.mode), bool(flags & os.O_CLOEXEC)
         if zone is Zone.HIDDEN and is_regular and not writes and file.path in self.zones.places:
             return Descriptor(libc.memory_file("hidden"), close_on_exec)
-        if not self.may_change(file.path, status) and (writes or zone is not Zone.PROJECT):
+        is_allowed = self.admits_change if writes and is_regular else self.may_change
+        if not is_allowed(file.path, status) and (writes or zone is not Zone.PROJECT):
             # Before ABI 3, Landlock lets whoever may read a file empty it.
             if is_regular and flags & os.O_TRUNC and status.links:
                 raise refusal()
@@ -127,7 +136,7 @@ class Operations:
         return 0
 
     def _may_move(self, path: str, status: FileStatus) -> bool:
-        return self.may_change(path, status) and not self.zones.is_pinned(path)
+        return self.admits_change(path, status) and not self.zones.is_pinned(path)
 
     def _note_removal(self, path: str, status: FileStatus) -> None:
         self.zones.forget_rule(path)

@@ -1,0 +1,31 @@
+"""Logging each existing file that a process was not allowed to change, so that a failure can name it."""
+
+from pytest_isolate._linux import host
+from pytest_isolate._linux.notifications import Call
+from pytest_isolate._protocol.touch_log import RefusedChange
+from pytest_isolate._sandbox.broker import Answer, Handler
+from pytest_isolate._sandbox.file_broker.operations import Operations
+from pytest_isolate._sandbox.watchers.recorder import Recorder
+
+
+class RefusedChanges:
+    """A handler that answers as `inner` does."""
+
+    def __init__(self, inner: Handler, operations: Operations, recorder: Recorder) -> None:
+        self._inner, self._operations, self._recorder = inner, operations, recorder
+        self.watches = inner.watches
+
+    def answer(self, call: Call) -> Answer:
+        try:
+            return self._inner.answer(call)
+        finally:
+            while self._operations.refused:
+                self._log(call, self._operations.refused.pop())
+
+    def _log(self, call: Call, path: str) -> None:
+        # Python goes on without its byte code.
+        owner = None if "/__pycache__/" in path else self._recorder.owner_if_new(call, (call.pid, path))
+        if owner is not None:
+            # The caller may be any thread of its process.
+            process = host.read_or(f"/proc/{call.pid}/status", "").partition("\nTgid:")[2].split()[:1]
+            self._recorder.append(RefusedChange(owner, path, int(process[0]) if process else call.pid))
