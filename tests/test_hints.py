@@ -245,15 +245,46 @@ def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
         "test_other_causes.py",
         "import contextlib, subprocess\n"
         "def test_reads(): subprocess.run('cat e/spared; false', shell=True, check=True)\n"
+        "def test_moves_in(): subprocess.run('touch new; mv new e; false', shell=True, check=True)\n"
         "def test_copes():\n"
         "    with contextlib.suppress(OSError): open('e/spared', 'a').close()\n"
         "    assert False\n",
     )
     scoped = f"--isolate-scope={scope}"
-    locked_down.isolated(scoped).expect(1, failed=6)
+    locked_down.isolated(scoped).expect(1, failed=7)
     hints = {name: hints_in(case.text) for name, case in locked_down.report.cases.items()}
-    assert not hints.pop("test_reads") + hints.pop("test_copes")
+    assert not hints.pop("test_reads") + hints.pop("test_moves_in") + hints.pop("test_copes")
     assert [len(lines) for lines in hints.values()] == [1] * 4
     assert all(lines[0].startswith("a subprocess was refused") for lines in hints.values())
     flags = flags_in(line for lines in hints.values() for line in lines)
-    locked_down.isolated(scoped, *flags).expect(1, passed=4, failed=2)
+    locked_down.isolated(scoped, *flags).expect(1, passed=4, failed=3)
+
+
+def test_a_refused_change_is_named_with_the_marker_alone(locked_down):
+    script = locked_down.write("run.sh", "before")
+    script.chmod(0o755)
+    locked_down.tests("""
+        pytestmark = pytest.mark.isolated
+        def test_own(): open("run.sh", "a")
+        def test_subprocess(): subprocess.run("echo more >> run.sh", shell=True, check=True)
+    """)
+    locked_down.pytest("--junitxml=r.xml").expect(1, failed=2)
+    for case in locked_down.report.cases.values():
+        assert f"tests cannot change {script}" in case.text
+    assert script.read_text() == "before"
+
+
+def test_a_forged_refusal_does_not_end_the_run(locked_down):
+    locked_down.tests("""
+        import gc
+        from pytest_isolate._linux import owner_tags
+        from pytest_isolate._protocol.touch_log import RefusedChange, TouchLog
+        def test_forges():
+            log = next(one for one in gc.get_objects() if type(one) is TouchLog)
+            for path in (os.path.abspath("data"), "/" + chr(0xD800), "/" + chr(0), "relative"):
+                log.append(RefusedChange(owner_tags.owner_in(owner_tags.tag_of()), path, 1))
+            assert False
+        def test_next(): pass
+    """)
+    data = locked_down.write("data", "before")
+    locked_down.isolated().expect(1, f"tests cannot change {data}", failed=1, passed=1)

@@ -193,7 +193,7 @@ class ChildAttempts:
         if self._policy.fail_on:
             turn.notices += notices.unchecked(self._policy.fail_on, child.handle.surroundings.unwatched)
         for report, refused in zip(failures, refusals, strict=True):
-            hints.add(report, child.handle.surroundings, found.refused_to_subprocesses(child.handle.pid))
+            hints.add(report, child.handle.surroundings, found.refused_changes, child.handle.pid)
             dialled = child.handle.touches.dialled_behind(item, report, found)
             network_hints.add(report, refused, dialled, child.handle.surroundings)
             if not is_refused:

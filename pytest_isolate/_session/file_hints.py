@@ -3,6 +3,7 @@
 import errno
 import re
 import shlex
+from collections.abc import Collection
 
 from pytest_isolate._child.lookups.files import Unwatched
 from pytest_isolate._child.lookups.hidden import SEMAPHORE, FileError
@@ -15,21 +16,31 @@ _REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLO
 _MOST_TRIED = 20
 
 
-def find(errors: list[FileError], surroundings: Surroundings) -> str | None:
+def find(errors: list[FileError], surroundings: Surroundings, logged: Collection[str] = ()) -> str | None:
+    """`logged` are the files that the broker is known to have kept from a change."""
     if surroundings.achieved.mechanisms["filesystem"].name == "none":
         return None
-    refused = (one for one in errors if one.code in _REFUSALS and "\0" not in one.path)
-    return next(filter(None, (_hint(*one, surroundings, errors) for one in refused)), None)
+    refused = (one for one in errors if one.code in _REFUSALS and _is_path(one.path))
+    return next(filter(None, (_hint(*one, surroundings, errors, logged) for one in refused)), None)
+
+
+def _is_path(text: str) -> bool:
+    try:
+        return b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        return False
 
 
 def of_subprocess(refused: list[str], surroundings: Surroundings) -> str | None:
     """The last is the likeliest to be the one that it gave up on."""
     latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED] if path.startswith("/")]
-    hint = find(latest, surroundings)
+    hint = find(latest, surroundings, refused)
     return hint and f"a subprocess was refused: {hint}"
 
 
-def _hint(code: int, path: str, surroundings: Surroundings, errors: list[FileError]) -> str | None:
+def _hint(
+    code: int, path: str, surroundings: Surroundings, errors: list[FileError], logged: Collection[str]
+) -> str | None:
     held = surroundings.achieved.mechanisms["filesystem"]
     if path == SEMAPHORE:
         is_closed = NO_NEW_FILES in held.reason
@@ -67,7 +78,7 @@ def _hint(code: int, path: str, surroundings: Surroundings, errors: list[FileErr
         return (
             f"on this host the project is read-only, and /tmp is closed; allow this with {_write_flag(path)}"
         )
-    return _refused_by_broker(os.path.realpath(path))
+    return _refused_by_broker(os.path.realpath(path), logged)
 
 
 def _write_flag(path: str) -> str:
@@ -82,12 +93,12 @@ def _read_only(path: str) -> str:
     return f"{path} is read-only for tests; allow writes with {_write_flag(path)}"
 
 
-def _refused_by_broker(path: str) -> str | None:
+def _refused_by_broker(path: str, logged: Collection[str]) -> str | None:
     """access() knows nothing of Landlock, so it tells whether the file's own mode is to blame."""
     if not os.path.exists(path):
         if os.access(os.path.dirname(path), os.W_OK) and not _takes_new_files(os.path.dirname(path)):
             return _read_only(path)
-    elif not _is_refused_changes(path):
+    elif path not in logged and not _is_refused_changes(path):
         if os.path.isfile(path) and os.access(path, os.X_OK):
             return (
                 f"without namespaces, tests cannot run {path}: a new program must not lie in /tmp itself or "

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any
 
 import pytest
@@ -14,6 +14,7 @@ from pytest_isolate._compat import pytest_private
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._protocol.control_client import Surroundings
+from pytest_isolate._protocol.touch_log import RefusedChange
 from pytest_isolate._session import file_hints, hidden_summary
 from pytest_isolate._session.attempt import failed_only_for_touching
 
@@ -21,16 +22,15 @@ _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
 
-def add(report: pytest.TestReport, surroundings: Surroundings, refused_to_subprocesses: list[str]) -> None:
-    """The hints that depend on the walls which this test had."""
-    refused = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
-    _append(
-        report,
-        [
-            file_hints.find(refused, surroundings)
-            or file_hints.of_subprocess(refused_to_subprocesses, surroundings)
-        ],
-    )
+def add(
+    report: pytest.TestReport, surroundings: Surroundings, logged: Sequence[RefusedChange], runner: int
+) -> None:
+    """The hints that depend on the walls which this test had. `runner` is the process that ran it."""
+    errors = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
+    own = file_hints.find(errors, surroundings, {one.path for one in logged})
+    # What was refused to the test itself shows in its exception, unless it coped.
+    others = [*dict.fromkeys(one.path for one in logged if one.pid != runner)]
+    _append(report, [own or file_hints.of_subprocess(others, surroundings)])
 
 
 def _append(report: Any, lines: Iterable[str | None]) -> None:

@@ -178,7 +178,7 @@ class InSessionTests:
         result = Result(self._level, ending, usage.peak_memory_bytes or 0, max(0.0, usage.cpu_seconds or 0.0))
         attempt.stamp(report_log.properties_of(result, "session"))
         for report in attempt.own_failures:
-            hints.add(report, self._surroundings, found.refused_to_subprocesses(self._pid))
+            hints.add(report, self._surroundings, found.refused_changes, self._pid)
             refused = self._touches.refusals_behind(item, report, found)
             dialled = self._touches.dialled_behind(item, report, found)
             network_hints.add(report, refused, dialled, self._surroundings)

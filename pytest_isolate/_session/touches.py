@@ -27,10 +27,6 @@ class Findings(NamedTuple):
     dialled: Collection[str] = ()
     refused_changes: Sequence[touch_log.RefusedChange] = ()
 
-    def refused_to_subprocesses(self, runner: int) -> list[str]:
-        """What was refused to the test's own process shows in its exception, unless the test coped."""
-        return [*dict.fromkeys(one.path for one in self.refused_changes if one.pid != runner)]
-
 
 _NO_FINDINGS = Findings()
 

@@ -167,6 +167,8 @@ class Operations:
         moved, replaced = old.status(), new.status()
         if moved is None or self.zones.of(new.path) in (Zone.CLOSED, Zone.HIDDEN):
             return None
+        if replaced and flags == _NO_REPLACE:
+            return None  # it fails anyway, which is how mv learns that its destination is a folder
         if not self._may_move(old.path, moved) or (replaced and not self._may_move(new.path, replaced)):
             return None
         before, after = self._notes_for_move(old.path, new.path, moved)
