@@ -50,6 +50,10 @@ class Call:
         self.name, count = _SOCKETCALLS.get(self.integer(0), (self.name, 0))
         self.arguments = struct.unpack(f"={count}I", self.read(self.arguments[1], 4 * count))
 
+    def status_field(self, name: str) -> str:
+        """Of the calling thread, from /proc. Raises OSError if it has gone."""
+        return host.read(f"/proc/{self.pid}/status").partition(f"\n{name}:")[2].split()[0]
+
     def integer(self, position: int) -> int:
         """An argument that C declares as `int`."""
         return ((self.arguments[position] & seccomp.INT_MASK) ^ 0x80000000) - 0x80000000

@@ -53,7 +53,7 @@ class Watcher(contextlib.ExitStack):
         # Resolvers connect UDP sockets, and no option opens UDP.
         protocol = os.getxattr(f"/proc/{call.pid}/fd/{call.integer(0)}", "system.sockprotoname")
         for address in addresses.destinations(call) if protocol.startswith((b"TCP", b"UNIX")) else ():
-            caller = psutil.Process(int(host.read(f"/proc/{call.pid}/status").split("Tgid:")[1].split()[0]))
+            caller = psutil.Process(int(call.status_field("Tgid")))
             pids = [one.pid for one in (caller, *caller.parents())]
             if isinstance(address, addresses.Internet):
                 entry = survey_log.Connected(pids, address.as_destination().host, address.port)

@@ -5,7 +5,7 @@ import errno
 import stat
 from collections.abc import Callable, Sequence
 
-from pytest_isolate._linux import addresses, host
+from pytest_isolate._linux import addresses
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import Watch, bits
 from pytest_isolate._linux.unpatched import os
@@ -175,4 +175,4 @@ def _entry(path: str) -> Entry:
 
 
 def _take_umask(call: Call) -> None:
-    os.umask(int(host.read(f"/proc/{call.pid}/status").partition("\nUmask:")[2].split()[0], 8))
+    os.umask(int(call.status_field("Umask"), 8))

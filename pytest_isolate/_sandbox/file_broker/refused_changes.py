@@ -1,6 +1,5 @@
 """Logging each existing file that a process was not allowed to change, so that a failure can name it."""
 
-from pytest_isolate._linux import host
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._protocol.touch_log import RefusedChange
 from pytest_isolate._sandbox.broker import Answer, Handler
@@ -26,6 +25,8 @@ class RefusedChanges:
         # Python goes on without its byte code.
         owner = None if "/__pycache__/" in path else self._recorder.owner_if_new(call, (call.pid, path))
         if owner is not None:
-            # The caller may be any thread of its process.
-            process = host.read_or(f"/proc/{call.pid}/status", "").partition("\nTgid:")[2].split()[:1]
-            self._recorder.append(RefusedChange(owner, path, int(process[0]) if process else call.pid))
+            try:
+                process = int(call.status_field("Tgid"))  # the caller may be any thread of it
+            except OSError:
+                process = call.pid
+            self._recorder.append(RefusedChange(owner, path, process))
