@@ -241,15 +241,15 @@ def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
         def test_remove(): run("rm c/removed")
         def test_move(): run("mv d/moved d/elsewhere")
     """)
-    locked_down.write(
-        "test_other_causes.py",
-        "import contextlib, subprocess\n"
-        "def test_reads(): subprocess.run('cat e/spared; false', shell=True, check=True)\n"
-        "def test_moves_in(): subprocess.run('touch new; mv new e; false', shell=True, check=True)\n"
-        "def test_copes():\n"
-        "    with contextlib.suppress(OSError): open('e/spared', 'a').close()\n"
-        "    assert False\n",
-    )
+    other_causes = """
+        import contextlib
+        def test_reads(): subprocess.run("cat e/spared; false", shell=True, check=True)
+        def test_moves_in(): subprocess.run("touch new; mv new e; false", shell=True, check=True)
+        def test_copes():
+            with contextlib.suppress(OSError): open("e/spared", "a").close()
+            assert False
+    """
+    locked_down.tests(other_causes, "test_other_causes.py")
     scoped = f"--isolate-scope={scope}"
     locked_down.isolated(scoped).expect(1, failed=7)
     hints = {name: hints_in(case.text) for name, case in locked_down.report.cases.items()}
