@@ -3,7 +3,6 @@
 A message would wake the supervisor for every test, which costs the sender a fifth of a trivial one.
 """
 
-import itertools
 from typing import NamedTuple
 
 from pytest_isolate._linux.unpatched import os
@@ -23,16 +22,16 @@ class OwnTest(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """The name that an error would carry, and the same in words."""
+    """The name that an error would carry, and the same in words. `in_child` marks a forked test."""
 
     name: str
     words: str
     timeout_seconds: float | None
     test: OwnTest | None = None
+    in_child: bool = False
 
     def shortened(self) -> "Activity":
-        name, words, seconds, test = self
-        return Activity(name[:MAX_NAME_CHARACTERS], words[:MAX_NAME_CHARACTERS], seconds, test)
+        return Activity(self.name[:MAX_NAME_CHARACTERS], self.words[:MAX_NAME_CHARACTERS], *self[2:])
 
 
 class Doing(NamedTuple):
@@ -47,15 +46,16 @@ STARTING = Activity("session", "starting", None)
 
 
 class ActivityFile:
-    """Either side's view of the file. Its first line is the latest post."""
+    """Either side's view of the file. Its first line is the latest post, whose number is `serial`."""
 
     def __init__(self, descriptor: int) -> None:
         self.descriptor = descriptor
-        self._serials = itertools.count()
+        self.serial = 0
         self._seen = b""
 
     def post(self, activity: Activity) -> None:
-        line = packets.line_of(Doing(next(self._serials), activity.shortened()))
+        self.serial += 1
+        line = packets.line_of(Doing(self.serial, activity.shortened()))
         os.pwrite(self.descriptor, line, 0)
 
     def news(self) -> Activity | None:
@@ -65,4 +65,7 @@ class ActivityFile:
             return None
         self._seen = line
         post = _DECODER.decode_or_none(line)
-        return post.activity if post else None
+        if post is None:
+            return None
+        self.serial = post.serial
+        return post.activity

@@ -78,8 +78,20 @@ class ControlClient:
 
     def _ask(self, request: messages.Request, expected: type[_Answer]) -> tuple[_Answer, list[int]]:
         self._connection.send(request)
-        packet = self._connection.next() or packets.Packet(None, None, [])
+        while (packet := self._connection.next()) and isinstance(packet.message, messages.Overdue):
+            pass  # for a child that has ended meanwhile
+        packet = packet or packets.Packet(None, None, [])
         return _checked(packet.message, expected), packet.descriptors
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def is_overdue(self) -> bool:
+        """Call when `fileno` is readable. Tells whether the child that is at work has passed its deadline."""
+        packet = self._connection.next()
+        if packet is None:
+            raise Fault("the supervisor has gone")
+        return packet.message == messages.Overdue(self._activity_file.serial)
 
     def send(self, request: messages.Request) -> None:
         # A test that runs in the session may have forked, and its copy must stay silent.

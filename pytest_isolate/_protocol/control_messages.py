@@ -113,6 +113,12 @@ class Dismissed(NamedTuple):
     pass
 
 
+class Overdue(NamedTuple):
+    """Sent unasked: the child in the activity with this serial has passed its deadline, and is to be ended."""
+
+    serial: int
+
+
 class ListDiscarded(NamedTuple):
     pass
 
@@ -253,5 +259,15 @@ Request = (
     | LookOnHost
 )
 Answer = (
-    Welcome | Granted | Counted | Denied | Dismissed | Discarded | DeathAnswer | Terms | Assessment | OnHost
+    Welcome
+    | Granted
+    | Counted
+    | Denied
+    | Dismissed
+    | Discarded
+    | DeathAnswer
+    | Terms
+    | Assessment
+    | OnHost
+    | Overdue
 )

@@ -33,7 +33,6 @@ from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_handle import Spawner
 from pytest_isolate._session.child_monitor import ChildMonitor
 from pytest_isolate._session.child_pool import ChildPool, ForkedChild
-from pytest_isolate._session.deadline import Deadline
 from pytest_isolate._session.fixture_resources import FixtureResources
 from pytest_isolate._session.moves import Cause, Move, Moves
 from pytest_isolate._session.planning import Planner
@@ -120,10 +119,7 @@ class ChildAttempts:
         if self._preforks and not child.lost_threads:
             self.prefork.top_up(item, turn.nextitem, turn.protocol)
         show = functools.partial(self._show, turn, child, attempt) if pool.is_live else None
-        deadline = Deadline(turn.plan.limits.timeout_seconds)
-        monitor = self._follow(
-            child, item, attempt, deadline, show, turn.plan.may_move and bool(child.lost_threads)
-        )
+        monitor = self._follow(child, item, attempt, show, turn.plan.may_move and bool(child.lost_threads))
         conclusion = monitor.conclusion
         if isinstance(conclusion, messages.Exited | messages.Interrupted):
             self._release(child, monitor, turn, is_well=False)
@@ -258,11 +254,12 @@ class ChildAttempts:
         child: ForkedChild,
         item: pytest.Item,
         attempt: Attempt,
-        deadline: Deadline,
         show: Callable[[ChildMonitor], None] | None,
         watches_for_stall: bool = False,
     ) -> ChildMonitor:
-        monitor = ChildMonitor(child.handle, item, attempt, deadline, show, self._supervisor.on_debugger)
+        monitor = ChildMonitor(
+            child.handle, item, attempt, self._supervisor, show, self._supervisor.on_debugger
+        )
         monitor.watches_for_stall = watches_for_stall
         monitor.follow()
         self.pool.working = None
@@ -309,7 +306,8 @@ class ChildAttempts:
         self.pool.order_to_close(child)
         limits = child.plan.limits
         closing = Attempt(Subject.of(turn.item), limits, child.handle.surroundings, time.time())
-        monitor = self._follow(child, turn.item, closing, Deadline(limits.timeout_seconds), None)
+        self._supervisor.on_test(turn.item, child.plan)
+        monitor = self._follow(child, turn.item, closing, None)
         if closing.has_died:
             closing.conclude(time.time())
             turn.late_teardowns.append(closing.phases["call"])

@@ -1,6 +1,7 @@
 """Following one child through one test, and telling the attempt what happened."""
 
 import contextlib
+import math
 import warnings
 from collections.abc import Callable
 from selectors import EVENT_READ, PollSelector
@@ -9,14 +10,16 @@ import pytest
 
 from pytest_isolate._compat import pytest_private, serialisation
 from pytest_isolate._linux import processes, stalls
+from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import channel, endings
 from pytest_isolate._protocol import child_messages as messages
+from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._session.attempt import Attempt, Round
 from pytest_isolate._session.child_handle import ChildHandle
-from pytest_isolate._session.deadline import POLL_SECONDS, Deadline
+from pytest_isolate._session.deadline import Deadline
 from pytest_isolate._session.verdicts import Death
 
 # A child that is still sending at its deadline gets this long to finish.
@@ -64,11 +67,14 @@ class ChildMonitor:
 
     def _listen(self) -> None:
         child, deadline = self._child, self._deadline
-        has_ended = False
+        has_ended, last_moment = False, math.inf
         with PollSelector() as selector:
             selector.register(child.channel.fileno(), EVENT_READ)
+            if deadline.descriptor is not None:
+                selector.register(deadline.descriptor, EVENT_READ)
             while not self._take_what_has_come():
-                is_readable = bool(selector.select(0 if has_ended else deadline.seconds_to_wait()))
+                ready = [key.fd for key, _ in selector.select(0 if has_ended else POLL_SECONDS)]
+                is_readable = child.channel.fileno() in ready
                 if is_readable and not child.channel.fill():
                     if processes.wait_until(child.has_ended, endings.TRACE_PATIENCE_SECONDS):
                         return
@@ -80,9 +86,9 @@ class ChildMonitor:
                 if self.watches_for_stall and self._has_stalled(is_readable):
                     self.is_stalled = True
                     return
-                # Until it is ready, the child is waiting for the supervisor.
-                deadline.tick(is_counted=child.is_ready)
-                if not has_ended and deadline.remaining_seconds <= (-_GRACE_SECONDS if is_readable else 0):
+                if deadline.descriptor in (None, *ready) and deadline.has_passed():
+                    last_moment = min(last_moment, time.monotonic() + _GRACE_SECONDS)
+                if not has_ended and last_moment < (time.monotonic() if is_readable else math.inf):
                     self._is_overdue = True
                     return
 
@@ -165,7 +171,6 @@ class ChildMonitor:
             self._child.channel.send(messages.Logged())
 
     def _enter_debugger(self) -> None:
-        self._deadline.lift()
         self.watches_for_stall, self.was_debugged = False, True
         self._on_debugger()
         for report in self._attempt.phases.values():

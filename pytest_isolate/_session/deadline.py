@@ -1,29 +1,30 @@
-"""A child's deadline, as the session keeps it. The supervisor steps in only if the session is stuck too."""
+"""How a session learns that a child has passed its deadline."""
 
-import math
+import itertools
+from typing import Protocol
 
-from pytest_isolate._linux.unpatched import time
-
-POLL_SECONDS = 0.05
-# A longer gap between two polls means that we were stopped, and then most likely so was the child.
-_LONGEST_COUNTED_GAP_SECONDS = 0.25
+from pytest_isolate._supervisor.event_loop import Clock
 
 
-class Deadline:
-    """Counts only the time that passes while the session is watching."""
+class Deadline(Protocol):
+    """With a `descriptor`, `has_passed` is asked when that is readable, and otherwise at every poll."""
 
-    def __init__(self, timeout_seconds: float | None) -> None:
-        self.remaining_seconds = timeout_seconds or math.inf
-        self._last_tick = time.monotonic()
+    descriptor: int | None
 
-    def tick(self, is_counted: bool = True) -> None:
-        now = time.monotonic()
-        if is_counted:
-            self.remaining_seconds -= min(now - self._last_tick, _LONGEST_COUNTED_GAP_SECONDS)
-        self._last_tick = now
+    def has_passed(self) -> bool: ...
 
-    def lift(self) -> None:
-        self.remaining_seconds = math.inf
 
-    def seconds_to_wait(self) -> float:
-        return min(POLL_SECONDS, max(0.0, self.remaining_seconds))
+class OwnDeadline:
+    """With the marker alone, where pytest itself is the supervisor."""
+
+    descriptor: int | None = None
+
+    def __init__(self) -> None:
+        self.start(None)
+
+    def start(self, seconds: float | None) -> None:
+        # We may not handle SIGCONT in the user's process, so any long gap counts as a pause.
+        self._seconds, self._clock = seconds, Clock(itertools.count(1).__next__)
+
+    def has_passed(self) -> bool:
+        return bool(self._seconds and self._clock.now() >= self._seconds)

@@ -16,13 +16,12 @@ from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._protocol import codec, control_messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, Activity, OwnTest
 from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._session.deadline import OwnDeadline
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.progress import Covered, Progress
 from pytest_isolate._session.restarter import Succession
 from pytest_isolate._session.results import Results
 
-# The session ends an overdue child itself. The supervisor steps in only if the session is stuck too.
-_BACKSTOP_SECONDS = 15
 # A worker or controller may wait any time for the others.
 _WAITING_FOR_XDIST = Activity("session", "waiting for xdist", None)
 _SOURCES_PER_MESSAGE = 50
@@ -35,7 +34,16 @@ _CONFTEST_HOOKS = """
 class NoSupervisor:
     """What the runner needs of a supervisor, for a pytest that has none. Its reports carry the record."""
 
-    def on_test(self, item: pytest.Item, plan: Plan) -> None: ...
+    descriptor: int | None = None
+
+    def __init__(self) -> None:
+        self._deadline = OwnDeadline()
+
+    def on_test(self, item: pytest.Item, plan: Plan) -> None:
+        self._deadline.start(plan.limits.timeout_seconds)
+
+    def has_passed(self) -> bool:
+        return self._deadline.has_passed()
 
     def on_test_end(self) -> None: ...
 
@@ -45,7 +53,8 @@ class NoSupervisor:
 
     def on_fixture(self, words: str | None) -> None: ...
 
-    def on_debugger(self) -> None: ...
+    def on_debugger(self) -> None:
+        self._deadline.start(None)
 
     def on_sources(self, sources: dict[str, bool]) -> None: ...
 
@@ -71,7 +80,7 @@ class Supervision(NoSupervisor):
     ) -> None:
         module_count = len(sys.modules)
         self._config, self.link, self._module_count = config, link, module_count
-        self._seconds = policy.limits.timeout_seconds
+        self._seconds, self.descriptor = policy.limits.timeout_seconds, link.fileno()
         # Plugins may take long over their own reports, and a short timeout is not meant for them.
         self._between = Activity(
             "session",
@@ -165,9 +174,10 @@ class Supervision(NoSupervisor):
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None:
         seconds = plan.limits.timeout_seconds
-        self._announce(
-            Activity(item.nodeid, f"running {item.nodeid}", seconds + _BACKSTOP_SECONDS if seconds else None)
-        )
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, in_child=True))
+
+    def has_passed(self) -> bool:
+        return self.link.is_overdue()
 
     def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
         if self._succession and not self._has_run_own_test:
@@ -196,8 +206,7 @@ class Supervision(NoSupervisor):
                 self._progress.save(Covered(plain))
 
     def on_test_end(self) -> None:
-        if self._is_distributed:
-            self._announce(_WAITING_FOR_XDIST)
+        self.on_own_test_end()
 
     def before_logging(self, reports: Iterable[pytest.TestReport]) -> None:
         if self._results:

@@ -1,17 +1,21 @@
 """The supervisor's deadlines: one for the whole run, and one for whatever each pytest is doing."""
 
+import contextlib
 import selectors
 import signal
 
 from pytest_isolate._linux import processes
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import POLL_SECONDS
+from pytest_isolate._protocol.control_messages import Overdue
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.run import Intervention, Run
 
 # For a test that runs in the session: how long after its deadline each signal is sent. The last two end
 # the session, and a new one goes on.
 _ESCALATION = ((0.0, endings.INTERRUPT_SIGNAL), (2.0, endings.TRACE_SIGNAL), (2.5, signal.SIGKILL))
+# A session that is told of an overdue child has this long to end it.
+_SESSION_PATIENCE_SECONDS = 15
 
 
 class Deadlines:
@@ -42,6 +46,8 @@ class Deadlines:
                 client.busy_since = now
             elif client.activity.test:
                 _interrupt(client, now - client.busy_since - seconds)
+            elif client.activity.in_child and now < client.busy_since + seconds + _SESSION_PATIENCE_SECONDS:
+                _tell_of_overdue_child(client)
             else:
                 self._time_out_client(client, seconds)
 
@@ -60,6 +66,14 @@ def _interrupt(client: Client, overdue_seconds: float) -> None:
         if overdue_seconds >= seconds:
             client.interruptions += 1
             processes.send(client.session_pid, number)
+
+
+def _tell_of_overdue_child(client: Client) -> None:
+    """Only the session knows the child's process id on every host."""
+    if client.activity_file and not client.interruptions:
+        client.interruptions = 1
+        with contextlib.suppress(OSError):
+            client.connection.send(Overdue(client.activity_file.serial))
 
 
 def _output_is_blocked() -> bool:

@@ -3,9 +3,10 @@
 import heapq
 import itertools
 import selectors
-import time
 from collections.abc import Callable
 from typing import Any
+
+from pytest_isolate._linux.unpatched import time
 
 Callback = Callable[[], object]
 
@@ -15,21 +16,16 @@ _NOTICEABLE_PAUSE_SECONDS = 0.2
 _SURE_PAUSE_SECONDS = 3.0
 
 
-class EventLoop:
-    """`continuations` counts the SIGCONTs that this process has had. Callbacks must not block."""
+class Clock:
+    """`continuations` counts the SIGCONTs that this process has had. Look at it often."""
 
     def __init__(self, continuations: Callable[[], int]) -> None:
-        # Unlike epoll, poll holds no descriptor that a fork would inherit.
-        self._selector = selectors.PollSelector()
-        self._timers: list[tuple[float, int, Callback]] = []
-        self._serials = itertools.count()
         self._continuations, self._continuations_seen = continuations, 0
         self._seconds, self._last_look = 0.0, time.monotonic()
         self._cpu_seconds = time.process_time()
-        self._is_stopped = False
 
     def now(self) -> float:
-        """Seconds since the loop was made, less those for which this process was paused."""
+        """Seconds since the clock was made, less those for which this process was paused."""
         look, continuations = time.monotonic(), self._continuations()
         gap = look - self._last_look
         before, self._cpu_seconds = self._cpu_seconds, time.process_time()
@@ -39,6 +35,18 @@ class EventLoop:
         self._seconds += _LONGEST_WAIT_SECONDS if is_pause else gap
         self._last_look, self._continuations_seen = look, continuations
         return self._seconds
+
+
+class EventLoop:
+    """Callbacks must not block."""
+
+    def __init__(self, continuations: Callable[[], int]) -> None:
+        # Unlike epoll, poll holds no descriptor that a fork would inherit.
+        self._selector = selectors.PollSelector()
+        self._timers: list[tuple[float, int, Callback]] = []
+        self._serials = itertools.count()
+        self.now = Clock(continuations).now
+        self._is_stopped = False
 
     def watch(self, source: Any, callback: Callback, events: int = selectors.EVENT_READ) -> None:
         """Call back whenever `source`, a descriptor or a socket, is ready. Unwatch it before closing it."""

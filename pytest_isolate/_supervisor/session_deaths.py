@@ -26,7 +26,7 @@ def look_into(asker: Client, nodeid: str | None, clients: list[Client]) -> Death
 
 def _settle(client: Client) -> DeathFacts | None:
     """Remove all that it has left, so that another can go on."""
-    name, _, _, test = client.activity
+    name, test = client.activity.name, client.activity.test
     if test is None or client.files is None or client.starved_in:
         return None
     own = client.children.get(OWN_TICKET)
