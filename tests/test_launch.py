@@ -135,17 +135,15 @@ from pytest_isolate._linux.cgroups import v1, v2
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._protocol.control_messages import Finished, Release
+from pytest_isolate._protocol.control_messages import OWN_TICKET, Finished
 
 link = ControlClient.join(os.environ[SUPERVISOR_VARIABLE], True, None)
 for _ in range(3): threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
-for ticket in range(1, 60):
-    group = link.group_granted(link.admit(link.request_admission(ticket, Limits(pids=6), "test")))
-    link.send(Release(ticket - 1))
-    if ticket == 1: server = subprocess.Popen(["sleep", "60"])
-    assert group.usage().tasks == (5 if ticket == 1 else 4)
+for turn in range(1, 60):
+    group = link.regroup(OWN_TICKET, Limits(pids=6), "test")
+    if turn == 1: server = subprocess.Popen(["sleep", "60"])
+    assert group.usage().tasks == (5 if turn == 1 else 4)
 assert server.poll() is None
-link.send(Release(ticket))
 link.send(Finished())
 """
     strict.command("run", f"--isolate-cgroup={cgroup}", "--", sys.executable, "-c", script).expect(0)

@@ -141,10 +141,9 @@ class ControlClient:
             return cgroups.from_plain(grant.mechanism, grant.folders)
         return _RelayedCounters(self._ask_in_private, packets.line_of(messages.ReadUsage(grant.ticket)))
 
-    def enter_own_group(self, limits: Limits, nodeid: str) -> Counters:
-        """Move this whole process into a new group. What it has started stays in the last one."""
-        self.send(messages.Release(messages.OWN_TICKET))
-        return self.group_granted(self.admit(self.request_admission(messages.OWN_TICKET, limits, nodeid)))
+    def regroup(self, ticket: int, limits: Limits, nodeid: str) -> Counters:
+        """Move this whole process, or a child that has been admitted, into a new group."""
+        return self.group_granted(self.admit(self.request_admission(ticket, limits, nodeid)))
 
     def take_over(self) -> None:
         self.pid = os.getpid()

@@ -61,7 +61,11 @@ class Chose(NamedTuple):
 
 
 class Admit(NamedTuple):
-    """Put the sender in a new cgroup. A socket for the answer comes with it."""
+    """Put the sender in a new cgroup. A socket for the answer comes with it.
+
+    From a session, a ticket that is in use moves its holder to a new one. What the holder has started stays
+    in the last, under that one's limits.
+    """
 
     ticket: int
     limits: Limits
@@ -97,12 +101,6 @@ class Retire(NamedTuple):
     tickets: list[int]
 
 
-class Release(NamedTuple):
-    """The sender has moved on from this group. What it started there lives on, under the group's limits."""
-
-    ticket: int
-
-
 class Dismiss(NamedTuple):
     """Empty and remove this child's cgroup, and answer when that is done."""
 
@@ -114,7 +112,7 @@ class Dismissed(NamedTuple):
 
 
 class Overdue(NamedTuple):
-    """Sent unasked: the child in the activity with this serial has passed its deadline, and is to be ended."""
+    """Sent unasked: the child in the activity with this serial has passed its deadline."""
 
     serial: int
 
@@ -243,7 +241,6 @@ Request = (
     | Admit
     | ReadUsage
     | Retire
-    | Release
     | Dismiss
     | ListDiscarded
     | Sources

@@ -5,6 +5,7 @@ import contextlib
 from pytest_isolate._linux import rlimits
 from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol.control_client import ControlClient, Counters
+from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session import child_handle
 
 _NO_LIMITS = Limits()
@@ -29,7 +30,7 @@ class OwnLimits:
             return
         self._limits, (achieved, ceilings, *_) = limits, self._link.surroundings
         if self._link.has_cgroups:
-            self._group = self._link.enter_own_group(limits, nodeid)
+            self._group = self._link.regroup(OWN_TICKET, limits, nodeid)
             self._before, self._events = Usage(), self._group.events()
         self._rlimits.close()
         self._rlimits.enter_context(rlimits.restoring())

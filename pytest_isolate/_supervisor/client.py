@@ -31,6 +31,8 @@ class Client:
         self.files: SharedFiles | None = None
         self.activity_file: ActivityFile | None = None
         self.children: dict[int, ResourceGroup] = {}
+        self.child_pids: dict[int, int] = {}
+        self.earlier_groups: dict[int, list[ResourceGroup]] = {}  # that a ticket's holder has moved out of
 
     def read_activity(self) -> bool:
         """Returns whether it has started on something since the last look."""

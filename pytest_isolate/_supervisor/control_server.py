@@ -56,6 +56,14 @@ def _answering(packet: Packet) -> Iterator[PacketSocket]:
         yield answer
 
 
+def _leave(group: ResourceGroup, occupied: list[ResourceGroup]) -> None:
+    """Remove the newest if it is empty, and the oldest in its turn."""
+    occupied.append(group)
+    for position in (-1, 0):
+        if occupied and not (left := occupied.pop(position)).remove_if_empty():
+            occupied.append(left)
+
+
 class ControlServer:
     """Answers clients, and keeps the record of what they were granted.
 
@@ -77,7 +85,6 @@ class ControlServer:
         self._entries_of_forgotten: list[journal.Entry] = []
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[ResourceGroup] = []
-        self._released: list[ResourceGroup] = []
 
     @property
     def achieved(self) -> Achieved:
@@ -143,8 +150,6 @@ class ControlServer:
                 with _answering(packet) as answer:
                     is_unread = self._sandbox.spec.needs.is_unread
                     answer.send(messages.OnHost(None if is_unread else os.path.exists(path)))
-            case messages.Release(ticket):
-                self._release(client, ticket)
             case messages.Retire(tickets):
                 self._retire(client, tickets)
             case messages.Dismiss(ticket):
@@ -255,24 +260,32 @@ class ControlServer:
 
     def _admit(self, client: Client, request: messages.Admit, packet: Packet) -> None:
         ticket, limits, nodeid = request
-        if not packet.pid or ticket in client.children:
+        is_from_session, earlier = packet.pid == client.session_pid, client.children.get(ticket)
+        if not packet.pid or (earlier and not is_from_session):
             raise ProtocolError
+        pid = client.child_pids.get(ticket, 0) if earlier and ticket != OWN_TICKET else packet.pid
         with _answering(packet) as answer:
             if len(client.children) >= MAX_CHILDREN_PER_CLIENT:
                 answer.send(messages.Denied("too many children at once"))
+                return
+            if earlier and pid != packet.pid and pid not in earlier.pids():
+                # It has ended, and its id may be another process's by now.
+                answer.send(messages.Granted(earlier.mechanism, earlier.folders, ticket, False))
                 return
             try:
                 cgroup = self._sandbox.new_group(limits)
                 if cgroup is None:
                     raise ProtocolError
-                client.children[ticket] = cgroup
-                if packet.pid == client.session_pid:
-                    cgroup.admit_running(packet.pid)
-                entrances = [] if packet.pid == client.session_pid else cgroup.admit(packet.pid)
+                client.children[ticket], client.child_pids[ticket] = cgroup, pid
+                if is_from_session:
+                    cgroup.admit_running(pid)
+                entrances = [] if is_from_session else cgroup.admit(pid)
             except OSError as error:
                 answer.send(messages.Denied(f"cannot make its cgroup: {error}"))
                 return
             packet.descriptors.extend(entrances)
+            if earlier:
+                _leave(earlier, client.earlier_groups.setdefault(ticket, []))
             if limits.cpu_cores and "cpu" not in cgroup.folders:
                 self.without_cpu_cgroup.add(junit.address(nodeid))
             grant = messages.Granted(cgroup.mechanism, cgroup.folders, ticket, cgroup.has_public_counters())
@@ -283,14 +296,6 @@ class ControlServer:
             cgroup = client.children.get(ticket)
             answer.send(messages.Counted(cgroup.usage() if cgroup else Usage()))
 
-    def _release(self, client: Client, ticket: int) -> None:
-        if cgroup := client.children.pop(ticket, None):
-            self._released.append(cgroup)
-        # The newest, and the oldest in its turn. What never empties goes with the sandbox.
-        for position in (-1, 0):
-            if self._released and not (left := self._released.pop(position)).remove_if_empty():
-                self._released.append(left)
-
     def _retire(self, client: Client, tickets: list[int]) -> None:
         # These had a whole test's time to exit, so most go at the first attempt.
         self._lingering = [cgroup for cgroup in self._lingering if not cgroup.remove_if_empty()]
@@ -298,6 +303,7 @@ class ControlServer:
             self._lingering.pop(0).destroy()
         for ticket in tickets:
             cgroup = client.children.pop(ticket, None)
+            client.child_pids.pop(ticket, None)
             if cgroup and not cgroup.remove_if_empty():
                 for pid in cgroup.pids():
                     processes.send(pid, signal.SIGKILL)
@@ -307,6 +313,9 @@ class ControlServer:
         if child := client.children.pop(ticket, None):
             self.a_child_ran_out_of_pids |= bool(child.usage().refused_forks)
             child.destroy()
+        client.child_pids.pop(ticket, None)
+        for group in client.earlier_groups.pop(ticket, ()):
+            group.destroy()
 
     def _list_discarded(self, client: Client) -> None:
         found = self.changed_files()
