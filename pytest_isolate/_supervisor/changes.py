@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_isolate._linux import locked_folders, paths
+from pytest_isolate._linux import locked_folders, paths, trees
 from pytest_isolate._sandbox.files import Files
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervisor import export
@@ -42,8 +42,8 @@ def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[
             copy = os.path.join(destination, os.path.relpath(path, project))
             try:
                 parent = os.open(os.path.dirname(path), _FOLDER) if folder is None else os.dup(folder)
-                with export.closing(parent):
-                    exporter.copy(parent, os.path.basename(path), copy, deletions=False)
+                with trees.closing(parent):
+                    exporter.export(parent, os.path.basename(path), copy, deletions=False)
             except OSError as error:
                 failures.append(f"could not copy all changes to {destination}: {path}: {error.strerror}")
     return failures[:1]
@@ -62,7 +62,7 @@ def disk_bytes(files: Files, unlock: bool = False) -> int:
 
 def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_left: int, unlock: bool) -> int:
     total = 0
-    with contextlib.suppress(OSError), export.closing(_open_folder(name, parent, unlock)) as folder:
+    with contextlib.suppress(OSError), trees.closing(_open_folder(name, parent, unlock)) as folder:
         for inner in os.listdir(folder):
             with contextlib.suppress(OSError):  # the run goes on meanwhile
                 status = os.stat(inner, dir_fd=folder, follow_symlinks=False)
@@ -96,9 +96,9 @@ def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:
     for home in files.layout.homes[:1]:
         with (
             contextlib.suppress(OSError),
-            export.closing(export.open_stored_folder(files.storages["scratch"], "shared/home")) as folder,
+            trees.closing(export.open_stored_folder(files.storages["scratch"], "shared/home")) as folder,
         ):
-            changes = _stored_changes(files, folder, home, export.MAX_DEPTH, unlock)
+            changes = _stored_changes(files, folder, home, trees.MAX_DEPTH, unlock)
             yield from (change for change in changes if change.path not in files.home_links)
 
 
@@ -109,9 +109,9 @@ def _layered_changes(files: Files, unlock: bool) -> Iterator[_Change]:
         if store and (access in (Access.LAYER, Access.SPLIT) or place in files.layout.homes):
             with (
                 contextlib.suppress(OSError),
-                export.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as folder,
+                trees.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as folder,
             ):
-                yield from _stored_changes(files, folder, place, export.MAX_DEPTH, unlock)
+                yield from _stored_changes(files, folder, place, trees.MAX_DEPTH, unlock)
                 if access is Access.SPLIT:
                     yield from _gone_beside_a_mount(files, folder, place)
 
@@ -162,5 +162,5 @@ def _stored_changes(
             except OSError:
                 continue  # a test has just removed it
             else:
-                with export.closing(subfolder):
+                with trees.closing(subfolder):
                     yield from _stored_changes(files, subfolder, inner, depth_left - 1, unlock, is_anew)

@@ -4,7 +4,7 @@ import contextlib
 import glob
 import os
 
-from pytest_isolate._linux import locked_folders
+from pytest_isolate._linux import locked_folders, trees
 from pytest_isolate._model import display
 from pytest_isolate._sandbox import base_temp
 from pytest_isolate._sandbox.files import Files
@@ -24,7 +24,7 @@ def keep(files: Files, kept_runs: int) -> list[str]:
         return []
     assert store is not None
     try:
-        with export.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as source:
+        with trees.closing(export.open_stored_folder(files.storages[store[0]], store[1])) as source:
             names = [name for name in os.listdir(source) if _holds_tests_folders(source, name)]
             if not names:
                 return []
@@ -50,7 +50,7 @@ def _holds_tests_folders(source: int, name: str) -> bool:
     """An xdist worker has a folder whether or not its tests use one."""
     if base_temp.number_of(name) < 0:
         return False
-    with contextlib.suppress(OSError), export.closing(locked_folders.open_folder(name, source)) as folder:
+    with contextlib.suppress(OSError), trees.closing(locked_folders.open_folder(name, source)) as folder:
         return any(
             os.listdir(f"/proc/self/fd/{folder}/{inner}")
             if inner.startswith("popen-gw")
@@ -72,7 +72,7 @@ def _copy(source: int, name: str, path: str) -> None:
     # A session that restarted took a number that was not reserved, and may be another run's.
     if os.path.exists(path) and os.listdir(path):
         return
-    export.Exporter([f"{path}/.lock"], []).copy(source, name, path, deletions=False)
+    export.Exporter([f"{path}/.lock"], []).export(source, name, path, deletions=False)
 
 
 def _start_afresh(files: Files, kept_runs: int) -> None:

@@ -9,9 +9,9 @@ import os
 import stat
 from collections.abc import Iterable
 
+from pytest_isolate._linux import trees
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.worker_messages import Content, FirstContents
-from pytest_isolate._supervisor import export
 
 _CHUNK_BYTES = 2**20
 
@@ -23,7 +23,7 @@ def note(paths: Iterable[str], notes: int) -> None:
         with contextlib.suppress(OSError):
             status = os.lstat(path)
             if stat.S_ISREG(status.st_mode):
-                with export.closing(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)) as file:
+                with trees.closing(os.open(path, os.O_RDONLY | os.O_NOFOLLOW)) as file:
                     found[path] = Content(status.st_mtime_ns, status.st_size, digest(file, status.st_size))
     with open(notes, "wb") as stream:
         stream.write(codec.encode(FirstContents(found)))

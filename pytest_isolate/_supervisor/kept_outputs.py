@@ -7,7 +7,7 @@ import os
 import stat
 from collections.abc import Iterator
 
-from pytest_isolate._linux import paths, processes
+from pytest_isolate._linux import paths, processes, trees
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._sandbox.files import Files, version
 from pytest_isolate._supervisor import changes, export
@@ -62,18 +62,18 @@ class KeptOutputs:
         if store is None or store[0] not in files.storages or one.path in files.streams:
             return
         parent, name = os.path.split(store[1])
-        with export.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
+        with trees.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
             if one.kind is Kind.COVERAGE:
                 self._keep_coverage(source, name, one.path)
             elif one.kind is Kind.LOG:
                 self._keep_log(source, name, one.path)
             elif one.kind is Kind.STATE:
-                self._exporter.copy(source, name, one.path, deletions=True)
+                self._exporter.export(source, name, one.path, deletions=True)
             elif one.kind is Kind.CACHE:
-                self._sharing_exporter.copy(source, name, one.path, deletions=True)
+                self._sharing_exporter.export(source, name, one.path, deletions=True)
             else:
                 is_emptied = one.kind is Kind.BASETEMP
-                self._exporter.copy(source, name, one.path, is_emptied, is_emptied and store[0] != "layers")
+                self._exporter.export(source, name, one.path, is_emptied, is_emptied and store[0] != "layers")
 
     def _keep_log(self, source: int, name: str, path: str) -> None:
         from pytest_isolate._supervisor import log_files
@@ -84,7 +84,7 @@ class KeptOutputs:
         with _one_run_at_a_time(os.path.dirname(path)):
             is_shared = os.path.lexists(path) and version(os.lstat(path)) != original
             if not log_files.append(source, path, original):
-                self._exporter.copy(source, name, path, deletions=False)
+                self._exporter.export(source, name, path, deletions=False)
             elif is_shared:
                 self._lines.append(
                     f"another run wrote {path} meanwhile, so this run's lines follow its lines"
@@ -96,7 +96,7 @@ class KeptOutputs:
                 if entry == name and self._was_written_by_both(source, name, path):
                     self._merge_coverage(source, name, path)
                 elif entry == name or entry.startswith(f"{name}."):
-                    self._sharing_exporter.copy(source, entry, path + entry.removeprefix(name), True)
+                    self._sharing_exporter.export(source, entry, path + entry.removeprefix(name), True)
 
     def _was_written_by_both(self, source: int, name: str, path: str) -> bool:
         if not os.path.lexists(path):
@@ -110,7 +110,7 @@ class KeptOutputs:
         from pytest_isolate._supervisor import coverage_data
 
         layout, beside = self._files.layout, f"{path}.isolate-{os.urandom(4).hex()}"
-        self._exporter.copy(source, name, beside, deletions=False)
+        self._exporter.export(source, name, beside, deletions=False)
         untrusted = [os.getcwd(), *([layout.project, *layout.write] if layout else [])]
         if coverage_data.merge(beside, path, untrusted):
             os.unlink(beside)
@@ -131,6 +131,6 @@ def _one_run_at_a_time(folder: str) -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            descriptor = stack.enter_context(export.closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
+            descriptor = stack.enter_context(trees.closing(os.open(folder, os.O_RDONLY | os.O_DIRECTORY)))
             processes.wait_until(lock)
         yield

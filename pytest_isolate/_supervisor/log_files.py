@@ -4,8 +4,8 @@ import os
 import shutil
 import stat
 
+from pytest_isolate._linux import trees
 from pytest_isolate._sandbox.files import version
-from pytest_isolate._supervisor import export
 
 _CHUNK_BYTES = 2**20
 _PLAIN_FILE = os.O_NOFOLLOW | os.O_NONBLOCK
@@ -20,7 +20,7 @@ def append(source: int, path: str, original: tuple[int, int] | None) -> bool:
     if not os.path.lexists(path):
         return False
     folder, name = os.path.split(path)
-    with export.closing(os.open(folder, os.O_PATH | os.O_DIRECTORY)) as destination:
+    with trees.closing(os.open(folder, os.O_PATH | os.O_DIRECTORY)) as destination:
         has_no_symlink = os.readlink(f"/proc/self/fd/{destination}") == folder
         return has_no_symlink and _append(source, destination, name, original)
 
@@ -35,8 +35,8 @@ def _append(source: int, destination: int, name: str, original: tuple[int, int] 
     if is_untouched and (present.st_nlink > 1 or not os.access(name, os.W_OK, dir_fd=destination)):
         return False
     with (
-        export.closing(os.open(name, os.O_RDONLY | _PLAIN_FILE, dir_fd=source)) as ours,
-        export.closing(os.open(name, os.O_RDWR | os.O_APPEND | _PLAIN_FILE, dir_fd=destination)) as whole,
+        trees.closing(os.open(name, os.O_RDONLY | _PLAIN_FILE, dir_fd=source)) as ours,
+        trees.closing(os.open(name, os.O_RDWR | os.O_APPEND | _PLAIN_FILE, dir_fd=destination)) as whole,
     ):
         extends = stored.st_size >= size and _start_alike(ours, whole, size)
         if is_untouched and not extends:

@@ -5,11 +5,12 @@ import os
 import stat
 from typing import NamedTuple
 
-from pytest_isolate._linux import locked_folders
+from pytest_isolate._linux import locked_folders, trees
+from pytest_isolate._linux.trees import Entry
 from pytest_isolate._sandbox.files import Files, version
 from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._sandbox.mounts import CONTROL_FOLDER, View
-from pytest_isolate._supervisor import entries, export
+from pytest_isolate._supervisor import export
 
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 _OWN_MOUNTS = (CONTROL_FOLDER, "/dev/pts")
@@ -23,95 +24,85 @@ class _Attributes(NamedTuple):
 def make(controller: Files) -> None:
     """In a worker's sandbox. A conftest or an earlier command may have made what it needs."""
     assert controller.view is not None
-    with export.closing(os.open("/", entries.PASSAGE)) as root:
-        copy = _Copy(controller.view, root)
-        for place, access in controller.view.places.items():
-            if access is not Access.HIDE and (store := controller.view.store(place)):
-                with contextlib.suppress(FileNotFoundError, PermissionError):
-                    copy.add_place(controller.storages[store[0]], store[1], place)
-        copy.finish_folders()
+    copier = _ExactCopier(controller.view)
+    for place, access in controller.view.places.items():
+        if access is not Access.HIDE and (store := controller.view.store(place)):
+            with contextlib.suppress(FileNotFoundError, PermissionError):
+                copier.add_place(controller.storages[store[0]], store[1], place)
+    copier.finish_folders()
 
 
-class _Copy:
-    def __init__(self, view: View, root: int) -> None:
-        self._view, self._root = view, root
-        self._links = entries.HardLinks(root)
+class _ExactCopier(trees.TreeCopier):
+    max_depth = 200  # well within Python's limit on recursion
+    ignored_errors = (FileNotFoundError, PermissionError)  # the controller runs on meanwhile
+
+    def __init__(self, view: View) -> None:
+        super().__init__()
+        self._view = view
         self._folders: dict[str, _Attributes] = {}
 
     def add_place(self, storage: int, name: str, place: str) -> None:
-        with export.closing(os.open(name, _FOLDER, dir_fd=storage)) as source:
+        with trees.closing(os.open(name, _FOLDER, dir_fd=storage)) as source:
             self._folders[place] = _attributes(storage, name, os.fstat(source))
-            _unlock(self._root, f".{place}")
-            with export.closing(os.open(place, entries.PASSAGE)) as destination:
+            os.close(locked_folders.open_folder(place))
+            with trees.closing(os.open(place, trees.PASSAGE)) as destination:
                 for given in self._view.copied_into(place):
-                    is_gone = entries.status(source, os.path.basename(given)) is None
+                    is_gone = trees.status_of(source, os.path.basename(given)) is None
                     if is_gone and self._view.places[place] is Access.SPLIT:
-                        _remove(destination, os.path.basename(given))
-                self._add_entries(source, destination, place)
+                        trees.remove(destination, os.path.basename(given))
+                self.copy_entries(source, destination, place)
 
     def finish_folders(self) -> None:
         """Last, and the innermost first, as a mode may shut us out and a new entry changes the time."""
         for path in sorted(self._folders, reverse=True):
             with (
                 contextlib.suppress(OSError),
-                export.closing(entries.open_parent(self._root, path)) as parent,
+                trees.closing(trees.open_parent(None, path)) as parent,
             ):
                 name = os.path.basename(path) or "."
-                entries.copy_times(self._folders[path].status, parent, name)
+                trees.copy_times(self._folders[path].status, parent, name)
                 _apply(self._folders[path], parent, name)
 
-    def _add_entries(self, source: int, destination: int, folder: str) -> None:
-        for name in os.listdir(source):
-            path = os.path.join(folder, name)
-            if path in self._view.places or path in _OWN_MOUNTS:
-                continue
-            # The controller runs on meanwhile.
-            with contextlib.suppress(FileNotFoundError, PermissionError):
-                stored = os.lstat(name, dir_fd=source)
-                if stat.S_ISDIR(stored.st_mode):
-                    self._add_folder(source, destination, path, stored)
-                else:
-                    self._add_file(source, destination, path, stored)
+    def wants(self, path: str, status: os.stat_result) -> bool:
+        return path not in self._view.places and path not in _OWN_MOUNTS
 
-    def _add_folder(self, source: int, destination: int, path: str, stored: os.stat_result) -> None:
-        name = os.path.basename(path)
-        present = entries.status(destination, name)
+    def open_original(self, folder: Entry) -> int:
+        """Its mode is left alone, so the copy of one that we may not read is empty."""
+        source, name, stored, destination, path = folder
+        present = trees.status_of(destination, name)
         if present and not stat.S_ISDIR(present.st_mode):
-            _remove(destination, name)
-        os.close(entries.enter(destination, name, stored.st_mode))
+            trees.remove(destination, name)
+        os.close(trees.enter(destination, name, stored.st_mode))
         self._folders[path] = _attributes(source, name, stored)
-        with export.closing(os.open(name, _FOLDER, dir_fd=source)) as inner:
-            if present and export.replaces_lower(inner):
-                _remove(destination, name)
-            elif present:
-                _unlock(destination, name)
-            with export.closing(entries.enter(destination, name, stored.st_mode)) as copy:
-                self._add_entries(inner, copy, path)
+        return os.open(name, _FOLDER, dir_fd=source)
 
-    def _add_file(self, source: int, destination: int, path: str, stored: os.stat_result) -> None:
-        name, kind = os.path.basename(path), stat.S_IFMT(stored.st_mode)
-        present = entries.status(destination, name)
+    def open_copy(self, folder: Entry, original: int) -> int:
+        os.close(locked_folders.open_folder(folder.name, folder.destination))
+        if export.replaces_lower(original):
+            trees.remove(folder.destination, folder.name)
+        return super().open_copy(folder, original)
+
+    def copy_file(self, entry: Entry) -> None:
+        source, name, stored, destination, _ = entry
+        kind, present = stat.S_IFMT(stored.st_mode), trees.status_of(destination, name)
         is_unreadable = kind == stat.S_IFREG and not stored.st_mode & stat.S_IRUSR
+        if self.link_to_first_copy(entry):
+            return
         # The host's file stands in for one that we cannot read, if only the mode seems to differ.
-        is_there = (
+        if not (
             is_unreadable
             and present
             and stat.S_ISREG(present.st_mode)
             and version(present) == version(stored)
-        )
-        if not is_there or self._links.has_copy(stored):
-            _remove(destination, name)
-            if self._links.link(stored, destination, name):
-                return
+        ):
+            trees.remove(destination, name)
             if kind == stat.S_IFIFO or is_unreadable:
                 os.mknod(name, kind | 0o600, dir_fd=destination)
-                entries.copy_times(stored, destination, name)
-            elif kind in (stat.S_IFREG, stat.S_IFLNK):
-                entries.copy(source, destination, name, stored)
+                trees.copy_times(stored, destination, name)
             else:
-                return  # a deletion, or a socket, which would lead nowhere
-        self._links.note(stored, path)
-        if kind != stat.S_IFLNK:
+                super().copy_file(entry)
+        if kind in (stat.S_IFREG, stat.S_IFIFO):
+            self.note_copy(entry)
             _apply(_attributes(source, name, stored), destination, name)
 
 
@@ -132,15 +123,3 @@ def _apply(attributes: _Attributes, folder: int, name: str) -> None:
         with contextlib.suppress(OSError):  # such as a label that only the kernel sets
             os.setxattr(f"/proc/self/fd/{folder}/{name}", key, value, follow_symlinks=False)
     os.chmod(name, stat.S_IMODE(attributes.status.st_mode), dir_fd=folder)
-
-
-def _unlock(parent: int, name: str) -> None:
-    os.close(locked_folders.open_folder(name, parent))
-
-
-def _remove(folder: int, name: str) -> None:
-    if present := entries.status(folder, name):
-        if stat.S_ISDIR(present.st_mode):
-            locked_folders.remove_tree(name, folder)
-        else:
-            os.unlink(name, dir_fd=folder)

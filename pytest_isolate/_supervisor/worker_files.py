@@ -4,18 +4,17 @@ They go from the worker's storage into the controller's view, and the symlinks o
 """
 
 import contextlib
-import errno
 import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-from pytest_isolate._linux import locked_folders
+from pytest_isolate._linux import trees
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._protocol.worker_messages import Content
 from pytest_isolate._sandbox.files import Files, version
-from pytest_isolate._supervisor import entries, export, first_contents
+from pytest_isolate._supervisor import export, first_contents
 
 _APPENDED = (Kind.FILE, Kind.LOG, Kind.REPORT)
 
@@ -33,7 +32,7 @@ class Handover:
         }
         self.notes = worker.scratch.nameless_file()
         self._at_start: dict[str, Content] = {}
-        self._links = entries.HardLinks(root)
+        self._merger = _Merger(root, worker)
         self._lines: list[str] = []
 
     def note_first_contents(self) -> None:
@@ -65,70 +64,36 @@ class Handover:
         assert self._worker.view is not None
         if (store := self._worker.view.store(path)) is None:
             return
+        self._merger.deletes = one.kind is Kind.CACHE
         stored_parent, name = os.path.split(store[1])
         if not stored_parent:  # a layer of its own lies there
             self._hand_over_place(store, path, one)
             return
-        with export.closing(
+        with trees.closing(
             export.open_stored_folder(self._worker.storages[store[0]], stored_parent)
         ) as source:
             folder = os.path.dirname(one.path)
             for entry in (
                 entry for entry in os.listdir(source) if entry == name or one.covers(f"{folder}/{entry}")
             ):
-                with export.closing(entries.open_parent(self._root, path, create=True)) as destination:
+                with trees.closing(trees.open_parent(self._root, path, create=True)) as destination:
                     if one.kind not in _APPENDED or not self._append(source, destination, path):
                         inner = os.path.join(os.path.dirname(path), entry)
-                        self._merge(source, destination, inner, one, export.MAX_DEPTH)
+                        with self._noting_failure(one.path):
+                            self._merger.copy(source, entry, destination, inner)
 
     def _hand_over_place(self, store: tuple[str, str], path: str, one: Output) -> None:
         with (
-            export.closing(export.open_stored_folder(self._worker.storages[store[0]], store[1])) as source,
-            export.closing(entries.open_parent(self._root, f"{path}/.")) as destination,
+            trees.closing(export.open_stored_folder(self._worker.storages[store[0]], store[1])) as source,
+            trees.closing(trees.open_parent(self._root, f"{path}/.")) as destination,
+            self._noting_failure(one.path),
         ):
-            self._merge_entries(source, destination, path, one, export.MAX_DEPTH)
-
-    def _merge_entries(self, source: int, destination: int, path: str, one: Output, depth_left: int) -> None:
-        for name in os.listdir(source):
-            with self._noting_failure(one.path):
-                self._merge(source, destination, f"{path}/{name}", one, depth_left)
-
-    def _merge(self, source: int, destination: int, path: str, one: Output, depth_left: int) -> None:
-        """As in a shared folder, the last write to a file is the one that stays."""
-        name = os.path.basename(path)
-        stored, present = os.lstat(name, dir_fd=source), entries.status(destination, name)
-        if stat.S_ISDIR(stored.st_mode):
-            if not depth_left:
-                raise OSError(errno.ELOOP, f"it is nested more than {export.MAX_DEPTH} folders deep")
-            with (
-                export.closing(locked_folders.open_folder(name, source)) as inner,
-                export.closing(entries.enter(destination, name, stored.st_mode)) as copy,
-            ):
-                self._merge_entries(inner, copy, path, one, depth_left - 1)
-            return
-        is_deletion = export.is_deletion(stored)
-        if not (is_deletion or stat.S_ISREG(stored.st_mode) or stat.S_ISLNK(stored.st_mode)):
-            return  # a socket or a pipe is no output
-        if present:
-            if _is_stand_in(stored, present):
-                return
-            is_new = present.st_ctime_ns >= self._worker.started_ns
-            if is_deletion and (is_new or one.kind is not Kind.CACHE or stat.S_ISDIR(present.st_mode)):
-                return
-            if version(present) == version(stored) or (is_new and present.st_mtime_ns > stored.st_mtime_ns):
-                return
-            os.unlink(name, dir_fd=destination)
-        if is_deletion or self._links.link(stored, destination, name):
-            return
-        if stat.S_ISREG(stored.st_mode) and not stored.st_mode & 0o400:
-            os.chmod(name, 0o600, dir_fd=source)
-        entries.copy(source, destination, name, stored)
-        self._links.note(stored, path)
+            self._merger.copy_entries(source, destination, path)
 
     def _append(self, source: int, destination: int, path: str) -> bool:
         """For a file that others have written too, such as a log that the controller still has open."""
         name, original = os.path.basename(path), self._at_start.get(path)
-        stored, present = os.lstat(name, dir_fd=source), entries.status(destination, name)
+        stored, present = os.lstat(name, dir_fd=source), trees.status_of(destination, name)
         if not (present and stat.S_ISREG(stored.st_mode) and stat.S_ISREG(present.st_mode)):
             return False
         first_version = (original.modified_ns, original.size) if original else None
@@ -136,8 +101,8 @@ class Handover:
             return True
         is_untouched = version(present) == first_version
         with (
-            entries.opened(source, name, "rb") as addition,
-            entries.opened(destination, name, "r+b") as whole,
+            _opened(source, name, "rb") as addition,
+            _opened(destination, name, "r+b") as whole,
         ):
             extends = original is not None and _starts_with(addition, original.size, original.digest)
             start = original.size if original and extends else 0
@@ -155,6 +120,34 @@ class Handover:
                 )
             shutil.copyfileobj(addition, whole)
         return True
+
+
+class _Merger(trees.TreeCopier):
+    """As in a shared folder, the last write to a file is the one that stays."""
+
+    def __init__(self, root: int, worker: Files) -> None:
+        super().__init__(root)
+        self._worker = worker
+        self.deletes = False
+
+    def copy_file(self, entry: trees.Entry) -> None:
+        stored, present = entry.status, trees.status_of(entry.destination, entry.name)
+        if present:
+            is_new = present.st_ctime_ns >= self._worker.started_ns
+            if _is_stand_in(stored, present) or version(present) == version(stored):
+                return
+            if is_new and present.st_mtime_ns > stored.st_mtime_ns:
+                return
+            if self.deletes and export.is_deletion(stored) and not (is_new or stat.S_ISDIR(present.st_mode)):
+                os.unlink(entry.name, dir_fd=entry.destination)
+        super().copy_file(entry)
+
+
+def _opened(folder: int, name: str, mode: str) -> BinaryIO:
+    def opener(name: str, flags: int) -> int:
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+
+    return cast(BinaryIO, open(name, mode, opener=opener))
 
 
 def _is_stand_in(stored: os.stat_result, present: os.stat_result) -> bool:
