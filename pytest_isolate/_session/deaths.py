@@ -1,11 +1,10 @@
 """The reports of a test that ended the session, or the xdist worker, in which it ran."""
 
-from collections.abc import Generator, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import pytest
 
-from pytest_isolate._compat import snapshot_guard, xdist
+from pytest_isolate._compat import snapshot_guard
 from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result
@@ -16,6 +15,7 @@ from pytest_isolate._session import notices, report_log
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.touches import Touches
 from pytest_isolate._session.verdicts import Death
+from pytest_isolate._standalone.plugin import WorkerCrashes
 
 
 def is_named(nodeid: str, death: DeathFacts) -> bool:
@@ -50,23 +50,19 @@ def attempt_that_died(
     return attempt
 
 
-class WorkerDeaths:
-    """In an xdist controller. xdist replaces a worker that died, and this gives its test the true ending."""
-
+class WorkerDeaths(WorkerCrashes):
     def __init__(self, config: pytest.Config, link: ControlClient, touches: Touches) -> None:
-        self._config, self._link, self._touches = config, link, touches
+        super().__init__(config, self._reports_of)
+        self._link, self._touches = link, touches
 
-    @pytest.hookimpl(optionalhook=True, wrapper=True)
-    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> Generator[None, object, object]:
-        result = yield
-        wait_status = xdist.wait_status(report.node)
-        if facts := self._link.ask_about_death(crashitem):
-            attempt = attempt_that_died(
-                subject_named(crashitem), facts, wait_status, self._link.surroundings, self._touches
-            )
-            if report.outcome == "rerun":
-                attempt.turn_into_rerun()
-            notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])
-            xdist.allow_another_restart(self._config)
-            xdist.replace_crash_report(self._config, report, attempt.reports)
-        return result
+    def _reports_of(self, nodeid: str, wait_status: int | None, is_repeated: bool) -> list[pytest.TestReport]:
+        facts = self._link.ask_about_death(nodeid)
+        if facts is None:
+            return []
+        attempt = attempt_that_died(
+            subject_named(nodeid), facts, wait_status, self._link.surroundings, self._touches
+        )
+        if is_repeated:
+            attempt.turn_into_rerun()
+        notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])
+        return attempt.reports

@@ -17,6 +17,7 @@ import json
 import os
 import select
 import signal
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Generator, Iterator
@@ -31,6 +32,7 @@ if not TYPE_CHECKING:
 
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
 _TEXT_CHARACTERS = 4000
+_EXIT_PATIENCE_SECONDS = 5
 _POLL_SECONDS = 0.05
 _TRACE_PATIENCE_SECONDS = 0.5
 _encode = json.JSONEncoder(default=repr).encode
@@ -182,6 +184,105 @@ class ReportHandover:
                     os.unlink(destination)
                 with open(destination, "xb") as copy:
                     copy.write(os.pread(self._descriptor, os.fstat(self._descriptor).st_size, 0))
+
+
+class _ScopeScheduling:
+    """Mends xdist/scheduler/loadscope.py (3.9), which queues a test that crashed again, without end."""
+
+    def remove_node(self: Any, node: Any) -> str | None:
+        units = self.assigned_work.pop(node).values()
+        pending = [nodeid for unit in units for nodeid, is_done in unit.items() if not is_done]
+        for nodeid in pending[1:]:
+            self.workqueue.setdefault(self._split_scope(nodeid), {})[nodeid] = False
+        return pending[0] if pending else None
+
+    def mark_test_pending(self: Any, item: str) -> None:
+        scope = self._split_scope(item)
+        self.workqueue[scope] = {item: False, **self.workqueue.get(scope, {})}
+
+    def _reschedule(self: Any, node: Any) -> None:
+        # xdist 3.6 schedules for a replacement that is still collecting, and may give it one test only.
+        # A worker starts a test only once it knows the next.
+        if hasattr(node, "isolate_has_collected"):
+            super()._reschedule(node)  # type: ignore[misc]
+            if self._pending_of(self.assigned_work[node]) < 2:
+                super()._reschedule(node)  # type: ignore[misc]
+
+
+class _EachScheduling:
+    """Mends xdist/scheduler/each.py (3.9), which loses the remaining tests when a replacement crashes too."""
+
+    def add_node(self: Any, node: Any) -> None:
+        super().add_node(node)  # type: ignore[misc]
+        if self.collection_is_completed:
+            self._started.append(node)  # so that it is sent nothing until it has taken over some tests
+
+    def add_node_collection(self: Any, node: Any, collection: list[str], *groups: object) -> None:
+        if not node.shutting_down:
+            super().add_node_collection(node, collection, *groups)  # type: ignore[misc]
+        self.node2collection[node] = list(collection)
+        if self.node2pending[node]:
+            self._started.remove(node)
+
+    def remove_node(self: Any, node: Any) -> Any:
+        self._last_removed = node
+        return super().remove_node(node)  # type: ignore[misc]
+
+    def mark_test_pending(self: Any, item: str) -> None:
+        node = self._last_removed
+        self._removed2pending.setdefault(node, []).insert(0, self.node2collection[node].index(item))
+
+
+class WorkerCrashes:
+    """In an xdist controller, ours too: a test that ends its worker is reported once, and the rest run.
+
+    `report_death` takes the test's id, the worker's wait status, and whether a plugin will repeat the test.
+    It gives no reports if the worker died outside the test.
+    """
+
+    def __init__(self, config: Any, report_death: Callable[[str, int | None, bool], list[Any]]) -> None:
+        self._config, self._report_death = config, report_death
+
+    @pytest.hookimpl(optionalhook=True, hookwrapper=True)
+    def pytest_xdist_make_scheduler(self) -> Generator[None, Any, None]:
+        scheduler = (yield).get_result()
+        for attribute, mended in (("assigned_work", _ScopeScheduling), ("_removed2pending", _EachScheduling)):
+            if hasattr(scheduler, attribute):
+                scheduler.__class__ = type(type(scheduler).__name__, (mended, type(scheduler)), {})
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, node: Any) -> None:
+        node.isolate_has_collected = True
+        scheduler = self._config.pluginmanager.get_plugin("dsession").sched
+        # xdist leaves out a replacement that starts during the shutdown, which another crash may call off.
+        if node not in scheduler.nodes:
+            scheduler.add_node(node)
+
+    @pytest.hookimpl(optionalhook=True, hookwrapper=True)
+    def pytest_handlecrashitem(self, crashitem: str, report: Any) -> Generator[None, Any, None]:
+        yield
+        reports = self._report_death(crashitem, _wait_status_of(report.node), report.outcome == "rerun")
+        if not reports:
+            return
+        # Each such death finishes one test, so there is an end to them. A limit that the user gave holds.
+        distributor = self._config.pluginmanager.get_plugin("dsession")
+        if self._config.getoption("maxworkerrestart") is None and distributor._max_worker_restart is not None:
+            distributor._max_worker_restart += 1
+        for one in reports:
+            vars(one).update({**vars(report), **vars(one)})  # keeps what xdist and other plugins have added
+        for one in reports[:-1]:
+            self._config.hook.pytest_runtest_logreport(report=one)
+        vars(report).update(vars(reports[-1]))  # xdist logs this one when the hook returns
+
+
+def _wait_status_of(worker: Any) -> int | None:
+    """Known only of a local worker, which is the controller's child."""
+    process = getattr(worker.gateway._io, "popen", None)
+    if process is not None:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            code: int = process.wait(_EXIT_PATIENCE_SECONDS)
+            return -code if code < 0 else code << 8
+    return None
 
 
 class _Supervisor:
