@@ -149,13 +149,39 @@ class TestOwnEnvironment:
         assert "in test_hangs" in walled.report.cases["test_hangs"].text
         assert (result["status"], walled.report.suite["scope"]) == ("ran_away", "session")
 
-    def test_under_xdist(self, strict):
-        endings = by_name(self.run(strict, "-n2"), "ending")
-        assert [endings[f"test_{name}"] for name in ("hangs", "hog", "last")] == [
-            "timeout",
-            "memory",
-            "completed",
-        ]
+    @pytest.mark.parametrize("scheduler", ["load", "loadfile"])
+    def test_under_xdist(self, strict, scheduler):
+        result = self.run(strict, f"-n2 --dist={scheduler}")
+        endings = by_name(result, "ending")
+        names = ("test_crashes", "test_hangs", "test_hog", "test_last")
+        assert [endings[name] for name in names] == ["signal", "timeout", "memory", "completed"]
+        assert endings == strict.report.endings()
+        assert len(result["tests"]) == 5
+
+    def test_much_output_and_each_tests_own_peak(self, walled):
+        own = make_own_environment(walled.base / "own")
+        walled.tests("""
+        def test_prints(): print("x" * (30 << 20))
+        def test_large(): b"x" * (200 << 20)
+        def test_small(): pass
+        def test_crashes(): os.abort()
+        """)
+        walled.load_installed_plugins()
+        walled.command("run", JSON, "--", own, "-m", "pytest").expect(1, passed=3, failed=1)
+        result = read_result(walled / "r.json")
+        peaks = by_name(result, "peak_memory_bytes")
+        assert (result["status"], len(result["tests"])) == ("failed", 4)
+        assert peaks["test_large"] > 150 << 20
+        assert max(peaks["test_small"], peaks["test_crashes"]) < 20 << 20
+
+    def test_the_runs_timeout_is_not_a_crash_of_the_test(self, walled):
+        own = make_own_environment(walled.base / "own")
+        walled.tests("def test_waits(): time.sleep(60)")
+        walled.load_installed_plugins()
+        run = walled.command("run", JSON, "--isolate-session-timeout=3", "--", own, "-m", "pytest")
+        result = read_result(walled / "r.json")
+        assert (result["status"], result["ending"]) == ("ran_away", "timeout")
+        assert "SIGRT" not in run.output and "starts again" not in run.output
 
 
 class TestARunThatBroke:

@@ -149,9 +149,12 @@ class ControlClient:
         self.pid = os.getpid()
         self.send(messages.TakeOver(self.pid))
 
-    def ask_about_death(self, nodeid: str | None = None) -> messages.DeathFacts | None:
+    def ask_about_death(
+        self, nodeid: str | None, wait_status: int | None, stderr: str = ""
+    ) -> messages.DeathFacts | None:
         # In private, as a session that died may have left an answer unread.
-        request = packets.line_of(messages.AskAboutDeath(nodeid and nodeid[:MAX_NAME_CHARACTERS]))
+        name = nodeid and nodeid[:MAX_NAME_CHARACTERS]
+        request = packets.line_of(messages.AskAboutDeath(name, wait_status, stderr))
         return _checked(_ANSWERS.decode_or_none(self._ask_in_private(request)), messages.DeathAnswer).facts
 
     def is_on_host(self, path: str) -> bool | None:

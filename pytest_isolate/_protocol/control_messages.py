@@ -2,10 +2,11 @@
 
 from typing import NamedTuple
 
-from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.levels import Achieved, Level
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol.activity import Activity, OwnTest
+from pytest_isolate._protocol.endings import Verdict
 
 OWN_TICKET = 0  # of the group in which a pytest runs tests itself
 
@@ -169,12 +170,14 @@ class AskAboutDeath(NamedTuple):
     """Of the sender's own session, or else of the xdist worker that was running `nodeid`."""
 
     nodeid: str | None
+    wait_status: int | None
+    stderr: str
 
 
 class DeathFacts(NamedTuple):
     name: str
     test: OwnTest
-    is_overdue: bool
+    verdict: Verdict
     usage: Usage
     trace: str
 
@@ -196,7 +199,8 @@ class NotStarted(NamedTuple):
     exit_status: int
 
 
-# `_standalone/plugin.py` writes and reads the next five, Hello, Admit and Finished by position.
+# `_standalone/plugin.py` writes and reads these by position, and Hello, Admit, TakeOver, Finished and
+# the messages about a death.
 
 
 class Standalone(NamedTuple):
@@ -207,32 +211,21 @@ class Terms(NamedTuple):
     """The answer to Standalone."""
 
     limits: Limits
-    timeout_seconds: float | None
+    level: Level
     has_cgroups: bool
     takes_report: bool
-    trace_signal: int
+    fatal_signals: tuple[int, int]
 
 
-class Assess(NamedTuple):
-    """A phase of a test has ended."""
+class AskAboutPhase(NamedTuple):
+    """A phase of a test has ended, and its process lives."""
 
-    ticket: int
-    is_last_phase: bool
-
-
-class Died(NamedTuple):
-    """A test ended its process. `status` is the wait status, where the sender knows it."""
-
-    ticket: int
-    status: int | None
-    was_overdue: bool
+    is_last: bool
 
 
-class Assessment(NamedTuple):
-    """The answer to Assess and Died. `explanation` is empty unless the test is to fail."""
-
-    explanation: str
-    properties: list[tuple[str, str]]
+class PhaseAnswer(NamedTuple):
+    verdict: Verdict
+    usage: Usage
 
 
 Request = (
@@ -251,8 +244,7 @@ Request = (
     | Finished
     | NotStarted
     | Standalone
-    | Assess
-    | Died
+    | AskAboutPhase
     | LookOnHost
 )
 Answer = (
@@ -264,7 +256,7 @@ Answer = (
     | Discarded
     | DeathAnswer
     | Terms
-    | Assessment
+    | PhaseAnswer
     | OnHost
     | Overdue
 )

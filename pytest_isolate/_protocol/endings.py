@@ -8,6 +8,7 @@ from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending, Limits, Usage, within
 
 MAX_TRACE_BYTES = 64 * 1024
+STDERR_TAIL_CHARACTERS = 2000  # searched for the error that an rlimit caused
 # Sent at a deadline. The receiver prints every thread's stack and dies.
 TRACE_SIGNAL: int = getattr(signal, "SIGRTMAX", signal.SIGVTALRM)
 # Sent first to a pytest that runs the test itself. The receiver raises an exception in the test.

@@ -30,7 +30,6 @@ def subject_named(nodeid: str) -> Subject:
 def attempt_that_died(
     subject: Subject,
     facts: DeathFacts,
-    wait_status: int | None,
     surroundings: Surroundings,
     touches: Touches,
     output: Sequence[tuple[str, str]] = (),
@@ -38,10 +37,7 @@ def attempt_that_died(
     now = time.time()
     attempt = Attempt(subject, facts.test.limits, surroundings, facts.test.started)
     attempt.excuse = facts.test.excuse
-    attempt.on_counters(facts.usage)
-    if facts.is_overdue:
-        attempt.on_deadline()
-    attempt.on_death(Death(wait_status, facts.trace, output))
+    attempt.on_death(Death(None, facts.trace, output, facts.verdict))
     attempt.on_touched(touches.of(owner_tags.owner_named(subject.nodeid)).touched, fail_on=())
     ending = attempt.conclude(now).ending
     result = Result(surroundings.achieved.level, ending, facts.usage.peak_memory_bytes or 0, 0.0)
@@ -56,12 +52,10 @@ class WorkerDeaths(WorkerCrashes):
         self._link, self._touches = link, touches
 
     def _reports_of(self, nodeid: str, wait_status: int | None, is_repeated: bool) -> list[pytest.TestReport]:
-        facts = self._link.ask_about_death(nodeid)
+        facts = self._link.ask_about_death(nodeid, wait_status)
         if facts is None:
             return []
-        attempt = attempt_that_died(
-            subject_named(nodeid), facts, wait_status, self._link.surroundings, self._touches
-        )
+        attempt = attempt_that_died(subject_named(nodeid), facts, self._link.surroundings, self._touches)
         if is_repeated:
             attempt.turn_into_rerun()
         notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])

@@ -16,6 +16,7 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import DeathFacts
+from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
 
 _ENDING_SIGNALS = frozenset({signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT})
 _AWAITED_SIGNALS = _ENDING_SIGNALS | {signal.SIGWINCH, signal.SIGCHLD}
@@ -31,7 +32,6 @@ class Succession(NamedTuple):
     capture: tuple[int, int]
     started: object
     death: DeathFacts | None = None
-    wait_status: int | None = None
 
 
 def fork_sessions(link: ControlClient) -> Succession:
@@ -45,12 +45,13 @@ def fork_sessions(link: ControlClient) -> Succession:
     while pid := processes.fork():
         with _ending_the_process():
             wait_status, was_told_to_end = _wait_for(pid)
-            death = None if was_told_to_end else link.ask_about_death()
+            stderr = _tail_of(succession.capture[1])
+            death = None if was_told_to_end else link.ask_about_death(None, wait_status, stderr)
             if death is None:
                 processes.end_with(wait_status)
             # The servers that its fixtures started would hold the ports that the next session needs.
             processes.kill_until_gone(lambda: processes.descendants(os.getpid()))
-            succession = succession._replace(death=death, wait_status=wait_status)
+            succession = succession._replace(death=death)
     # Its own group, so that a test which signals its group does not end the restarter.
     os.setpgid(0, 0)
     link.take_over()
@@ -62,6 +63,11 @@ def fork_sessions(link: ControlClient) -> Succession:
 def _new_file() -> int:
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
+
+
+def _tail_of(descriptor: int) -> str:
+    start = max(0, os.fstat(descriptor).st_size - STDERR_TAIL_CHARACTERS)
+    return os.pread(descriptor, STDERR_TAIL_CHARACTERS, start).decode(errors="replace")
 
 
 @contextlib.contextmanager

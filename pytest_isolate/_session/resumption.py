@@ -155,7 +155,6 @@ class Resumption:
         attempt = deaths.attempt_that_died(
             subject,
             self._death,
-            self._succession.wait_status,
             self._surroundings,
             self._touches,
             self._output,

@@ -3,8 +3,9 @@
 This file is copied into the sandbox by itself. It must work from Python 3.8 and pytest 7, and import nothing
 else of ours, so it writes the messages of `_protocol` as the lists in which they cross.
 
-Before any conftest is loaded, pytest forks. The child is the real session, and the parent only monitors it.
-When a test dies, the monitor forks again. The new session replays the earlier reports and runs the rest.
+Before any conftest is loaded, pytest forks. The child is the real session, and the parent is its restarter.
+When a test dies, the restarter forks again. The new session replays the earlier reports and runs the rest.
+The supervisor keeps the deadlines and judges the tests.
 """
 
 from __future__ import annotations
@@ -15,10 +16,11 @@ import contextlib
 import faulthandler
 import json
 import os
-import select
+import re
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Generator, Iterator
 from types import SimpleNamespace
@@ -28,13 +30,14 @@ import pytest
 
 if not TYPE_CHECKING:
     # Copies, which a test that fakes the clock or the files does not reach.
-    os, select, time, _socket = (SimpleNamespace(**vars(module)) for module in (os, select, time, _socket))
+    os, time, _socket = (SimpleNamespace(**vars(module)) for module in (os, time, _socket))
 
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
+_OWN_TICKET = 0
 _TEXT_CHARACTERS = 4000
 _EXIT_PATIENCE_SECONDS = 5
-_POLL_SECONDS = 0.05
-_TRACE_PATIENCE_SECONDS = 0.5
+_NAME_CHARACTERS = 2000
+_REPLAYED_OUTPUT_CHARACTERS = 100_000
 _encode = json.JSONEncoder(default=repr).encode
 _decode = json.JSONDecoder().decode
 
@@ -286,13 +289,12 @@ def _wait_status_of(worker: Any) -> int | None:
 
 
 class _Supervisor:
-    """The connection. A monitor and its session share it, and never speak at once."""
+    """The connection, which a restarter shares with its sessions."""
 
     def __init__(self, path: str, is_worker: bool, typed_report: str | None) -> None:
         is_linux = sys.platform == "linux"
-        self._socket = _socket.socket(
-            _socket.AF_UNIX, _socket.SOCK_SEQPACKET if is_linux else _socket.SOCK_STREAM
-        )
+        self._kind = _socket.SOCK_SEQPACKET if is_linux else _socket.SOCK_STREAM
+        self._socket = _socket.socket(_socket.AF_UNIX, self._kind)
         self._socket.setblocking(True)
         # A socket's address holds only about a hundred bytes.
         folder = os.open(os.path.dirname(path), getattr(os, "O_PATH", os.O_RDONLY))
@@ -304,9 +306,9 @@ class _Supervisor:
         )
         self.send("Hello", os.getpid(), is_worker, report or None)
         self.trace, self.journal, self.report, _, self._activity = _receive(self._socket)[1][:5]
-        self.limits, self.timeout_seconds, self._has_cgroups, self.takes_report, self.trace_signal = self.ask(
-            "Standalone"
-        )
+        terms = self.ask("Standalone")
+        self.limits, self._level, self.has_cgroups, self.takes_report, self.fatal_signals = terms
+        self.timeout_seconds = self.limits[3]
 
     def send(self, *message: object, rights: Any = ()) -> None:
         self._socket.sendmsg([line_of(*message)[1:]], rights)
@@ -315,24 +317,96 @@ class _Supervisor:
         self.send(*message)
         return _receive(self._socket)[0][1:]
 
-    def announce(self, name: str, words: str, seconds: float | None) -> None:
-        activity = [name[:_TEXT_CHARACTERS], words[:_TEXT_CHARACTERS], seconds]
+    def take_over(self) -> None:
+        """In a new session. The last one may have died before it had read an answer."""
+        with contextlib.suppress(BlockingIOError):
+            self._socket.recv(2**16, _socket.MSG_DONTWAIT)
+        self.send("TakeOver", os.getpid())
+
+    def ask_in_private(self, *message: object) -> list[Any]:
+        ours, theirs = _socket.socketpair(_socket.AF_UNIX, self._kind)
+        with contextlib.closing(ours):
+            with contextlib.closing(theirs):
+                self.send(
+                    *message,
+                    rights=[(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]))],
+                )
+            ours.setblocking(True)
+            kind, *fields = _receive(ours)[0]
+        if kind == "Denied":
+            raise RuntimeError(f"pytest-isolate's supervisor refused a request: {fields[0]}")
+        return fields
+
+    def announce(self, name: str, words: str, seconds: float | None, test: object = None) -> None:
+        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test]
         os.pwrite(self._activity, line_of("Doing", time.monotonic_ns(), activity)[1:], 0)
 
-    def enter_limits(self, ticket: int) -> None:
-        if not self._has_cgroups:
-            return
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        with contextlib.closing(ours), contextlib.closing(theirs):
-            ours.setblocking(True)
-            rights = [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]))]
-            self.send("Admit", ticket, self.limits, "session", rights=rights)
-            answer, entrances = _receive(ours)
-        if answer[0] != "Granted":
-            raise RuntimeError(f"pytest-isolate could not apply the limits: {answer[1]}")
-        for entrance in entrances:
-            os.write(entrance, b"0")
-            os.close(entrance)
+    def properties(self, ending: str, peak_bytes: int | None, cpu_seconds: float) -> list[tuple[str, str]]:
+        names = ("level", "ending", "peak_memory_bytes", "cpu_seconds")
+        values = (self._level, ending, str(peak_bytes or 0), f"{cpu_seconds:.3f}")
+        return [(f"isolation.{name}", value) for name, value in zip(names, values)]
+
+    def report_death(
+        self, nodeid: str, wait_status: int | None, of_worker: bool, is_repeated: bool = False
+    ) -> list[Any]:
+        """Notes the test's result, and returns its reports as plain data: none if no test is to blame."""
+        (facts,) = self.ask_in_private(
+            "AskAboutDeath", nodeid[:_NAME_CHARACTERS] if of_worker else None, wait_status, ""
+        )
+        if facts is None:
+            return []
+        _, (_, _, started), (ending, explanation), usage, trace = facts
+        text, seconds = f"{_explained(explanation)}\n{trace}".strip(), max(0.0, time.time() - started)
+        properties = self.properties(ending, *usage[:2])
+        if not is_repeated:
+            os.write(
+                self.journal,
+                line_of("Case", nodeid, "failed", text.partition("\n")[0], text, seconds, properties),
+            )
+        common = {
+            "$report_type": "TestReport",
+            "nodeid": nodeid,
+            "keywords": {},
+            "user_properties": properties,
+        }
+        outcome = "rerun" if is_repeated else "failed"
+        return [
+            {**common, "when": "call", "outcome": outcome, "longrepr": text, "duration": seconds},
+            {**common, "when": "teardown", "outcome": "passed", "longrepr": None},
+        ]
+
+
+def _explained(explanation: str) -> str:
+    """The marker is not available here, so the advice leaves it out."""
+    return "the test " + re.sub(r"@pytest\.mark\.isolated\S* or ", "", explanation)
+
+
+def _unpack(config: Any, plain: dict[str, Any], location: object) -> Any:
+    plain = {**plain, "location": location}
+    if isinstance(plain["longrepr"], list):  # a skip's, which was a tuple before JSON
+        plain["longrepr"] = tuple(plain["longrepr"])
+    return config.hook.pytest_report_from_serializable(config=config, data=plain)
+
+
+def _resident_bytes(reset_peak: bool = False) -> tuple[int, int]:
+    """Our size now and at its peak, or zeros where there is no /proc. See proc_pid_clear_refs(5)."""
+    sizes = {}
+    if reset_peak:
+        with contextlib.suppress(OSError), _opened("/proc/self/clear_refs", os.O_WRONLY) as file:
+            os.write(file, b"5")
+    with contextlib.suppress(OSError), _opened("/proc/self/status", os.O_RDONLY) as file:
+        sizes = dict(re.findall(rb"Vm(RSS|HWM):\s*(\d+)", os.read(file, 2**16)))
+    return 1024 * int(sizes.get(b"RSS", 0)), 1024 * int(sizes.get(b"HWM", 0))
+
+
+@contextlib.contextmanager
+def _opened(path: str, flags: int) -> Iterator[int]:
+    """A test may have replaced `open`."""
+    descriptor = os.open(path, flags)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def _receive(connection: Any) -> tuple[list[Any], list[int]]:
@@ -349,21 +423,19 @@ def _receive(connection: Any) -> tuple[list[Any], list[int]]:
 
 
 class _Session(Journal):
-    """Runs tests under the limits, and tells the monitor through `events` which one is running."""
+    """Runs tests under the limits. It saves their reports in `progress`, unless it is an xdist worker."""
 
     def __init__(
-        self, config: Any, supervisor: _Supervisor, events: int, ticket: int, earlier: dict[str, Any]
+        self, config: Any, supervisor: _Supervisor, progress: int | None, earlier: dict[str, Any]
     ) -> None:
         super().__init__(config, lambda line: os.write(supervisor.journal, line), lists_tests=True)
-        self._supervisor, self._ticket, self._earlier = supervisor, ticket, earlier
-        self._events = open(events, "wb", closefd=False)  # noqa: SIM115
+        self._supervisor, self._progress, self._earlier = supervisor, progress, earlier
         self._pid = os.getpid()
-        self._is_limited = False
-        self._reports: list[object] = []
-
-    def _tell(self, *event: object) -> None:
-        self._events.write(line_of(*event))
-        self._events.flush()
+        self._needs_group = supervisor.has_cgroups
+        self._nodeid = ""  # of the test that is running
+        self._reports: list[Any] = []
+        self._resident_at_start = (0, 0)
+        self._ending = "completed"
 
     def is_ours_to_note(self, report: Any) -> bool:
         if report.when == "collect":
@@ -408,39 +480,77 @@ class _Session(Journal):
         if item.nodeid in self._earlier:
             yield
             return
-        if not self._is_limited:
-            self._is_limited = True
-            self._supervisor.enter_limits(self._ticket)
-        self._reports = []
-        self._supervisor.announce(item.nodeid, f"running {item.nodeid}", None)
-        self._tell("started", item.nodeid)
+        if self._needs_group:
+            self._needs_group = False
+            self._supervisor.ask_in_private("Admit", _OWN_TICKET, self._supervisor.limits, "session")
+        self._nodeid = item.nodeid
+        self._save([])
+        self._start_round()
         yield
-        self._tell("finished", item.nodeid, self._reports)
+        self._save(self._reports)
+        # Only now is the result noted, as a death until here would give the test a second one.
         self._supervisor.announce("session", "between tests", None)
+        for report in self._reports:
+            super().pytest_runtest_logreport(report)
+        self._nodeid, self._reports = "", []
+
+    def _start_round(self) -> None:
+        self._ending, self._resident_at_start = "completed", _resident_bytes(reset_peak=True)
+        self._announce_test(self._supervisor.timeout_seconds)
+
+    def _announce_test(self, seconds: float | None) -> None:
+        test = [self._supervisor.limits, None, time.time()]
+        self._supervisor.announce(self._nodeid, f"running {self._nodeid}", seconds, test)
+
+    def _save(self, reports: list[Any]) -> None:
+        if self._progress is not None:
+            os.write(self._progress, line_of(self._nodeid, [self._pack(report) for report in reports]))
+
+    def _pack(self, report: Any) -> dict[str, Any]:
+        plain = self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
+        most = _REPLAYED_OUTPUT_CHARACTERS
+        sections = [
+            (title, text if len(text) <= most else f"[...]{text[-most:]}") for title, text in report.sections
+        ]
+        return {**plain, "sections": sections}
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self, call: Any) -> Generator[None, Any, None]:
         if os.getpid() != self._pid and not self._config.pluginmanager.has_plugin("pytest_forked"):
             os._exit(0)  # the test forked, and this is the copy
         report = (yield).get_result()
-        if os.getpid() != self._pid or (call.when == "setup" and not report.failed):
+        if os.getpid() != self._pid or not self._nodeid or (call.when == "setup" and not report.failed):
             return
-        is_last = call.when == "teardown"
-        explanation, properties = self._supervisor.ask("Assess", self._ticket, is_last)
-        if explanation:
+        (ending, explanation), usage = self._supervisor.ask("AskAboutPhase", call.when == "teardown")
+        if explanation and self._ending == "completed":
+            self._ending = ending
             vars(report).pop("wasxfail", None)
-            report.outcome, report.longrepr = "failed", f"{explanation}\n\n{report.longrepr or ''}".strip()
-        report.user_properties = [*report.user_properties, *map(tuple, properties)]
+            report.outcome = "failed"
+            report.longrepr = f"{_explained(explanation)}\n\n{report.longrepr or ''}".strip()
+        (start, earlier_peak), (now, peak) = self._resident_at_start, _resident_bytes()
+        # Where the peak cannot be reset, one that has not risen is an earlier test's.
+        own_peak = max(0, (peak if peak > earlier_peak else now) - start)
+        report.user_properties = [
+            *report.user_properties,
+            *self._supervisor.properties(self._ending, own_peak, usage[1]),
+        ]
+        if call.when == "teardown":
+            self._start_round()  # a plugin may repeat the test
 
     def pytest_runtest_logreport(self, report: Any) -> None:
-        super().pytest_runtest_logreport(report)
-        if self.is_ours_to_note(report):
-            self._reports.append(
-                self._config.hook.pytest_report_to_serializable(config=self._config, report=report)
-            )
+        if report.nodeid == self._nodeid:
+            self._reports.append(report)
+        else:
+            super().pytest_runtest_logreport(report)
 
     def pytest_enter_pdb(self) -> None:
-        self._tell("debugging")
+        if self._nodeid:
+            self._announce_test(None)
+
+    def report_worker_death(self, nodeid: str, wait_status: int | None, is_repeated: bool) -> list[Any]:
+        reports = self._supervisor.report_death(nodeid, wait_status, of_worker=True, is_repeated=is_repeated)
+        path, _, name = nodeid.partition("::")
+        return [_unpack(self._config, plain, (path, None, name)) for plain in reports]
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_terminal_summary(self) -> Generator[None, Any, None]:
@@ -465,90 +575,32 @@ class _Replay:
             return None
         item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
         for plain in self._earlier[item.nodeid]:
-            plain = {**plain, "location": item.location}
-            if isinstance(plain["longrepr"], list):  # a skip's, which was a tuple before JSON
-                plain["longrepr"] = tuple(plain["longrepr"])
-            report = item.config.hook.pytest_report_from_serializable(config=item.config, data=plain)
-            item.ihook.pytest_runtest_logreport(report=report)
+            item.ihook.pytest_runtest_logreport(report=_unpack(item.config, plain, item.location))
         item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
         return True
 
 
-class _Monitor:
-    """Keeps each test's deadline, and writes the result of one that dies."""
-
-    def __init__(self, supervisor: _Supervisor) -> None:
-        self._supervisor = supervisor
-        self.finished: dict[str, Any] = {}
-        self.status: int | None = None
-
-    def watch(self, pid: int, events: int, ticket: int) -> bool:
-        """Returns when the session, our child or our parent, has ended: True if that was in a test."""
-        nodeid, unread, spent, limit, is_overdue = None, b"", 0.0, None, False
-        is_parent, has_ended, sources = pid == os.getppid(), False, [events]
-        while True:
-            before = time.monotonic()
-            is_ready = select.select(sources, [], [], 0 if has_ended else _POLL_SECONDS)[0]
-            # A longer wait than we asked for is a pause of the whole run.
-            spent += min(time.monotonic() - before, 4 * _POLL_SECONDS)
-            data = os.read(events, 2**20) if is_ready else b""
-            *lines, unread = (unread + data).split(b"\n")
-            for kind, *fields in (_decode(line.decode()) for line in lines if line.startswith(b'["')):
-                nodeid = fields[0] if kind == "started" else nodeid if kind == "debugging" else None
-                spent, limit = 0.0, self._supervisor.timeout_seconds if kind == "started" else None
-                self.finished.update([fields] if kind == "finished" else [])
-            if has_ended and not data:
-                break
-            if is_ready and not data:
-                sources = []
-                time.sleep(0.002)
-            has_ended = has_ended or (pid != os.getppid() if is_parent else self._reap(pid))
-            if limit and spent >= limit and not has_ended:
-                os.kill(pid, signal.SIGKILL if is_overdue else self._supervisor.trace_signal)
-                is_overdue, limit = True, spent + _TRACE_PATIENCE_SECONDS
-        if nodeid is not None:
-            self._record_death(nodeid, spent, *self._supervisor.ask("Died", ticket, self.status, is_overdue))
-        return nodeid is not None
-
-    def _reap(self, pid: int) -> bool:
-        reaped, status = os.waitpid(pid, os.WNOHANG)
-        self.status = status if reaped else None
-        return bool(reaped)
-
-    def _record_death(self, nodeid: str, seconds: float, explanation: str, properties: list[Any]) -> None:
-        headline = explanation.partition("\n")[0]
-        os.write(
-            self._supervisor.journal,
-            line_of("Case", nodeid, "failed", headline, explanation, seconds, properties),
-        )
-        common = {
-            "$report_type": "TestReport",
-            "nodeid": nodeid,
-            "keywords": {},
-            "user_properties": properties,
-        }
-        self.finished[nodeid] = [
-            {**common, "when": "call", "outcome": "failed", "longrepr": explanation, "duration": seconds},
-            {**common, "when": "teardown", "outcome": "passed", "longrepr": None},
-        ]
-
-
-def _fork_sessions(supervisor: _Supervisor) -> tuple[int, int, dict[str, Any]]:
-    """Returns in each new session. The monitor never returns, and ends as the last session did."""
-    monitor, ticket, interrupts = _Monitor(supervisor), 0, []
+def _fork_sessions(supervisor: _Supervisor) -> tuple[int, dict[str, Any]]:
+    """Returns in each new session. The restarter never returns, and ends as the last session did."""
+    earlier: dict[str, Any] = {}
+    interrupts = []
     handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
     while True:
-        ticket += 1
-        source, events = os.pipe()
-        pid = os.fork()
-        os.close(events if pid else source)
-        if not pid:
-            signal.signal(signal.SIGINT, handler)
-            return events, ticket, monitor.finished
-        signal.signal(supervisor.trace_signal, lambda number, _, pid=pid: os.kill(pid, number))  # type: ignore[misc]
-        if not monitor.watch(pid, source, ticket) or interrupts:
-            _end_with(monitor.status or 0)
-        os.close(source)
+        with tempfile.TemporaryFile() as progress:
+            pid = os.fork()
+            if not pid:
+                signal.signal(signal.SIGINT, handler)
+                supervisor.take_over()
+                return os.dup(progress.fileno()), earlier
+            status = os.waitpid(pid, 0)[1]
+            progress.seek(0)
+            nodeid = ""
+            for line in progress:
+                with contextlib.suppress(ValueError, TypeError):
+                    nodeid, earlier[nodeid] = _decode(line.decode())
+        earlier[nodeid] = [] if interrupts else supervisor.report_death(nodeid, status, of_worker=False)
+        if not earlier[nodeid]:
+            _end_with(status)
         os.write(1, b"\npytest-isolate: a test ended pytest, which starts again for the remaining tests\n")
 
 
@@ -558,20 +610,6 @@ def _end_with(status: int) -> None:
             signal.signal(os.WTERMSIG(status), signal.SIG_DFL)
         os.kill(os.getpid(), os.WTERMSIG(status))
     os._exit(os.WEXITSTATUS(status))
-
-
-def _fork_monitor(supervisor: _Supervisor) -> tuple[int, int, dict[str, Any]]:
-    """For an xdist worker, whose connection would not survive a fork. xdist replaces one that dies."""
-    (source, events), worker = os.pipe(), os.getpid()
-    if not os.fork():
-        try:
-            signal.signal(signal.SIGINT, signal.SIG_IGN)
-            os.close(events)
-            _Monitor(supervisor).watch(worker, source, 1)
-        finally:
-            os._exit(0)
-    os.close(source)
-    return events, 1, {}
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -601,12 +639,15 @@ def pytest_load_initial_conftests(early_config: Any) -> Generator[None, Any, Non
     is_worker = "execnet" in sys.modules and "PYTEST_XDIST_WORKER" in os.environ
     supervisor = _Supervisor(path, is_worker, getattr(early_config.known_args_namespace, "xmlpath", None))
     sys.stdout.flush()
-    events, ticket, earlier = (_fork_monitor if is_worker else _fork_sessions)(supervisor)
-    signal.signal(supervisor.trace_signal, signal.SIG_DFL)
-    faulthandler.register(supervisor.trace_signal, supervisor.trace, chain=True)
-    session = _Session(early_config, supervisor, events, ticket, earlier)
+    # A worker's connection to its controller would not survive a fork. xdist replaces one that dies.
+    progress, earlier = (None, {}) if is_worker else _fork_sessions(supervisor)
+    for number in supervisor.fatal_signals:
+        signal.signal(number, signal.SIG_DFL)
+        faulthandler.register(number, supervisor.trace, chain=True)
+    session = _Session(early_config, supervisor, progress, earlier)
     manager.register(session)
     manager.register(_Replay(earlier))
+    manager.register(WorkerCrashes(early_config, session.report_worker_death))
     if supervisor.takes_report:
         manager.register(ReportHandover(lambda: _junit_writer(manager), supervisor.report))
     early_config.add_cleanup(session.finish)

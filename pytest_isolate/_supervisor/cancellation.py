@@ -64,8 +64,7 @@ class Cancellation:
     def _note_running_tests(self) -> None:
         """A session may log nothing of a test until it has ended, and an interrupted one never does."""
         for client in self._run.server.clients:
-            if client.read_activity():
-                client.busy_since = self._run.loop.now()
+            client.read_activity()
             if client.activity.words.startswith("running "):
                 self._run.interrupted_tests.append(client.activity.name)
 

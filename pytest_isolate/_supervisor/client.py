@@ -4,11 +4,11 @@ import os
 
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.options import Policy
+from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import journal
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
-from pytest_isolate._protocol.control_messages import SharedFiles
+from pytest_isolate._protocol.control_messages import OWN_TICKET, SharedFiles
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._supervisor.standalone import Assessor
 
 
 class Client:
@@ -19,27 +19,30 @@ class Client:
         self.pid = self.session_pid = 0
         self.is_worker = False
         self.is_launched = False  # whether it is the connection that the sandbox was started with
-        self.assessor: Assessor | None = None
         self.is_connected = True
         self.has_finished = False
+        self.is_being_stopped = False  # with the whole run, so its death is no test's fault
         self.report_path: str | None = None
         self.starved_in: Activity | None = None
         self.policy: Policy | None = None
         self.activity = STARTING
-        self.busy_since = 0.0
+        self.busy_since: float | None = None  # until the deadlines are next checked
         self.interruptions = 0  # of the test that it is running itself
+        self.counted = Usage()  # in its own group, when it last asked about a finished test
         self.files: SharedFiles | None = None
         self.activity_file: ActivityFile | None = None
         self.children: dict[int, ResourceGroup] = {}
         self.child_pids: dict[int, int] = {}
         self.earlier_groups: dict[int, list[ResourceGroup]] = {}  # that a ticket's holder has moved out of
 
-    def read_activity(self) -> bool:
-        """Returns whether it has started on something since the last look."""
+    def read_activity(self) -> None:
         news = self.activity_file.news() if self.activity_file else None
         if news:
-            self.activity, self.interruptions = news, 0
-        return news is not None
+            self.activity, self.interruptions, self.busy_since = news, 0, None
+
+    def own_usage(self) -> Usage:
+        own = self.children.get(OWN_TICKET)
+        return own.usage() if own else Usage()
 
     def entries(self) -> list[journal.Entry]:
         return list(journal.read(self.files.journal)) if self.files else []

@@ -22,7 +22,6 @@ from pytest_isolate._sandbox.layout import Access
 from pytest_isolate._supervisor import changes, junit, session_deaths
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.sandbox import Sandbox
-from pytest_isolate._supervisor.standalone import Assessor
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
@@ -143,9 +142,8 @@ class ControlServer:
                 self._read_usage(client, ticket, packet)
             case messages.TakeOver(pid) if not self.child_holding(packet.pid):
                 client.session_pid = packet.pid or pid
-            case messages.AskAboutDeath(nodeid):
-                with _answering(packet) as answer:
-                    answer.send(messages.DeathAnswer(session_deaths.look_into(client, nodeid, self.clients)))
+            case messages.AskAboutDeath() as question:
+                self._judge_death(client, question, packet)
             case messages.LookOnHost(path):
                 with _answering(packet) as answer:
                     is_unread = self._sandbox.spec.needs.is_unread
@@ -169,10 +167,9 @@ class ControlServer:
                 client.has_finished = True
             case messages.Standalone():
                 self._give_terms(client)
-            case messages.Assess(ticket, is_last) if client.assessor:
-                client.connection.send(client.assessor.after_phase(client.children.get(ticket), is_last))
-            case messages.Died() as died:
-                self._assess_death(client, died)
+            case messages.AskAboutPhase(is_last):
+                limits, ceilings = self._sandbox.spec.policy.limits, self._sandbox.resources.ceilings
+                client.connection.send(session_deaths.after_phase(client, is_last, limits, ceilings))
             case _:
                 raise ProtocolError
 
@@ -219,22 +216,21 @@ class ControlServer:
         policy, sandbox = self._sandbox.spec.policy, self._sandbox
         self.has_had_standalone = True
         client.policy = policy._replace(scope="session")
-        client.assessor = Assessor(policy.limits, sandbox.resources.ceilings, self.achieved.level)
         terms = messages.Terms(
             policy.limits,
-            policy.limits.timeout_seconds,
+            self.achieved.level,
             has_cgroups=sandbox.cgroup is not None,
             takes_report=client.report_path is not None,
-            trace_signal=endings.TRACE_SIGNAL,
+            fatal_signals=(endings.INTERRUPT_SIGNAL, endings.TRACE_SIGNAL),
         )
         client.connection.send(terms)
 
-    def _assess_death(self, client: Client, died: messages.Died) -> None:
-        if not (client.assessor and client.files):
-            raise ProtocolError
-        assessment = client.assessor.after_death(client.children.get(died.ticket), died, client.files.trace)
-        self._destroy(client, died.ticket)
-        client.connection.send(assessment)
+    def _judge_death(self, client: Client, question: messages.AskAboutDeath, packet: Packet) -> None:
+        with _answering(packet) as answer:
+            walls = surroundings(self._sandbox, self.cpu_limited)
+            facts = session_deaths.after_death(client, question, self.clients, walls)
+            self.a_child_ran_out_of_pids |= bool(facts and facts.usage.refused_forks)
+            answer.send(messages.DeathAnswer(facts))
 
     def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""

@@ -36,7 +36,8 @@ class Deadlines:
     def _check_clients(self) -> None:
         now = self._run.loop.now()
         for client in self._connected():
-            if client.read_activity():
+            client.read_activity()
+            if client.busy_since is None:
                 client.busy_since = now
             seconds = client.activity.timeout_seconds
             if not seconds or now < client.busy_since + seconds:
@@ -57,6 +58,7 @@ class Deadlines:
     def _end(self, intervention: Intervention, traced: list[Client]) -> None:
         if self._run.intervention is None:
             for client in traced:
+                client.is_being_stopped = True
                 processes.send(client.session_pid, endings.TRACE_SIGNAL)
             self._run.end(intervention, endings.TRACE_PATIENCE_SECONDS)
 

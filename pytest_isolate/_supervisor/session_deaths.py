@@ -1,44 +1,68 @@
-"""What the supervisor can tell of a pytest that died while a test ran in its own process."""
+"""Judging the tests that a pytest runs in its own process, from the supervisor's record of it."""
 
 import os
 
-from pytest_isolate._model.results import Usage
+from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import STARTING
-from pytest_isolate._protocol.control_messages import OWN_TICKET, DeathFacts
+from pytest_isolate._protocol.control_messages import AskAboutDeath, DeathFacts, PhaseAnswer, Surroundings
+from pytest_isolate._supervisor import verdicts
 from pytest_isolate._supervisor.client import Client
 
 _MAX_TRACE_CHARACTERS = 8000  # it has to fit in one packet
 
 
-def look_into(asker: Client, nodeid: str | None, clients: list[Client]) -> DeathFacts | None:
-    """None if no test was running, and the death is to end the run."""
-    for client in (
-        [asker] if nodeid is None else [one for one in clients if one.is_worker and not one.has_finished]
-    ):
-        if _exists(client.session_pid):
-            continue
-        client.read_activity()
-        if nodeid in (None, client.activity.name):
-            return _settle(client)
-    return None
+def after_phase(client: Client, is_last: bool, limits: Limits, ceilings: Limits) -> PhaseAnswer:
+    client.read_activity()
+    counted = client.own_usage()
+    usage = _since(client.counted, counted)
+    if is_last:
+        # The sender is waiting, so no signal for this test can reach the next one.
+        client.counted, client.activity = counted, client.activity._replace(timeout_seconds=None)
+    return PhaseAnswer(verdicts.by_limits(limits, ceilings, usage, client.interruptions > 0), usage)
 
 
-def _settle(client: Client) -> DeathFacts | None:
-    """Remove all that it has left, so that another can go on."""
-    name, test = client.activity.name, client.activity.test
-    if test is None or client.files is None or client.starved_in:
+def after_death(
+    asker: Client, question: AskAboutDeath, clients: list[Client], surroundings: Surroundings
+) -> DeathFacts | None:
+    """Removes all that it has left, so that another can go on. None if no test is to blame."""
+    client = _find_dead(asker, question.nodeid, clients)
+    if not (client and client.activity.test and client.files) or client.starved_in or client.is_being_stopped:
         return None
-    own = client.children.get(OWN_TICKET)
-    usage, trace = own.usage() if own else Usage(), endings.read_trace(client.files.trace)
-    facts = DeathFacts(name, test, client.interruptions > 0, usage, trace[:_MAX_TRACE_CHARACTERS])
+    name, test, usage = client.activity.name, client.activity.test, _since(client.counted, client.own_usage())
+    verdict = verdicts.judge_death(
+        test.limits, surroundings, usage, client.interruptions > 0, question.wait_status, question.stderr
+    )
+    trace = endings.read_trace(client.files.trace)[:_MAX_TRACE_CHARACTERS]
     while client.children:
         client.children.popitem()[1].destroy()
     os.ftruncate(client.files.trace, 0)
     os.lseek(client.files.trace, 0, os.SEEK_SET)
-    client.activity, client.interruptions = STARTING, 0
+    client.activity, client.interruptions, client.counted = STARTING, 0, Usage()
     client.has_finished = client.is_worker
-    return facts
+    return DeathFacts(name, test, verdict, usage, trace)
+
+
+def _find_dead(asker: Client, nodeid: str | None, clients: list[Client]) -> Client | None:
+    workers = (one for one in clients if one.is_worker and not one.has_finished)
+    for client in [asker] if nodeid is None else workers:
+        if not _exists(client.session_pid):
+            client.read_activity()
+            if nodeid in (None, client.activity.name):
+                return client
+    return None
+
+
+def _since(before: Usage, now: Usage) -> Usage:
+    """A peak that has not risen is an earlier test's, unless this one ran into the limit too."""
+    kills = now.memory_kills - before.memory_kills
+    has_own_peak = kills or now.peak_memory_bytes != before.peak_memory_bytes
+    return now._replace(
+        peak_memory_bytes=now.peak_memory_bytes if has_own_peak else None,
+        cpu_seconds=max(0.0, (now.cpu_seconds or 0.0) - (before.cpu_seconds or 0.0)),
+        memory_kills=kills,
+        refused_forks=now.refused_forks - before.refused_forks,
+    )
 
 
 def _exists(pid: int) -> bool:

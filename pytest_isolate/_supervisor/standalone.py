@@ -1,20 +1,12 @@
-"""Our side of the plugin for a pytest that lacks this package: installing it, and judging tests."""
+"""Installing the one-file plugin, for a pytest that lacks this package."""
 
 import contextlib
 import importlib.util
 import os
-import re
 import shutil
 import sys
 
-from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
-from pytest_isolate._model.levels import Level
-from pytest_isolate._model.results import Limits, Usage
-from pytest_isolate._protocol import endings
-from pytest_isolate._protocol.control_messages import Assessment, Died
-from pytest_isolate._protocol.endings import COMPLETED
-from pytest_isolate._supervisor import junit
 
 _FOLDER_NAME = "plugin"
 _SOURCE = os.path.join(os.path.dirname(os.path.dirname(__file__)), "_standalone", "plugin.py")
@@ -63,55 +55,3 @@ def announce(is_pytest: bool) -> None:
 
 def _append(variable: str, separator: str, entry: str) -> None:
     os.environ[variable] = separator.join(filter(None, [os.environ.get(variable), entry]))
-
-
-class Assessor:
-    """Judges the tests of one such pytest, which run one after another in the same cgroup."""
-
-    def __init__(self, limits: Limits, ceilings: Limits, level: Level) -> None:
-        self._limits, self._ceilings, self._level = limits, ceilings, level
-        self._before = Usage()
-        self._verdict = COMPLETED
-
-    def after_phase(self, cgroup: ResourceGroup | None, is_last: bool) -> Assessment:
-        usage = self._usage_in_this_test(cgroup)
-        is_news = self._verdict is COMPLETED
-        if is_news:
-            self._verdict = endings.by_counters(self._limits, self._ceilings, usage)
-        assessment = self._assessment(usage, self._verdict.explanation if is_news else "")
-        if is_last:
-            self._before, self._verdict = cgroup.usage() if cgroup else Usage(), COMPLETED
-        return assessment
-
-    def after_death(self, cgroup: ResourceGroup | None, died: Died, trace: int) -> Assessment:
-        usage = self._usage_in_this_test(cgroup)
-        self._verdict = endings.by_counters(self._limits, self._ceilings, usage)
-        if self._verdict is COMPLETED:
-            overdue = endings.out_of_time(self._limits.timeout_seconds or 0, "--isolate-timeout")
-            self._verdict = overdue if died.was_overdue else endings.by_status(died.status)
-        assessment = self._assessment(
-            usage, f"{self._verdict.explanation}\n{endings.read_trace(trace)[:8000]}"
-        )
-        os.ftruncate(trace, 0)
-        os.lseek(trace, 0, os.SEEK_SET)
-        self._before, self._verdict = Usage(), COMPLETED
-        return assessment
-
-    def _usage_in_this_test(self, cgroup: ResourceGroup | None) -> Usage:
-        usage, before = cgroup.usage() if cgroup else Usage(), self._before
-        return usage._replace(
-            cpu_seconds=max(0.0, (usage.cpu_seconds or 0.0) - (before.cpu_seconds or 0.0)),
-            memory_kills=usage.memory_kills - before.memory_kills,
-            refused_forks=usage.refused_forks - before.refused_forks,
-        )
-
-    def _assessment(self, usage: Usage, explanation: str) -> Assessment:
-        values = {
-            "level": self._level.value,
-            "ending": self._verdict.ending.value,
-            "peak_memory_bytes": str(usage.peak_memory_bytes or 0),
-            "cpu_seconds": f"{usage.cpu_seconds:.3f}",
-        }
-        properties = [(junit.PREFIX + name, value) for name, value in values.items()]
-        explanation = re.sub(r"@pytest\.mark\.isolated\S* or ", "", explanation)  # it has no such marker
-        return Assessment(explanation and f"the test {explanation}".strip(), properties)
