@@ -16,7 +16,7 @@ from pytest_isolate._model import run_result
 from pytest_isolate._model.run_result import RunResult
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.job_messages import JobRequest
-from pytest_isolate._supervisor import conclusion
+from pytest_isolate._supervisor import run_status
 
 OUTPUT_BYTES = 64 * 1024
 _POLL_SECONDS = 0.05
@@ -128,4 +128,4 @@ def _hang_up(connection: socket.socket, how: int) -> None:
 
 
 def _without_a_run(status: run_result.Status, reason: str) -> RunResult:
-    return conclusion.without_a_run(status, reason).result
+    return run_status.without_a_run(status, reason).result

@@ -14,7 +14,7 @@ from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._sandbox import outputs
-from pytest_isolate._supervisor import conclusion, junit
+from pytest_isolate._supervisor import junit, run_status
 from pytest_isolate._supervisor.result_file import ResultFile
 
 _DEFAULT_DEADLINE = "1h"
@@ -111,7 +111,7 @@ def _added_options() -> list[str]:
         return []  # pytest will report it
 
 
-def _become(program: list[str]) -> conclusion.Refusal:
+def _become(program: list[str]) -> run_status.Refusal:
     """Returns only if the program cannot be run."""
     # Python ignores these, and an ignored signal stays ignored across exec.
     for name in ("SIGPIPE", "SIGXFSZ"):
@@ -123,18 +123,18 @@ def _become(program: list[str]) -> conclusion.Refusal:
         return _cannot_run(program, error)
 
 
-def _cannot_run(program: list[str], error: Exception) -> conclusion.Refusal:
+def _cannot_run(program: list[str], error: Exception) -> run_status.Refusal:
     why = display.printable(f"cannot run {program[0][:1000]!r}: {getattr(error, 'strerror', error)}")
     display.say(why)
     status = _EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_NOT_EXECUTABLE
-    return conclusion.Refusal("not_started", why, status)
+    return run_status.Refusal("not_started", why, status)
 
 
 def _without_isolation(policy: Policy, program: list[str], result_file: ResultFile) -> int:
     """With no supervisor to report to, a pytest's tests are unknown."""
     is_off, none = policy.mode == "off", levels.Level.NONE
     achieved = levels.Achieved(levels.nothing("--isolate=off was given")) if is_off else levels.WITHOUT_FORK
-    facts = conclusion.Facts(
+    facts = run_status.Facts(
         junit.Stamp(achieved, policy.required, "session", "host", True, none, none),
         is_command=True,
         ran_pytest=commands.starts_pytest(program),
@@ -142,7 +142,7 @@ def _without_isolation(policy: Policy, program: list[str], result_file: ResultFi
     )
     if not is_off and policy.required.unmet(achieved):
         display.say(text := display.refusal(policy.required, achieved))
-        facts = facts._replace(refusal=conclusion.Refusal("not_isolated", text, EXIT_NOT_ISOLATED))
+        facts = facts._replace(refusal=run_status.Refusal("not_isolated", text, EXIT_NOT_ISOLATED))
     else:
         if not is_off:
             display.say("\n".join(["running at level none", *display.shortfalls(achieved)]))
@@ -152,9 +152,9 @@ def _without_isolation(policy: Policy, program: list[str], result_file: ResultFi
             facts = facts._replace(code=code, usage=RunUsage(time.monotonic() - started))
         except OSError as error:
             facts = facts._replace(refusal=_cannot_run(program, error))
-    concluded = conclusion.conclude(facts)
+    concluded = run_status.conclude(facts)
     if fault := result_file.write(concluded.result):
-        concluded = conclusion.conclude(facts._replace(fault=fault))
+        concluded = run_status.conclude(facts._replace(fault=fault))
     for line in concluded.lines:
         display.say(display.printable(line))
     return concluded.exit_status

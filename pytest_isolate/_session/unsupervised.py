@@ -19,7 +19,7 @@ from pytest_isolate._model.run_result import RunUsage, Status
 from pytest_isolate._protocol import journal
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._standalone.plugin import Journal
-from pytest_isolate._supervisor import conclusion, junit
+from pytest_isolate._supervisor import junit, run_status
 from pytest_isolate._supervisor.result_file import ResultFile
 
 UNMARKED = Achieved(levels.nothing("unmarked tests run in pytest's own process", "pass --isolate"))
@@ -39,7 +39,7 @@ class Recorder:
         self._config, self._policy, self._summary, self._can_isolate = config, policy, summary, can_isolate
         self._result_file, self._started = result_file, time.monotonic()
         self._entries: list[journal.Entry] = []
-        self._conclusion: conclusion.Conclusion | None = None
+        self._conclusion: run_status.Conclusion | None = None
         config.pluginmanager.register(Journal(config, self._note, lists_tests=True))
         config.add_cleanup(self._conclude_without_a_session)
 
@@ -73,7 +73,7 @@ class Recorder:
             error = sys.exc_info()[1]
             status: Status = "cancelled" if isinstance(error, KeyboardInterrupt) else "failed"
             self._result_file.write(
-                conclusion.without_a_run(status, "pytest ended before it ran a session").result
+                run_status.without_a_run(status, "pytest ended before it ran a session").result
             )
 
     def _conclude(self, code: int) -> int:
@@ -85,8 +85,8 @@ class Recorder:
             summary.refusal = summary.refusal or display.refusal(policy.required, achieved)
         # With no supervisor to get the signal, Ctrl-C shows only as its exception.
         is_interrupted = any(isinstance(one, journal.Broke) and one.was_interrupted for one in self._entries)
-        refusal = conclusion.Refusal("not_isolated", summary.refusal, EXIT_NOT_ISOLATED)
-        facts = conclusion.Facts(
+        refusal = run_status.Refusal("not_isolated", summary.refusal, EXIT_NOT_ISOLATED)
+        facts = run_status.Facts(
             self._stamp(achieved or UNMARKED),
             code=int(code),
             signal_number=signal.SIGINT if is_interrupted else 0,
@@ -95,12 +95,12 @@ class Recorder:
             expected=policy.expect,
             usage=RunUsage(round(time.monotonic() - self._started, 3)),
         )
-        concluded = conclusion.conclude(facts)
+        concluded = run_status.conclude(facts)
         # A run that isolated nothing keeps its report as pytest wrote it.
         if achieved and (fault := self._complete_report(concluded)):
-            concluded = conclusion.conclude(facts._replace(fault=fault))
+            concluded = run_status.conclude(facts._replace(fault=fault))
         if fault := self._result_file.write(concluded.result):
-            concluded = conclusion.conclude(facts._replace(fault=fault))
+            concluded = run_status.conclude(facts._replace(fault=fault))
         self._conclusion = concluded
         return code if concluded.exit_status == code else concluded.exit_status  # keeps an ExitCode
 
@@ -118,7 +118,7 @@ class Recorder:
             ending=summary.ending,
         )
 
-    def _complete_report(self, concluded: conclusion.Conclusion) -> str:
+    def _complete_report(self, concluded: run_status.Conclusion) -> str:
         writer = pytest_private.junit_writer(self._config)
         if not writer or not os.path.isfile(writer.logfile):
             return ""

@@ -19,7 +19,7 @@ from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_messages import OWN_TICKET, SharedFiles, Surroundings
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._supervisor import changes, junit, session_deaths
+from pytest_isolate._supervisor import changes, in_session_tests, junit
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.sandbox import Sandbox
 
@@ -169,7 +169,7 @@ class ControlServer:
                 self._give_terms(client)
             case messages.AskAboutPhase(is_last):
                 limits, ceilings = self._sandbox.spec.policy.limits, self._sandbox.resources.ceilings
-                client.connection.send(session_deaths.after_phase(client, is_last, limits, ceilings))
+                client.connection.send(in_session_tests.after_phase(client, is_last, limits, ceilings))
             case _:
                 raise ProtocolError
 
@@ -228,7 +228,7 @@ class ControlServer:
     def _judge_death(self, client: Client, question: messages.AskAboutDeath, packet: Packet) -> None:
         with _answering(packet) as answer:
             walls = surroundings(self._sandbox, self.cpu_limited)
-            facts = session_deaths.after_death(client, question, self.clients, walls)
+            facts = in_session_tests.after_death(client, question, self.clients, walls)
             self.a_child_ran_out_of_pids |= bool(facts and facts.usage.refused_forks)
             answer.send(messages.DeathAnswer(facts))
 

@@ -12,9 +12,9 @@ from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._supervisor import junit
 from pytest_isolate._supervisor.client import Client
-from pytest_isolate._supervisor.conclusion import Conclusion
 from pytest_isolate._supervisor.control_server import ControlServer
 from pytest_isolate._supervisor.result_file import Writer
+from pytest_isolate._supervisor.run_status import Conclusion
 
 
 class _Report(NamedTuple):

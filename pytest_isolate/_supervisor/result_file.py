@@ -12,7 +12,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.run_result import RunResult, Status
 from pytest_isolate._sandbox import outputs
-from pytest_isolate._supervisor import conclusion
+from pytest_isolate._supervisor import run_status
 
 Writer = Callable[[str, bytes], None]
 
@@ -107,7 +107,7 @@ class ResultFile:
             yield
         except (Exception, KeyboardInterrupt) as error:
             if not self._is_written and os.getpid() == self._pid:
-                self.write(conclusion.without_a_run(*_described(error)).result)
+                self.write(run_status.without_a_run(*_described(error)).result)
             raise
 
 

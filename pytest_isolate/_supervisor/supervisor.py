@@ -15,7 +15,7 @@ from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._supervisor import aftermath, conclusion, standalone
+from pytest_isolate._supervisor import run_status, shutdown, standalone
 from pytest_isolate._supervisor.cancellation import Cancellation
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections, listening
@@ -35,7 +35,7 @@ class Supervisor:
     def __init__(self, policy: Policy, job: Job, result_file: ResultFile | None = None) -> None:
         self._policy, self._job, self._result_file = policy, job, result_file or ResultFile()
         self._reports = JUnitReports(job.kept)
-        self._changes_folder = aftermath.folder_for_changes(policy, job.needs.project)
+        self._changes_folder = shutdown.folder_for_changes(policy, job.needs.project)
         self._pid = os.getpid()
         self._workers_listener: socket.socket | None = None
 
@@ -59,7 +59,7 @@ class Supervisor:
                 else Fault(f"could not set up the run: {host.explain(error)}")
             )
             self._reports.start_empty()
-            self._reports.write(conclusion.without_a_run("not_started", str(fault)), replace_file)
+            self._reports.write(run_status.without_a_run("not_started", str(fault)), replace_file)
             raise fault from None
 
     def _launch(self) -> PacketSocket | None:
@@ -127,7 +127,7 @@ class Supervisor:
     def wait(self) -> int:
         """Supervise to the end, and return the exit status."""
         with self._cleanup:
-            end = aftermath.Aftermath(self._run, self._job, self._reports, self._changes_folder)
+            end = shutdown.Shutdown(self._run, self._job, self._reports, self._changes_folder)
             cancellation = Cancellation(self._run, self._signals)
             if required := self._policy.unmet(self.achieved):
                 facts = end.of_refusal(display.refusal(required, self.achieved))
@@ -176,13 +176,13 @@ class Supervisor:
         self._run.loop.unwatch(listener)
         self._run.loop.watch(listener, lambda: workers.accept(listener))
 
-    def _publish(self, facts: conclusion.Facts, writer: Writer) -> conclusion.Conclusion:
+    def _publish(self, facts: run_status.Facts, writer: Writer) -> run_status.Conclusion:
         """A report that cannot be written changes the result."""
-        concluded = conclusion.conclude(facts)
+        concluded = run_status.conclude(facts)
         if fault := self._reports.write(concluded, writer):
-            concluded = conclusion.conclude(facts._replace(fault=fault))
+            concluded = run_status.conclude(facts._replace(fault=fault))
         if fault := self._result_file.write(concluded.result, writer):
-            concluded = conclusion.conclude(facts._replace(fault=fault))
+            concluded = run_status.conclude(facts._replace(fault=fault))
         return concluded
 
     def close(self) -> None:

@@ -8,8 +8,8 @@ from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._supervisor.client import Client
-from pytest_isolate._supervisor.conclusion import Mishap
 from pytest_isolate._supervisor.run import Run
+from pytest_isolate._supervisor.run_status import Mishap
 
 
 def by_counters(run: Run) -> Verdict:

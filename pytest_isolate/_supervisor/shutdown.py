@@ -10,14 +10,14 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
-from pytest_isolate._supervisor import bytecode, junit, post_mortem
+from pytest_isolate._supervisor import bytecode, junit, run_errors
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
-from pytest_isolate._supervisor.conclusion import Facts, Refusal
 from pytest_isolate._supervisor.connections import Connections
 from pytest_isolate._supervisor.job import Job
 from pytest_isolate._supervisor.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.record import JUnitReports
 from pytest_isolate._supervisor.run import Run
+from pytest_isolate._supervisor.run_status import Facts, Refusal
 
 _TESTS_FAILED = 1 << 8  # as a wait status
 
@@ -40,7 +40,7 @@ def folder_for_changes(policy: Policy, project: str) -> str | None:
     return folder
 
 
-class Aftermath:
+class Shutdown:
     """`lines` are for the user, to be shown once the host is clean."""
 
     def __init__(self, run: Run, job: Job, reports: JUnitReports, changes_folder: str | None) -> None:
@@ -59,7 +59,7 @@ class Aftermath:
 
     def of_run(self, connections: Connections, disk: DiskMeter, output: OutputMeter | None) -> Facts:
         run, sandbox, server, job = self._run, self._sandbox, self._server, self._job
-        counted, wall_seconds = post_mortem.by_counters(run), run.loop.now()
+        counted, wall_seconds = run_errors.by_counters(run), run.loop.now()
         sandbox.stop()
         run.end_workers()
         self.lines += dict.fromkeys(run.lines)
@@ -75,7 +75,7 @@ class Aftermath:
             self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
         self.lines += self.outputs.collect(self._changes_folder)
         changed = server.changed_files()
-        mishap = post_mortem.mishap(
+        mishap = run_errors.mishap(
             run, counted, job.is_command, self._reports.lacks_any(server.awaited_reports)
         )
         self._reports.gather(server)
