@@ -9,7 +9,7 @@ from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.run import Run
-from pytest_isolate._supervisor.run_status import Mishap
+from pytest_isolate._supervisor.run_status import RunError
 
 
 def by_counters(run: Run) -> Verdict:
@@ -34,7 +34,7 @@ def by_counters(run: Run) -> Verdict:
     return endings.COMPLETED
 
 
-def mishap(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bool) -> Mishap | None:
+def find(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bool) -> RunError | None:
     clients = [client for client in run.server.clients if client.pid]
     verdict = run.intervention.verdict if run.intervention else counted
     if verdict is endings.COMPLETED:
@@ -49,14 +49,14 @@ def mishap(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bo
     )
     if culprit is None:
         subject = "command" if is_command else "session"
-        return Mishap(verdict.ending, subject, f"the {subject} {verdict.explanation}")
+        return RunError(verdict.ending, subject, f"the {subject} {verdict.explanation}")
     first, _, rest = verdict.explanation.partition("\n")
     lines = [
         f"the session {first.removesuffix('.')}, while {display.printable(culprit.activity.words)}.",
         rest,
         endings.read_trace(culprit.files.trace) if culprit.files else "",
     ]
-    return Mishap(verdict.ending, culprit.activity.name, "\n".join(filter(None, lines)))
+    return RunError(verdict.ending, culprit.activity.name, "\n".join(filter(None, lines)))
 
 
 def _by_clients(run: Run, clients: list[Client], owes_a_report: bool) -> Verdict:

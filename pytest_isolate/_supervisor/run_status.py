@@ -18,7 +18,7 @@ _NO_TESTS_COLLECTED = 5  # pytest's exit status
 _NAMES_SHOWN = 3
 
 
-class Mishap(NamedTuple):
+class RunError(NamedTuple):
     """How a run ended if it did not complete. `name` is the test or file that the error is put down to."""
 
     ending: Ending
@@ -47,7 +47,7 @@ class Facts(NamedTuple):
     ran_pytest: bool = True
     was_ended_by_us: bool = False
     signal_number: int = 0
-    mishap: Mishap | None = None
+    run_error: RunError | None = None
     refusal: Refusal | None = None
     fault: str = ""
     entries: Sequence[journal.Entry] = ()
@@ -68,14 +68,14 @@ class Conclusion(NamedTuple):
 
 
 def conclude(facts: Facts) -> Conclusion:
-    mishap = facts.mishap or _mishap_of_a_living_session(facts)
-    stamp = facts.stamp._replace(ending=mishap.ending if mishap else facts.stamp.ending)
-    own_errors = _errors(facts, mishap)
+    run_error = facts.run_error or _error_of_a_living_session(facts)
+    stamp = facts.stamp._replace(ending=run_error.ending if run_error else facts.stamp.ending)
+    own_errors = _errors(facts, run_error)
     tests = _tests(facts, own_errors)
     outcomes = _outcomes(facts.entries, tests)
     unmet = [] if facts.refusal else expectations.unmet(facts.expected, outcomes)
     shortfall = f"expected tests did not pass: {_listed(unmet)}" if unmet else ""
-    status, reason = _status(facts, stamp.ending, mishap, tests)
+    status, reason = _status(facts, stamp.ending, run_error, tests)
     if status == "passed" and (reason := _failure(facts, tests, outcomes, shortfall)):
         status = "failed"
     refused = (
@@ -95,7 +95,7 @@ def conclude(facts: Facts) -> Conclusion:
         changed_files=tuple(facts.changed_files),
         refused_connections=tuple(sorted({*facts.refused_connections, *refused})),
     )
-    lines = filter(None, [mishap.text if mishap else "", facts.fault, shortfall])
+    lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall])
     return Conclusion(result, stamp, own_errors, tuple(lines), _exit_status(facts, stamp.ending, bool(unmet)))
 
 
@@ -104,29 +104,32 @@ def without_a_run(status: Status, reason: str) -> Conclusion:
     nothing = levels.Achieved(levels.nothing("no sandbox was built"))
     none = levels.Level.NONE
     stamp = junit.Stamp(nothing, levels.Requirement(), "test", "host", True, none, none)
-    mishap = Mishap(Ending.SIGNAL if status == "cancelled" else Ending.EXIT, "session", reason)
-    return conclude(Facts(stamp, mishap=mishap, refusal=Refusal(status, reason, errors.EXIT_FAULT)))
+    run_error = RunError(Ending.SIGNAL if status == "cancelled" else Ending.EXIT, "session", reason)
+    return conclude(Facts(stamp, run_error=run_error, refusal=Refusal(status, reason, errors.EXIT_FAULT)))
 
 
-def _mishap_of_a_living_session(facts: Facts) -> Mishap | None:
+def _error_of_a_living_session(facts: Facts) -> RunError | None:
     unfinished = [entry.nodeid for entry in facts.entries if isinstance(entry, journal.Unfinished)]
     name, place = (unfinished[0], f", while running {unfinished[0]}") if unfinished else ("session", "")
     broke = next((entry for entry in facts.entries if isinstance(entry, journal.Broke)), None)
     if facts.signal_number or (broke and broke.was_interrupted):
         subject = "session" if facts.ran_pytest else "command"
-        return Mishap(Ending.SIGNAL, name, f"the {subject} was interrupted{place}.")
-    return Mishap(Ending.EXIT, name, f"the session broke{place}: {broke.why}") if broke else None
+        return RunError(Ending.SIGNAL, name, f"the {subject} was interrupted{place}.")
+    return RunError(Ending.EXIT, name, f"the session broke{place}: {broke.why}") if broke else None
 
 
-def _errors(facts: Facts, mishap: Mishap | None) -> tuple[Case, ...]:
+def _errors(facts: Facts, run_error: RunError | None) -> tuple[Case, ...]:
     found = {
         entry.nodeid: Case(entry.nodeid, "error", "the session ended before this test had finished")
         for entry in facts.entries
         if isinstance(entry, journal.Unfinished)
     }
-    if mishap:
-        headline, ending = mishap.text.partition("\n")[0], ((f"{junit.PREFIX}ending", mishap.ending.value),)
-        found[mishap.name] = Case(mishap.name, "error", headline, mishap.text, properties=ending)
+    if run_error:
+        headline, ending = (
+            run_error.text.partition("\n")[0],
+            ((f"{junit.PREFIX}ending", run_error.ending.value),),
+        )
+        found[run_error.name] = Case(run_error.name, "error", headline, run_error.text, properties=ending)
     return tuple(found.values())
 
 
@@ -177,12 +180,12 @@ def _outcomes(entries: Sequence[journal.Entry], tests: tuple[ReportedTest, ...])
 
 
 def _status(
-    facts: Facts, ending: Ending, mishap: Mishap | None, tests: tuple[ReportedTest, ...]
+    facts: Facts, ending: Ending, run_error: RunError | None, tests: tuple[ReportedTest, ...]
 ) -> tuple[Status, str]:
     """Whatever outweighs the tests' outcomes."""
     if facts.refusal:
         return facts.refusal.status, facts.refusal.text
-    text = mishap.text if mishap else f"the run had the ending {ending}"
+    text = run_error.text if run_error else f"the run had the ending {ending}"
     if ending in _RUNAWAYS:
         return "ran_away", text
     if facts.signal_number:
@@ -190,8 +193,8 @@ def _status(
     for test in tests:
         if test.properties.get("ending") in _RUNAWAYS:
             return "ran_away", f"the test {test.id} was stopped by its {test.ending} limit"
-    if mishap or facts.fault:
-        return "failed", text if mishap else facts.fault
+    if run_error or facts.fault:
+        return "failed", text if run_error else facts.fault
     return "passed", ""
 
 
@@ -221,7 +224,7 @@ def _exit_status(facts: Facts, ending: Ending, misses_expected: bool) -> int:
         return errors.EXIT_TESTS_FAILED
     if facts.is_command and code and ending not in (Ending.DISK, Ending.OUTPUT):
         return code if code > 0 else 128 - code
-    if facts.mishap or ending is Ending.SIGNAL:
+    if facts.run_error or ending is Ending.SIGNAL:
         return errors.EXIT_SESSION_ENDED
     if facts.fault or ending is Ending.EXIT:
         return errors.EXIT_FAULT

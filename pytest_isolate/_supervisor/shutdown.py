@@ -75,13 +75,13 @@ class Shutdown:
             self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
         self.lines += self.outputs.collect(self._changes_folder)
         changed = server.changed_files()
-        mishap = run_errors.mishap(
+        run_error = run_errors.find(
             run, counted, job.is_command, self._reports.lacks_any(server.awaited_reports)
         )
         self._reports.gather(server)
         self._add_notices(changed)
         self._take_coverage()
-        if mishap is None and sandbox.files.layout:
+        if run_error is None and sandbox.files.layout:
             bytecode.compile_installed(server.sources, sandbox.files.layout.write, job.rewrite)
         project = os.path.join(os.path.realpath(job.needs.project), "")
         has_status = sandbox.status is not None and not server.not_started
@@ -92,7 +92,7 @@ class Shutdown:
             ran_pytest=job.starts_pytest or server.has_had_clients,
             was_ended_by_us=run.intervention is not None,
             signal_number=run.intervention.signal_number if run.intervention else 0,
-            mishap=mishap,
+            run_error=run_error,
             refusal=self._late_refusal(),
             entries=self._entries(),
             expected=self._policy.expect,
