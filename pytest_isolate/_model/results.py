@@ -60,6 +60,16 @@ class Result:
     cpu_seconds: float
 
 
+class Verdict(NamedTuple):
+    """The explanation follows "the test" or "the session" in a sentence."""
+
+    ending: Ending
+    explanation: str = ""
+
+
+COMPLETED = Verdict(Ending.COMPLETED)
+
+
 class Usage(NamedTuple):
     """A group's counters. None stands where the host has no such counter.
 

@@ -4,9 +4,8 @@ from typing import NamedTuple
 
 from pytest_isolate._model.levels import Achieved, Level
 from pytest_isolate._model.options import Setting
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import Limits, Usage, Verdict
 from pytest_isolate._protocol.activity import Activity, OwnTest
-from pytest_isolate._protocol.endings import Verdict
 
 OWN_TICKET = 0  # of the group in which a pytest runs tests itself
 

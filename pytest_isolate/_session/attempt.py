@@ -13,13 +13,12 @@ import pytest
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._model.display import printable
-from pytest_isolate._model.results import Ending, Limits, Usage
+from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._model.touched import KINDS, NOTHING, Touched
-from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_messages import Surroundings
-from pytest_isolate._protocol.endings import COMPLETED, Verdict
 from pytest_isolate._session import verdicts
 from pytest_isolate._session.verdicts import Death
+from pytest_isolate._supervisor.verdicts import by_counters, out_of_memory, out_of_time
 
 Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
@@ -127,11 +126,11 @@ class Attempt:
             self._forbidden = [kind for kind in KINDS if kind in fail_on and getattr(touched, kind)]
 
     def on_deadline(self) -> None:
-        self._observed = verdicts.out_of_time(self._limits)
+        self._observed = out_of_time(self._limits.timeout_seconds or 0)
 
     def on_out_of_memory(self) -> None:
         assert self._surroundings is not None
-        self._observed = endings.out_of_memory(self._limits, self._surroundings.ceilings, Usage())
+        self._observed = out_of_memory(self._limits, self._surroundings.ceilings, Usage())
 
     def on_protocol_error(self, cause: str) -> None:
         self._observed = Verdict(
@@ -186,7 +185,7 @@ class Attempt:
         limits, surroundings = self._limits, self._surroundings
         if surroundings is None:
             return COMPLETED
-        verdict = endings.by_counters(limits, surroundings.ceilings, self._counters)
+        verdict = by_counters(limits, surroundings.ceilings, self._counters)
         if verdict is COMPLETED:
             verdict = self._observed
         if verdict is COMPLETED:

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import COMPLETED, Limits, Usage, Verdict
 from pytest_isolate._protocol.control_messages import Surroundings
-from pytest_isolate._protocol.endings import COMPLETED, STDERR_TAIL_CHARACTERS, Verdict
+from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
 from pytest_isolate._supervisor.verdicts import by_error_text, judge_death
-from pytest_isolate._supervisor.verdicts import out_of_time as out_of_time
 
 
 class Death(NamedTuple):

@@ -8,9 +8,8 @@ import time
 from collections.abc import Iterator
 
 from pytest_isolate._model import display
-from pytest_isolate._model.results import Ending
+from pytest_isolate._model.results import Ending, Verdict
 from pytest_isolate._protocol.activity import POLL_SECONDS
-from pytest_isolate._protocol.endings import Verdict
 from pytest_isolate._supervisor import changes
 from pytest_isolate._supervisor.run import Intervention, Run
 

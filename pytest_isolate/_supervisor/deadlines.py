@@ -8,6 +8,7 @@ from pytest_isolate._linux import processes
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.control_messages import Overdue
+from pytest_isolate._supervisor import verdicts
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.run import Intervention, Run
 
@@ -30,7 +31,7 @@ class Deadlines:
         return [client for client in self._run.server.clients if client.is_connected and client.pid]
 
     def _time_out_run(self) -> None:
-        verdict = endings.out_of_time(self._run_seconds, "--isolate-session-timeout")
+        verdict = verdicts.out_of_time(self._run_seconds, "--isolate-session-timeout")
         self._end(Intervention(verdict), self._connected())
 
     def _check_clients(self) -> None:
@@ -53,7 +54,7 @@ class Deadlines:
                 self._time_out_client(client, seconds)
 
     def _time_out_client(self, client: Client, seconds: float) -> None:
-        self._end(Intervention(endings.out_of_time(seconds, "--isolate-timeout"), client), [client])
+        self._end(Intervention(verdicts.out_of_time(seconds, "--isolate-timeout"), client), [client])
 
     def _end(self, intervention: Intervention, traced: list[Client]) -> None:
         if self._run.intervention is None:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._model.results import Verdict
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.control_server import ControlServer
 from pytest_isolate._supervisor.event_loop import EventLoop

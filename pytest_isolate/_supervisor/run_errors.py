@@ -3,10 +3,10 @@
 import os
 
 from pytest_isolate._model import display
-from pytest_isolate._model.results import Ending, Limits, Usage
+from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.control_messages import OWN_TICKET
-from pytest_isolate._protocol.endings import Verdict
+from pytest_isolate._supervisor import verdicts
 from pytest_isolate._supervisor.client import Client
 from pytest_isolate._supervisor.run import Run
 from pytest_isolate._supervisor.run_status import RunError
@@ -23,7 +23,7 @@ def by_counters(run: Run) -> Verdict:
         if not client.has_finished and not client.is_worker
     ]
     for cgroup, limits in places:
-        verdict = endings.by_counters(
+        verdict = verdicts.by_counters(
             limits, sandbox.resources.ceilings, cgroup.usage() if cgroup else Usage()
         )
         # A test's fork bomb can cost the session a fork, which it then tries again.
@@ -31,15 +31,15 @@ def by_counters(run: Run) -> Verdict:
             verdict.ending is Ending.PIDS and not server.a_child_ran_out_of_pids
         ):
             return verdict
-    return endings.COMPLETED
+    return COMPLETED
 
 
 def find(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bool) -> RunError | None:
     clients = [client for client in run.server.clients if client.pid]
     verdict = run.intervention.verdict if run.intervention else counted
-    if verdict is endings.COMPLETED:
+    if verdict is COMPLETED:
         verdict = _by_clients(run, clients, owes_a_report=is_missing_a_report or not is_command)
-    if verdict is endings.COMPLETED:
+    if verdict is COMPLETED:
         return None
     busy = [client for client in clients if not client.has_finished]
     # Under xdist it is a worker that knows which test or file was running.
@@ -64,13 +64,11 @@ def _by_clients(run: Run, clients: list[Client], owes_a_report: bool) -> Verdict
     for client in clients:
         if client.starved_in:
             client.activity = client.starved_in
-            return endings.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
+            return verdicts.out_of_memory(Limits(), sandbox.resources.ceilings, Usage())
     if unfinished := [client.pid for client in clients if not client.is_worker and not client.has_finished]:
         # We learn the status only of the process that we started.
-        return endings.by_status(sandbox.status if sandbox.pid in unfinished else None)
+        return verdicts.by_status(sandbox.status if sandbox.pid in unfinished else None)
     was_signalled = sandbox.status is not None and os.WIFSIGNALED(sandbox.status)
     return (
-        endings.by_status(sandbox.status)
-        if was_signalled or (owes_a_report and not clients)
-        else endings.COMPLETED
+        verdicts.by_status(sandbox.status) if was_signalled or (owes_a_report and not clients) else COMPLETED
     )
