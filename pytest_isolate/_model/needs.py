@@ -1,6 +1,5 @@
 """What a run needs of the host's files."""
 
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 
@@ -16,4 +15,3 @@ class Needs(NamedTuple):
     programs: tuple[str, ...] = ()
     is_unread: bool = False
     kept_runs: int = 0
-    find_dotenv_files: Callable[[list[str]], Iterable[str]] | None = None  # in place of a search

@@ -185,8 +185,7 @@ class Layout:
         named = {*self.revealed, *self.write}
         trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
         above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
-        within = (needs.find_dotenv_files or secrets.dotenv_files)(trees)
-        for path in sorted({*within, *above, *self._credentials} - named):
+        for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from pytest_isolate._linux import paths
 
@@ -38,25 +38,15 @@ def dotenv_files_above(tree: str) -> Iterator[str]:
 
 
 def dotenv_files(trees: Iterable[str]) -> Iterator[str]:
-    return existing(dotenv_names(trees))
-
-
-def existing(names: Iterable[str]) -> Iterator[str]:
-    return map(os.path.realpath, filter(os.path.isfile, names))
-
-
-def dotenv_names(trees: Iterable[str], before_listing: Callable[[str], None] | None = None) -> Iterator[str]:
     """Breadth first, so that it is the deepest folders of a huge tree that go unsearched."""
     waiting = deque(trees)
     for _ in range(MAX_FOLDERS_SEARCHED):
         if not waiting:
             return
-        if before_listing:
-            before_listing(waiting[0])
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:
             for entry in listing:
                 if entry.is_dir(follow_symlinks=False):
                     if entry.name not in NOT_THE_PROJECTS_OWN:
                         waiting.append(entry.path)
-                elif is_dotenv(entry.name):
-                    yield entry.path
+                elif is_dotenv(entry.name) and os.path.isfile(entry.path):
+                    yield os.path.realpath(entry.path)

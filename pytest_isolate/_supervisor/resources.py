@@ -1,10 +1,9 @@
 """Memory, tasks and CPU for one run: by cgroup where there is one, else by the watchdog or an rlimit.
 
-The sandboxes of a run share these, and those of marked tests share an index of .env files too.
+The sandboxes of a run share these.
 """
 
 import dataclasses
-from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import host, processes, rlimits
 from pytest_isolate._linux.cgroups import discovery, enforcement
@@ -13,9 +12,6 @@ from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.levels import RESOURCES, Mechanism
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits
-
-if TYPE_CHECKING:
-    from pytest_isolate._sandbox.dotenv_index import DotenvIndex
 
 DEFAULT_MEMORY_SHARE = 0.8
 
@@ -29,7 +25,6 @@ class Resources:
         memory_bytes = policy.ceilings.memory_bytes or int(usable * DEFAULT_MEMORY_SHARE)
         self.ceilings = dataclasses.replace(policy.ceilings, memory_bytes=memory_bytes)
         self.tree: Tree | None = None
-        self.dotenv_index: DotenvIndex | None = None
         self._serial = 0
         try:
             self.tree = discovery.open_tree(policy.cgroup, positions)
@@ -65,12 +60,6 @@ class Resources:
         self._serial += 1
         return self.tree.root.make_child(f"{role}-{self._serial}", limits)
 
-    def find_dotenv_files(self, trees: list[str]) -> list[str]:
-        from pytest_isolate._sandbox.dotenv_index import DotenvIndex
-
-        self.dotenv_index = self.dotenv_index or DotenvIndex()
-        return self.dotenv_index.files(trees)
-
     def held_by(self, mechanism: str, limits: Limits) -> Limits:
         """Those of the limits on memory and tasks that are left to `mechanism`."""
         memory, pids = (self.mechanisms[name].name == mechanism for name in ("memory", "pids"))
@@ -86,8 +75,6 @@ class Resources:
             rlimits.set_backstop(self.held_by("watchdog", self.ceilings))
 
     def close(self) -> None:
-        if self.dotenv_index:
-            self.dotenv_index.close()
         tree, self.tree = self.tree, None
         if tree:
             tree.close()

@@ -56,10 +56,7 @@ class Sandbox:
             self.scratch = Scratch()
             cleanup.callback(self.scratch.remove)
             cleanup.callback(lambda: resources.close() if self._closes_resources else None)
-            needs = spec.needs._replace(
-                find_dotenv_files=resources.find_dotenv_files if spec.limits else None
-            )
-            self.files = Files(spec.policy, needs, spec.kept, self.scratch)
+            self.files = Files(spec.policy, spec.needs, spec.kept, self.scratch)
             if beside:
                 self._share_with(beside)
             else:
@@ -223,8 +220,6 @@ class Sandbox:
             variables[SUPERVISOR_VARIABLE] = f"{chosen.control_folder(self.control_folder)}/{SOCKET_NAME}"
 
         def keeps(descriptor: int) -> bool:
-            if (index := self.resources.dotenv_index) and descriptor == index.queue:
-                return False
             return descriptor == self.touch_log.descriptor or self.spec.keeps_descriptor(descriptor)
 
         return init.Inheritance(self.hidden_variables, variables, keeps, self.spec.first_pid)
