@@ -2,10 +2,13 @@
 
 import contextlib
 import gc
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
+
+from pytest_isolate._compat import sqlite_files
 
 
 class Connection(NamedTuple):
@@ -46,6 +49,7 @@ class Databases:
     def __init__(self) -> None:
         self._records: weakref.WeakSet[Any] = weakref.WeakSet()
         self._inherited: list[object] = []
+        self._session_pid = os.getpid()
 
     def look_for_pools(self) -> None:
         """SQLAlchemy lists its pools nowhere. This walks the heap, so call it only for a new socket."""
@@ -53,7 +57,7 @@ class Databases:
             self._records |= (one for one in gc.get_referrers(kind) if type(one) is kind)
 
     def connections(self) -> Iterator[Connection]:
-        """But for SQLite's, which work across a fork, and in memory have to."""
+        """But for SQLite's, which a child keeps, and in memory has to."""
         for record in self._records:
             if (
                 record.dbapi_connection is not None
@@ -71,6 +75,7 @@ class Databases:
 
     def renew_in_child(self) -> None:
         """The inherited ones are kept, as closing one would tell the server to end the session's too."""
+        sqlite_files.copy_busy_ones(self._session_pid)
         for connection in list(self.connections()):
             if not connection.is_busy:
                 self._inherited.append(connection.driver)
