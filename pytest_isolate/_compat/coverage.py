@@ -1,7 +1,9 @@
 """Carrying coverage out of a process that ends with os._exit, as plain data."""
 
 import contextlib
+import functools
 import json
+import os
 import sys
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -77,6 +79,8 @@ class Diversion:
         if self._collector:
             for executed in self._collector.data.values():
                 executed.clear()
+            if not isinstance(data_file := self._collector.covdata, Measurements):
+                os.register_at_fork(after_in_child=functools.partial(_restore, self._collector, data_file))
             self._collector.covdata = Measurements(self._collector.static_context)
 
     def take(self) -> list[Any] | None:
@@ -91,6 +95,13 @@ class Diversion:
         if plain := self.take():
             with open(descriptor, "w", encoding="ascii", closefd=False) as file:
                 json.dump(plain, file)
+
+
+def _restore(collector: Any, data_file: Any) -> None:
+    """Nobody collects from a test's own fork. It saves for itself, as with coverage's `patch = _exit`."""
+    if isinstance(collector.covdata, Measurements):
+        data_file.set_context(collector.covdata.set_context(None))
+        collector.covdata = data_file
 
 
 def load(descriptor: int) -> None:
