@@ -1,5 +1,6 @@
 """syrupy. It deletes the snapshots of a test that it believes has run without using them."""
 
+import inspect
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,7 +20,11 @@ def write_snapshots(config: pytest.Config) -> None:
 def keep_snapshots_of(config: pytest.Config, items: Iterable[pytest.Item]) -> None:
     """These tests ran in another process. syrupy leaves alone the snapshots of a skipped test."""
     if session := _session(config):
+        # Before 4.7 it knows no outcomes, and spares only the snapshots of tests that were not selected.
+        knows_outcomes = "outcome" in inspect.signature(session.ran_item).parameters
         for item in items:
-            if item.nodeid not in session._selected_items:
+            if knows_outcomes:
                 session.select_items([item])
-            session.ran_item(item.nodeid, "skipped")
+                session.ran_item(item.nodeid, "skipped")
+            else:
+                session._selected_items.pop(item.nodeid, None)
