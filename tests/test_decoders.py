@@ -141,4 +141,4 @@ def test_scribbles_in_the_activity_file_do_not_hide_the_next_post(scribble):
         reader.news()
         for _ in range(2):
             poster.post(activity.Activity("name", "words\n", 5))
-            assert [reader.news(), reader.news()] == [("name", "words\n", 5, None), None]
+            assert [reader.news(), reader.news()] == [activity.Activity("name", "words\n", 5), None]
