@@ -24,7 +24,7 @@ class Watchdog(Protocol):
     def patrol(self) -> float: ...
 
 
-class Duty(NamedTuple):
+class KeeperConfig(NamedTuple):
     """`locks` show other runs that the sandbox's folders are in use, until `clean_up` has removed them.
 
     `watching_keeper` is the pid of another keeper, whose watchdog has to see into this sandbox.
@@ -39,14 +39,14 @@ class Duty(NamedTuple):
     watching_keeper: int | None = None
 
 
-def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
+def run(config: KeeperConfig, uses_namespaces: bool, control: PacketSocket) -> None:
     """Returns only in init."""
     if signal.getsignal(signal.SIGCHLD) is signal.SIG_IGN:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     os.setsid()
-    if uses_namespaces and duty.watching_keeper:
+    if uses_namespaces and config.watching_keeper:
         with handshake.trying_walls():
-            namespaces.enter_outer_beside(duty.watching_keeper)
+            namespaces.enter_outer_beside(config.watching_keeper)
     elif uses_namespaces:
         with handshake.trying_walls():
             namespaces.enter_outer()
@@ -54,15 +54,15 @@ def run(duty: Duty, uses_namespaces: bool, control: PacketSocket) -> None:
     elif host.is_linux():
         libc.adopt_orphans()
     if init := processes.fork():
-        _keep(duty, init, has_pid_namespace=uses_namespaces)
-    duty.lifeline.close()
-    descriptors.disconnect(duty.locks)
+        _keep(config, init, has_pid_namespace=uses_namespaces)
+    config.lifeline.close()
+    descriptors.disconnect(config.locks)
 
 
-def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
+def _keep(config: KeeperConfig, init: int, has_pid_namespace: bool) -> NoReturn:
     try:
-        descriptors.close_all_but([duty.lifeline.fileno(), *duty.locks])
-        stop = _serve_until_stop(duty)
+        descriptors.close_all_but([config.lifeline.fileno(), *config.locks])
+        stop = _serve_until_stop(config)
         if not has_pid_namespace:
             processes.kill_until_gone(lambda: set(processes.descendants(os.getpid())) - {init})
         processes.send(init, signal.SIGKILL)
@@ -72,33 +72,33 @@ def _keep(duty: Duty, init: int, has_pid_namespace: bool) -> NoReturn:
             while os.waitpid(-1, os.WNOHANG)[0]:
                 pass
         if stop and stop.is_last:
-            duty.remove_scratch()
+            config.remove_scratch()
             processes.exit_now(0)
         if stop:
             with contextlib.suppress(OSError):
-                duty.lifeline.send(messages.Stopped())
-            _serve_until_stop(duty)
-        duty.clean_up()
+                config.lifeline.send(messages.Stopped())
+            _serve_until_stop(config)
+        config.clean_up()
     finally:
         processes.exit_now(0)
 
 
-def _serve_until_stop(duty: Duty) -> messages.Stop | None:
+def _serve_until_stop(config: KeeperConfig) -> messages.Stop | None:
     """Returns None if the supervisor has gone instead."""
     with selectors.PollSelector() as selector:
-        selector.register(duty.lifeline, selectors.EVENT_READ)
+        selector.register(config.lifeline, selectors.EVENT_READ)
         # A process that pytest forked may hold the supervisor's end open.
-        while os.getppid() == duty.supervisor:
-            pause = duty.watchdog.patrol() if duty.watchdog else _PARENT_CHECK_SECONDS
-            if duty.lifeline.has_more() or selector.select(pause):
-                request = duty.lifeline.next()
+        while os.getppid() == config.supervisor:
+            pause = config.watchdog.patrol() if config.watchdog else _PARENT_CHECK_SECONDS
+            if config.lifeline.has_more() or selector.select(pause):
+                request = config.lifeline.next()
                 if request is None:
                     return None
                 if isinstance(request.message, messages.Stop):
                     return request.message
-                if duty.watchdog is None:
+                if config.watchdog is None:
                     return messages.Stop()
-                answer = duty.watchdog.answer(request.message)
+                answer = config.watchdog.answer(request.message)
                 with contextlib.suppress(OSError):
-                    duty.lifeline.send(answer)
+                    config.lifeline.send(answer)
     return None

@@ -172,7 +172,7 @@ class Sandbox:
             with handshake.reporting_failure(control):
                 self._keeper_cleanup.close()
                 locks = [self.scratch.lock, *(self.resources.tree.locks if self.resources.tree else ())]
-                duty = keeper.Duty(
+                keeper_config = keeper.KeeperConfig(
                     supervisor,
                     lifeline,
                     locks,
@@ -181,7 +181,7 @@ class Sandbox:
                     make_watchdog(),
                     self._watching_keeper(),
                 )
-                keeper.run(duty, chosen.uses_namespaces, control)
+                keeper.run(keeper_config, chosen.uses_namespaces, control)
                 init.run(chosen, self._inheritance(chosen), control)
                 self.resources.apply_rlimits()
         return True
