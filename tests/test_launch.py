@@ -104,7 +104,8 @@ def test_init_dies_with_its_keeper(sandboxed):
     [
         ("6.1.0-9", OSError(errno.EPERM, "unshare: refused"), "seccomp=unconfined"),
         ("5.10.0", OSError(errno.EPERM, "mount: refused", "/project"), "Linux 5.12"),
-        ("6.1.0-9", OSError(errno.EINVAL, "mount: invalid", "/project"), "overlayfs"),
+        ("6.1.0-9", OSError(errno.EINVAL, "overlay mount: invalid", "/project"), "overlayfs"),
+        ("6.1.0-9", OSError(errno.EINVAL, "unshare: invalid"), "a Linux kernel that has"),
     ],
 )
 def test_the_remedy_fits_the_refusal(monkeypatch, release, error, remedy):

@@ -79,7 +79,7 @@ def remedy_for(error: OSError) -> str:
         return "run outside any other sandbox, and as a user other than root or with CAP_SETFCAP"
     if error.errno in (errno.EPERM, errno.EACCES, errno.ENOSPC):
         return _CONTAINER_REMEDY
-    if str(error.strerror).startswith("mount:"):
+    if error.errno == errno.EINVAL and error.filename:  # a mount, as unshare takes no path
         return "keep the project and TMPDIR on a file system that overlayfs accepts, such as ext4 or XFS"
     return "use a Linux kernel that has user, mount, pid and network namespaces"
 
