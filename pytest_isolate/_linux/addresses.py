@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import stat
 import struct
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -107,3 +109,20 @@ def real_path(call: Call, path: str, follow: bool = True) -> str:
         return os.readlink(f"/proc/self/fd/{descriptor}")
     finally:
         os.close(descriptor)
+
+
+def protocol_of(call: Call) -> int | None:
+    """TCP or UDP, of the socket that the call is about."""
+    if not stat.S_ISSOCK(descriptor_status(call).st_mode):
+        raise OSError(errno.ENOTSOCK, "not a socket")
+    name = os.getxattr(f"/proc/{call.pid}/fd/{call.integer(0)}", "system.sockprotoname")
+    if name.startswith((b"UNIX", b"NETLINK")):
+        return None
+    return socket.IPPROTO_UDP if name.startswith(b"UDP") else socket.IPPROTO_TCP
+
+
+def descriptor_status(call: Call) -> os.stat_result:
+    try:
+        return os.stat(f"/proc/{call.pid}/fd/{call.integer(0)}")
+    except FileNotFoundError:
+        raise OSError(errno.EBADF, "not an open descriptor") from None

@@ -113,12 +113,12 @@ class Loopback:
 
     def _note_binding(self, call: Call) -> None:
         if self._has_remote:
-            self._decide(inode := _status(call).st_ino, stays=True)
+            self._decide(inode := addresses.descriptor_status(call).st_ino, stays=True)
             if not self._own_inodes.get(inode, True):
                 raise OSError(errno.EINVAL, "a socket that has dialled a service cannot serve")
         address = addresses.read(call, call.arguments[1], call.arguments[2]) if call.name == "bind" else None
         if isinstance(address, Abstract):
-            self._own_abstract.add(_status(call).st_ino)
+            self._own_abstract.add(addresses.descriptor_status(call).st_ino)
         elif isinstance(address, SocketFile):
             path = addresses.real_path(call, address.path, follow=False)
             try:
@@ -150,12 +150,12 @@ class Loopback:
         return errno.EACCES if stat.S_ISSOCK(os.stat(path).st_mode) else errno.ECONNREFUSED
 
     def _objection_to_port(self, call: Call, destination: Internet) -> int:
-        protocol = protocol_of(call)
+        protocol = addresses.protocol_of(call)
         if protocol is None or (protocol == socket.IPPROTO_TCP and not opens_connection(call)):
             return 0  # the kernel ignores the address, or refuses it
         is_allowed = protocol == socket.IPPROTO_TCP and destination in self._allowed
         if self._has_remote and (is_allowed or destination.is_loopback):
-            self._decide(inode := _status(call).st_ino, stays=destination.is_loopback)
+            self._decide(inode := addresses.descriptor_status(call).st_ino, stays=destination.is_loopback)
             is_allowed &= destination.is_loopback or not self._own_inodes.get(inode)
         if is_allowed:
             return 0
@@ -184,20 +184,3 @@ def _fail_or_drop(call: Call, destination: Address, code: int) -> int:
 
 def opens_connection(call: Call) -> bool:
     return call.name == "connect" or bool(call.arguments[2 if call.name == "sendmsg" else 3] & MSG_FASTOPEN)
-
-
-def protocol_of(call: Call) -> int | None:
-    """TCP or UDP, of the socket that the call is about."""
-    if not stat.S_ISSOCK(_status(call).st_mode):
-        raise OSError(errno.ENOTSOCK, "not a socket")
-    name = os.getxattr(f"/proc/{call.pid}/fd/{call.integer(0)}", "system.sockprotoname")
-    if name.startswith((b"UNIX", b"NETLINK")):
-        return None
-    return socket.IPPROTO_UDP if name.startswith(b"UDP") else socket.IPPROTO_TCP
-
-
-def _status(call: Call) -> os.stat_result:
-    try:
-        return os.stat(f"/proc/{call.pid}/fd/{call.integer(0)}")
-    except FileNotFoundError:
-        raise OSError(errno.EBADF, "not an open descriptor") from None

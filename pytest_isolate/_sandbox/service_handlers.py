@@ -11,7 +11,7 @@ from pytest_isolate._linux.seccomp import Watch, bits, differs
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model import endpoints
 from pytest_isolate._sandbox.broker import Answer, Descriptor
-from pytest_isolate._sandbox.loopback import MSG_FASTOPEN, protocol_of
+from pytest_isolate._sandbox.loopback import MSG_FASTOPEN
 from pytest_isolate._sandbox.services import HOSTS_FILE, Services
 from pytest_isolate._sandbox.watchers.refusals import Refusals
 
@@ -50,7 +50,10 @@ class ClosedServices:
 
     def _is_service(self, call: Call, to: Address) -> bool:
         if isinstance(to, Internet):
-            return to.as_destination() in self._services.addresses and protocol_of(call) == socket.IPPROTO_TCP
+            return (
+                to.as_destination() in self._services.addresses
+                and addresses.protocol_of(call) == socket.IPPROTO_TCP
+            )
         return isinstance(to, SocketFile) and self._services.has_socket(addresses.real_path(call, to.path))
 
 

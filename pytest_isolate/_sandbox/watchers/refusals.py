@@ -11,7 +11,6 @@ from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import Watch, differs
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._protocol.touch_log import Refused
-from pytest_isolate._sandbox import loopback
 from pytest_isolate._sandbox.broker import Answer, Broker
 from pytest_isolate._sandbox.watchers.name_lookups import NameLookups
 from pytest_isolate._sandbox.watchers.recorder import Recorder
@@ -45,7 +44,7 @@ class Refusals:
             self._log(call, _absolute(call, destination), "closed")
 
     def _note_port(self, call: Call, destination: Internet) -> Answer:
-        protocol = loopback.protocol_of(call)
+        protocol = addresses.protocol_of(call)
         if protocol == socket.IPPROTO_UDP and self._lookups.is_server(destination):
             return self._note_lookup(call)
         if protocol is None or not destination.port:
@@ -93,7 +92,7 @@ class NamespaceRefusals:
             return not _is_socket(path) and os.path.realpath(path) in self._host_paths
         if not isinstance(destination, Internet):
             return False
-        destination, protocol = destination.as_destination(), loopback.protocol_of(call)
+        destination, protocol = destination.as_destination(), addresses.protocol_of(call)
         if protocol is None or (protocol == socket.IPPROTO_TCP and destination in self._allowed):
             return False
         if destination.is_loopback and socket_table.receivers(protocol, destination):
