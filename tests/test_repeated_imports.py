@@ -1,4 +1,4 @@
-"""-v names the modules that every child imports again."""
+"""`suggest` names the modules that every child imports again."""
 
 import re
 from types import SimpleNamespace
@@ -12,7 +12,7 @@ TESTS = """
     def test_it(number): import slow_outer
     def test_alone(): import slow_once
 """
-ADVICE = "importing these in a conftest would save"
+ADVICE = "Worth importing in a conftest"
 
 
 @pytest.fixture
@@ -24,17 +24,14 @@ def importing(project):
     return project
 
 
-@pytest.mark.parametrize("workers", [(), ("-p", "xdist.plugin", "-n2")], ids=["one session", "xdist"])
-def test_the_module_that_the_tests_name_is_listed(importing, workers):
-    run = importing.isolated("-v", *workers)
-    run.expect(0, ADVICE, "s  slow_outer, which 3 children imported", passed=4)
+def test_the_module_that_the_tests_name_is_listed(importing):
+    run = importing.command("suggest").expect(0, f"{ADVICE}: slow_outer. 3 children imported")
     assert "slow_inner" not in run.output and "slow_once" not in run.output
 
 
 def test_following_the_advice_ends_it(importing):
     (importing / "conftest.py").write_text("import slow_outer")
-    run = importing.isolated("-v")
-    run.expect(0, passed=4)
+    run = importing.command("suggest").expect(0, passed=4)
     assert "slow_outer" not in run.output
 
 
@@ -62,10 +59,10 @@ def test_what_is_reached_in_different_ways_is_listed_once(project, files, import
     for name, text in files.items():
         project.write(name, text)
     project.tests("".join(f"def test_{n}(): import {name}\n" for n, name in enumerate(imported.split())))
-    run = project.isolated("-v").expect(0, ADVICE)
-    lines = re.findall(r"([\d.]+)s  (\S+), which (\d+) children", run.output)
-    assert {module: int(children) for _, module, children in lines} == advice
-    assert all(float(seconds) >= round(0.2 * (int(children) - 1), 1) for seconds, _, children in lines)
+    run = project.command("suggest").expect(0, ADVICE)
+    lines = re.findall(r"conftest: (\S+)\. (\d+) children imported it, wasting ([\d.]+)s", run.output)
+    assert {module: int(children) for module, children, _ in lines} == advice
+    assert all(float(seconds) >= round(0.2 * (int(children) - 1), 1) for _, children, seconds in lines)
 
 
 def test_no_time_is_counted_twice():
@@ -88,7 +85,7 @@ def test_a_module_that_tests_remove_or_reload_is_not_listed(project):
             del sys.modules["removed"]
             importlib.reload(reloaded)
     """)
-    assert ADVICE not in project.isolated("-v").expect(0, passed=2).output
+    assert ADVICE not in project.command("suggest").expect(0, passed=2).output
 
 
 def test_a_timed_import_warns_and_fails_from_the_same_place(project):
@@ -103,4 +100,4 @@ def test_a_timed_import_warns_and_fails_from_the_same_place(project):
         assert [frame.name for frame in traceback.extract_tb(raised.tb)] == ["test_it", "<module>"]
     """
     )
-    project.isolated("-v").expect(0, passed=1)
+    project.command("suggest").expect(0, passed=1)

@@ -1,4 +1,4 @@
-"""How long a child spends on each import that the session had not made."""
+"""How long a child spends on each import that the session had not made. Only `suggest` asks."""
 
 import heapq
 import importlib._bootstrap

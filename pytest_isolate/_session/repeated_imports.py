@@ -1,4 +1,4 @@
-"""The modules that plain pytest imports once and each child imports again, for the summary under -v."""
+"""The modules that plain pytest imports once and each child imports again, for `suggest`."""
 
 import contextlib
 import heapq
@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._model import display
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.child_messages import ImportTime
 
@@ -27,7 +26,7 @@ class Repeated(NamedTuple):
 
 
 def are_timed(config: pytest.Config) -> bool:
-    return config.get_verbosity() > 0 or config.pluginmanager.has_plugin("pytest_isolate._session.survey")
+    return config.pluginmanager.has_plugin("pytest_isolate._session.survey")
 
 
 def as_note(imports: Mapping[str, ImportTime]) -> dict[str, list[object]]:
@@ -93,11 +92,3 @@ class RepeatedImports:
             for module in modules
             if (children := self._children[module])
         )
-
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if found := self.worth_importing():
-            terminalreporter.write_line("isolation: importing these in a conftest would save about")
-        for seconds, module, children in found:
-            terminalreporter.write_line(
-                f"  {seconds:>9.1f}s  {display.printable(module)}, which {children} children imported"
-            )
