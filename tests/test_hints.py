@@ -67,8 +67,6 @@ REWRITING = """
     import pathlib, tempfile
     def test_it():
         cache = pathlib.Path({path!r}).expanduser()
-        if cache.parent.name == "made":
-            cache.parent.mkdir(parents=True, exist_ok=True)
         count = int(cache.read_text() if cache.exists() else 0)
         with tempfile.NamedTemporaryFile("w", dir=cache.parent, delete=False) as new:
             new.write(str(count + 1))
@@ -83,7 +81,6 @@ REWRITING = """
         ("~/.cache/app/count", "read", "layer"),
         ("~/.cache/app/count", "write", "write"),
         ("~/.cache/app/count", "", "write"),
-        ("~/.cache/made/count", "", "write"),
         ("~/count", "read", "layer"),
         ("data/count", "write", "write"),
     ],
@@ -182,8 +179,7 @@ def test_the_summary_names_what_the_project_asked_for_and_no_probe(sandboxed, ar
     variables = dict.fromkeys((*asked, "BROWSER", "REPLACED", "UNREAD", "http_proxy"), "912345")
     run = sandboxed.pytest("-pxdist", *arguments.split(), env=variables).expect(0, passed=1, skipped=2)
     assert "912345" not in run.output
-    files = [sandboxed / ".env", sandboxed.home / ".cache/model"]
-    expected = [*(f"--isolate-env={name}" for name in asked), *(f"--isolate-read={path}" for path in files)]
+    expected = [*(f"--isolate-env={name}" for name in asked), f"--isolate-read={sandboxed / '.env'}"]
     assert flags_in(summary_of(run)) == sorted(expected)
 
 
@@ -263,14 +259,16 @@ def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
 def test_a_refused_change_is_named_with_the_marker_alone(locked_down):
     script = locked_down.write("run.sh", "before")
     script.chmod(0o755)
+    database = locked_down.write("old.db", "")
     locked_down.tests("""
         pytestmark = pytest.mark.isolated
         def test_own(): open("run.sh", "a")
+        def test_sqlite(): __import__("sqlite3").connect("old.db").execute("create table t (a)")
         def test_subprocess(): subprocess.run("echo more >> run.sh", shell=True, check=True)
     """)
-    locked_down.pytest("--junitxml=r.xml").expect(1, failed=2)
-    for case in locked_down.report.cases.values():
-        assert f"tests cannot change {script}" in case.text
+    locked_down.pytest("--junitxml=r.xml").expect(1, failed=3)
+    for name, case in locked_down.report.cases.items():
+        assert f"tests cannot change {database if name == 'test_sqlite' else script}" in case.text
     assert script.read_text() == "before"
 
 

@@ -53,7 +53,7 @@ def flags_in(text):
         ("sandboxed", []),
         ("sandboxed", ["--isolate-scope=module"]),
         ("sandboxed", ["--isolate-scope=session"]),
-        ("sandboxed", XDIST),
+        ("sandboxed", [*XDIST, "--isolate-workers=private"]),
         ("locked_down", []),
         ("locked_down", ["--isolate-scope=session", *XDIST]),
     ],
@@ -120,20 +120,83 @@ def test_each_deed_is_put_down_to_whoever_did_it(request, host, flags, port):
         "test_swallows_a_refusal": {"refused_connections": [f"127.0.0.1:{port}"]},
         "test_leaks": {"leaked_processes": ["sleep 20"]},
     }
+    # The layer shows when a file changed, and not which process changed it.
+    by_helper = {"changed_files": ["by-helper"]} if host == "sandboxed" else {}
+    expected |= {"test_uses_a_fixture": by_helper} if by_helper else {}
     assert touched(project) == expected
     result = json.loads((project / "r.json").read_text())
     in_json = {
         test["id"].partition("::")[2]: {kind: test[kind] for kind in LISTS if kind in test}
         for test in result["tests"]
     }
-    assert in_json == expected | {"test_is_tidy": {}, "test_uses_a_fixture": {}}
+    assert in_json == expected | {"test_is_tidy": {}, "test_uses_a_fixture": by_helper}
     assert result["refused_connections"] == [f"127.0.0.1:{port}"]
-    assert {line for line in section(run) if not line.startswith("test_it.py::test_writes")} == {
+    assert {line for line in section(run) if not re.match("test_it.py::test_(writes|uses)", line)} == {
         "importing test_it.py changed by-import",
-        "the module fixture 'helper' changed by-helper, by-teardown",
+        f"the module fixture 'helper' changed {'by-helper, ' * (not by_helper)}by-teardown",
         f"the module fixture 'helper' was refused 127.0.0.1:{port}",
         f"test_it.py::test_swallows_a_refusal was refused 127.0.0.1:{port}",
         "test_it.py::test_leaks left running sleep 20",
+    }
+
+
+def test_a_change_in_a_shared_layer_is_the_runs(sandboxed):
+    sandboxed.write(".env", "made-up")
+    sandboxed.tests("""
+    def test_one(): open("one", "w").close()
+    def test_two(): open("two", "w").close()
+    def test_reads(): assert open(".env").read()
+    """)
+    run = sandboxed.isolated(*XDIST).expect(1, passed=2, failed=1)
+    assert section(run) == ["the run changed one, two"] and not touched(sandboxed)
+    assert f"--isolate-read={sandboxed / '.env'}" in sandboxed.report.cases["test_reads"].text
+
+
+# Each new watch is refused, as at the limit on watches.
+NO_WATCHES = """
+import errno
+from pytest_isolate._linux import inotify
+def refuse(*_): raise OSError(errno.ENOSPC, "no watch to spare")
+inotify.watch = refuse
+"""
+
+
+@pytest.mark.parametrize("flags", [[], ["-p", "no_watches"]], ids=["events", "walks"])
+def test_what_the_layer_shows_of_folders_and_of_lost_events(sandboxed, flags):
+    sandboxed.write("no_watches.py", NO_WATCHES)
+    for name in ("gone/a", "gone/deep/b", "anew/a", "anew/b", "linked/a", "deep/er/old", "elsewhere/c"):
+        sandboxed.write(name, "old")
+    sandboxed.tests("""
+    import shutil
+    from pathlib import Path
+    def test_removes(): shutil.rmtree("gone")
+    def test_makes_anew(): shutil.rmtree("anew"); os.mkdir("anew"); Path("anew/a").write_text("newer")
+    def test_links(): shutil.rmtree("linked"); os.symlink("elsewhere", "linked")
+    def test_edits(): Path("deep/er/old").write_text("newer")
+    def test_appends(): open("deep/er/old", "ab", 0).write(b"more")
+    def test_makes(): os.makedirs("new/inner"); Path("new/inner/a").touch()
+    def test_moves(): os.rename("new", "moved")
+    def test_writes_in_the_moved(): Path("moved/inner/b").touch()
+    def test_locks(): os.chmod("moved", 0)
+    def test_floods():
+        for _ in range(min(int(open("/proc/sys/fs/inotify/max_queued_events").read()), 10**5) // 2 + 1):
+            os.symlink("nowhere", "passing"); os.unlink("passing")
+        Path("deep/last").touch()
+    def test_holds_no_folder():
+        assert not [one for one in os.listdir("/proc/self/fd") if os.path.isdir(f"/proc/self/fd/{one}")]
+    """)
+    run = sandboxed.isolated("--isolate-scope=session", *flags, env={"PYTHONPATH": str(sandboxed.path)})
+    run.expect(0, passed=11)
+    assert {name: lists["changed_files"] for name, lists in touched(sandboxed).items()} == {
+        "test_removes": ["gone/a", "gone/deep/b"],
+        "test_makes_anew": ["anew/a", "anew/b"],
+        "test_links": ["linked", "linked/a"],
+        "test_edits": ["deep/er/old"],
+        "test_appends": ["deep/er/old"],
+        "test_makes": ["new/inner/a"],
+        "test_moves": ["moved/inner/a", "new/inner/a"],
+        "test_writes_in_the_moved": ["moved/inner/b"],
+        "test_floods": ["deep/last"],
     }
 
 
@@ -216,12 +279,16 @@ def test_the_marker_alone(walled, port):
     def test_is_tidy():
         open("passing", "w").close()
         os.unlink("passing")
+    def test_dies():
+        open("last-words", "w").close()
+        os.abort()
     """)
     walled.pytest("--junitxml=r.xml", "--isolate-fail-on=processes").expect(
-        1, "test_it.py::test_touches changed new", failed=1, passed=1
+        1, "test_it.py::test_touches changed new", failed=2, passed=1
     )
     assert touched(walled) == {
-        "test_touches": dict(zip(LISTS, (["new"], [f"127.0.0.1:{port}"], ["sleep 20"]), strict=True))
+        "test_dies": {"changed_files": ["last-words"]},
+        "test_touches": dict(zip(LISTS, (["new"], [f"127.0.0.1:{port}"], ["sleep 20"]), strict=True)),
     }
 
 
@@ -369,6 +436,13 @@ def test_a_tree_cannot_loosen_fail_on_and_a_host_that_cannot_watch_says_so(sandb
     )
 
 
+def test_with_xdist_only_run_itself_can_fail_on_files(sandboxed):
+    sandboxed.tests("def test_it(): open('new', 'w').close()")
+    flag, inner = "--isolate-fail-on=files", ("--", "pytest", *XDIST)
+    sandboxed.command("run", *inner, flag).expect(4, "to `pytest-isolate run` itself")
+    sandboxed.command("run", flag, *inner, flag).expect(1, "Side effect", failed=1)
+
+
 def test_lookups_and_outside_addresses(walled, as_root):
     walled.tests("""
     import socket
@@ -430,10 +504,27 @@ def test_a_refusal_is_not_blamed_on_a_thread_and_a_moved_test_keeps_its_changes(
     assert touched(sandboxed)["test_moved"] == {"changed_files": ["in-child", "in-session"]}
 
 
-def test_signals_do_not_fail_the_calls_that_are_watched(sandboxed):
+def test_with_namespaces_no_function_for_files_or_imports_is_replaced(sandboxed):
+    sandboxed.conftest("""
+    import importlib._bootstrap, pathlib, posix
+    def replaced():
+        found = [name for name, own in vars(posix).items() if type(own) is type(len) and getattr(os, name, own) is not own]
+        watched = (os.path.exists, os.path.isdir, pathlib.Path.exists, importlib._bootstrap._ModuleLockManager.__enter__)
+        return found + [one for one in watched if "pytest_isolate/" in one.__code__.co_filename]
+    """)
+    sandboxed.tests("""
+    import conftest
+    def test_it():
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        assert not conftest.replaced()
+    """)
+    sandboxed.isolated("-v").expect(0, passed=1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--isolate-fail-on=files", *XDIST]], ids=["layer", "notification"])
+def test_signals_do_not_fail_the_calls_that_are_watched(sandboxed, flags):
     sandboxed.tests("""
     import pickle, socket
-    def test_plain(): assert type(os.unlink) is type(len)
     def test_under_a_timer(tmp_path):
         signal.signal(signal.SIGALRM, lambda *_: None)
         signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
@@ -447,7 +538,7 @@ def test_signals_do_not_fail_the_calls_that_are_watched(sandboxed):
         signal.setitimer(signal.ITIMER_REAL, 0)
         assert pickle.loads(pickle.dumps(os.unlink)) in os.supports_dir_fd
     """)
-    sandboxed.isolated().expect(0, passed=2)
+    sandboxed.isolated(*flags).expect(0, passed=1)
 
 
 def test_the_pages_example(sandboxed, as_root):

@@ -2,6 +2,7 @@
 
 Python installs handlers without SA_RESTART, and does not expect EINTR from calls that never block.
 Such a call has had no effect yet. `os` and `socket` stay as they are until the project handles a signal.
+Where no call on a file waits, `os` is left alone.
 """
 
 import errno
@@ -11,6 +12,8 @@ import socket
 import sys
 from collections.abc import Callable
 from typing import Any
+
+from pytest_isolate._protocol.layer_link import LAYER
 
 _FILE_CALLS = "chmod link mkdir remove rename replace rmdir symlink truncate unlink"
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -54,7 +57,7 @@ def repeat_once_signals_are_handled() -> None:
             module.signal = set_handler
             # What a test has patched will be put back, and is no concern of ours.
             originals = vars(sys.modules["posix"])
-            for name in _FILE_CALLS.split():
+            for name in _FILE_CALLS.split() if LAYER.do_file_calls_wait else ():
                 if os_names[name] is originals[name]:
                     os_names[name] = _Repeating(originals[name])
             for name in {"connect", "connect_ex"} - vars(_SOCKET_CLASS).keys():

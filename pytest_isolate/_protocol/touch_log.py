@@ -1,7 +1,7 @@
 """The log of what the processes in a sandbox touch, one event to a line.
 
-Init appends an event before it lets the call go on. So the log is complete when a test ends, and a
-session learns that the test touched nothing from one read that returns nothing.
+Init appends an event before it lets the call go on or, for the layer, when it is asked to look. So a session
+learns that a test touched nothing from one read that returns nothing.
 """
 
 import fcntl
@@ -11,11 +11,12 @@ from itertools import zip_longest
 from typing import Literal, NamedTuple
 
 from pytest_isolate._linux.owner_tags import NOBODY
-from pytest_isolate._linux.unpatched import os
+from pytest_isolate._linux.unpatched import os, time
 from pytest_isolate._protocol import codec
 
 MAX_BYTES = 256 * 2**20
 _READ_BYTES = 2**16
+_CLOCK_TICK_NS = 20 * 10**6
 Version = tuple[int, int, int]  # a file's mode, size and time of modification
 
 
@@ -27,7 +28,7 @@ class Named(NamedTuple):
 
 
 class Changing(NamedTuple):
-    """A call is about to change this file, unless it fails. `on_host` is the path that the user knows.
+    """This file was `before` as the owner came to it, and may differ now. The user knows it as `on_host`.
 
     `may_keep_version` marks a rewrite so soon after the last one that the version may not show it.
     """
@@ -53,6 +54,13 @@ class RefusedChange(NamedTuple):
     owner: int
     path: str
     pid: int
+
+
+class OpenedMask(NamedTuple):
+    """A hidden file, which reads as empty."""
+
+    owner: int
+    path: str
 
 
 class Sought(NamedTuple):
@@ -83,7 +91,7 @@ class Full(NamedTuple):
     owner: int = 0
 
 
-Event = Named | Changing | Refused | RefusedChange | Sought | Dialled | Left | Full
+Event = Named | Changing | Refused | RefusedChange | OpenedMask | Sought | Dialled | Left | Full
 _DECODER: codec.Decoder[Event] = codec.Decoder(Event)
 
 
@@ -93,6 +101,11 @@ def version_of(path: str) -> Version | None:
     except OSError:
         return None
     return status.st_mode, status.st_size, status.st_mtime_ns
+
+
+def is_recent(version: Version | None) -> bool:
+    """Two writes within one tick of the kernel's clock leave the same time on a file."""
+    return version is not None and abs(time.time_ns() - version[2]) < _CLOCK_TICK_NS
 
 
 def differs_now(change: Changing) -> bool:
@@ -118,6 +131,7 @@ class TouchLog:
         self._refusals: defaultdict[int, dict[Refused | Sought, None]] = defaultdict(dict)
         self._dialled: defaultdict[int, set[str]] = defaultdict(set)
         self.refused_changes: dict[int, list[RefusedChange]] = {}
+        self.opened_masks: list[OpenedMask] = []
         self.names: dict[int, str] = {}
         self.left: dict[int, list[str]] = {}
         self.is_full = False
@@ -149,6 +163,8 @@ class TouchLog:
                         self._refusals[event.owner][event] = None
                     case RefusedChange():
                         self.refused_changes.setdefault(event.owner, []).append(event)
+                    case OpenedMask():
+                        self.opened_masks.append(event)
                     case Dialled():
                         self._dialled[event.owner].add(event.service)
                     case Named():
@@ -158,14 +174,14 @@ class TouchLog:
                     case Full():
                         self.is_full = True
 
-    def _is_test(self, owner: int) -> bool:
+    def is_test(self, owner: int) -> bool:
         return owner != NOBODY and owner not in self.names
 
     def _note_handover(self, event: Changing) -> None:
         earlier = self._handovers.get(event.path)
         if earlier and earlier[-1].owner == event.owner:
             return
-        if not self._is_test(event.owner) or (earlier and not self._is_test(earlier[-1].owner)):
+        if not self.is_test(event.owner) or (earlier and not self.is_test(earlier[-1].owner)):
             self._handovers.setdefault(event.path, []).append(event)
 
     def has_events(self, owner: int) -> bool:
@@ -185,7 +201,7 @@ class TouchLog:
     def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
         """A file that was made and removed again is no change, nor is one that was only opened."""
         changes = [*filter(has_changed, self._changes.get(owner, {}).values())]
-        if not self._is_test(owner):
+        if not self.is_test(owner):
             changes = [one for one in changes if self._is_own_change(one, has_changed)]
         return sorted({one.on_host for one in changes})
 

@@ -61,6 +61,9 @@ def _serve(walls: Walls, session: int, control: PacketSocket) -> NoReturn:
         while True:
             pid, status, usage = os.wait3(options)
             if pid == session:
+                if walls.layer_watcher:  # for a test that died before it could ask
+                    with contextlib.suppress(OSError):
+                        walls.layer_watcher.look()
                 control.send(messages.Ended(status, rlimits.usage_of(usage)))
             elif not pid:
                 return

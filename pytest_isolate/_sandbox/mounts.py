@@ -102,9 +102,8 @@ class View:
         `carried` paths start with the host's content, and `folders` exist, even in a private place.
         """
         here = os.getcwd()
-        for storage in ("layers", "memory", "folders", "stage"):
+        for storage in ("layers", "memory", "folders", "masks", "stage"):
             os.makedirs(f"{self.scratch}/{storage}", exist_ok=True)
-        os.close(os.open(f"{self.scratch}/empty", os.O_CREAT | os.O_RDONLY, 0o444))
         libc.mount("tmpfs", f"{self.scratch}/memory", libc.MS_NOSUID | libc.MS_NODEV)
         # Every source is taken before the first mount covers any of them.
         trees = self._overlays()
@@ -211,7 +210,10 @@ class View:
         if access is Access.WRITE:
             return _clone(place, safe)
         if access is Access.HIDE and not os.path.isdir(place):
-            return _clone(f"{self.scratch}/empty", _SAFE)
+            # One file for each, so that inotify can tell which was opened.
+            mask = f"{self.scratch}/masks/{self._numbers[place]}"
+            os.close(os.open(mask, os.O_CREAT | os.O_RDONLY, 0o444))
+            return _clone(mask, _SAFE)
         os.mkdir(self._stored(place))
         with contextlib.suppress(FileNotFoundError):
             os.chmod(self._stored(place), os.stat(place).st_mode & 0o1777 | 0o700)

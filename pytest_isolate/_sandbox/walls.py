@@ -21,6 +21,7 @@ from pytest_isolate._sandbox.outputs import Kind
 if TYPE_CHECKING:
     from pytest_isolate._sandbox.broker import Broker
     from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.watchers.layer_watcher import LayerWatcher
     from pytest_isolate._sandbox.watchers.refusals import Refusals
 
 LISTENERS = "listeners"  # among what `build` returns: the socket that holds the relay's listeners
@@ -33,6 +34,7 @@ class Walls:
 
     uses_namespaces = False
     broker: "Broker | None" = None
+    layer_watcher: "LayerWatcher | None" = None
     unwatched = ""  # why changes and refusals cannot be seen
 
     def __init__(self, reason: str, remedy: str) -> None:
@@ -77,7 +79,12 @@ class Namespaces(Walls):
             from pytest_isolate._sandbox.service_mounts import ServiceMounts
 
             self._service_mounts = ServiceMounts(services, self._layout, files.scratch.path)
-        self._refusals = self._make_broker(log)
+        # Only a call that waits can tell apart the workers that share a layer.
+        may_share_layer = control_folder is not None and policy.workers != "private"
+        self._refusals = self._make_broker(
+            log, holds_file_calls=may_share_layer and "files" in policy.fail_on
+        )
+        self._for_init_only: list[int] = []
         if self._private_network:
             self._layout.hide_host_sockets()
         for mount in host.mounts() if self._unified else ():
@@ -93,16 +100,18 @@ class Namespaces(Walls):
             with contextlib.suppress(Unavailable):
                 seccomp.prepare()
 
-    def _make_broker(self, log: TouchLog) -> "Refusals | None":
+    def _make_broker(self, log: TouchLog, holds_file_calls: bool) -> "Refusals | None":
         """It only watches, unless there are services to close to a test."""
         from pytest_isolate._sandbox.broker import Broker
-        from pytest_isolate._sandbox.watchers import refusals, watching
+        from pytest_isolate._sandbox.watchers import layer_watcher, refusals, watching
 
         if obstacle := watching.obstacle():
             self.unwatched = obstacle.reason
             return None
         self.broker, services = Broker(), self._services
-        noted = watching.add_to(self.broker, log, self._files, services)
+        noted = watching.add_to(self.broker, log, self._files, services, holds_file_calls)
+        self.layer_watcher = layer_watcher.LayerWatcher(self._files, log, finds_changes=not holds_file_calls)
+        self.broker.add(self.layer_watcher)
         if services:
             from pytest_isolate._sandbox.service_handlers import ClosedServices
 
@@ -119,6 +128,8 @@ class Namespaces(Walls):
             self.broker.keep_open(*self._refusals.host_sockets.pin())
             self.broker.open()
         namespaces.enter_inner(self._private_network, private_cgroups=self._unified is not None)
+        if self.layer_watcher:
+            self.layer_watcher.before_mounts()
         kept = self._files.kept
         carried = [one.path for one in kept if one.kind in (Kind.CACHE, Kind.COVERAGE, Kind.STATE)]
         carried += [
@@ -133,9 +144,14 @@ class Namespaces(Walls):
         ):
             storages = self._view.build(carried, folders, self._control_folder, self._private_network)
         libc.drop_privileges()
+        if self.broker and self.layer_watcher:
+            self._for_init_only = self.layer_watcher.after_mounts(storages)
+            self.broker.keep_open(*self._for_init_only)
         return storages if listeners is None else storages | {LISTENERS: listeners}
 
     def enter(self) -> dict[str, Mechanism]:
+        for descriptor in self._for_init_only:
+            os.close(descriptor)
         if self._guard_terminal:
             with contextlib.suppress(Unavailable):
                 rules = seccomp.Filter()

@@ -5,7 +5,6 @@ import re
 import shlex
 from collections.abc import Collection
 
-from pytest_isolate._child.lookups.files import Unwatched
 from pytest_isolate._child.lookups.hidden import SEMAPHORE, FileError
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
@@ -26,14 +25,14 @@ def find(errors: list[FileError], surroundings: Surroundings, logged: Collection
 
 def _is_path(text: str) -> bool:
     try:
-        return b"\0" not in os.fsencode(text)
+        return text.startswith("/") and b"\0" not in os.fsencode(text)
     except UnicodeError:
         return False
 
 
 def of_subprocess(refused: list[str], surroundings: Surroundings) -> str | None:
     """The last is the likeliest to be the one that it gave up on."""
-    latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED] if path.startswith("/")]
+    latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED]]
     hint = find(latest, surroundings, refused)
     return hint and f"a subprocess was refused: {hint}"
 
@@ -126,7 +125,7 @@ def _is_refused_changes(path: str) -> bool:
 def _takes_new_files(folder: str) -> bool:
     """The broker says that it has no nameless files only where it would make a named one."""
     try:
-        os.close(os.open(Unwatched(folder), os.O_TMPFILE | os.O_WRONLY))
+        os.close(os.open(folder, os.O_TMPFILE | os.O_WRONLY))
     except OSError as error:
         return error.errno == errno.EOPNOTSUPP
     return True
@@ -134,7 +133,7 @@ def _takes_new_files(folder: str) -> bool:
 
 def _can_read(path: str) -> bool:
     try:
-        os.close(os.open(Unwatched(path), os.O_RDONLY | os.O_NONBLOCK))
+        os.close(os.open(path, os.O_RDONLY | os.O_NONBLOCK))
     except OSError:
         return False
     return True

@@ -25,7 +25,7 @@ def words_for(request: Request) -> str:
     if not place:
         return f"tests get an empty home and temp folder; if the host has {name}, pass {flag}"
     if kind == hidden_requests.MISSING_FOLDER:
-        return f"{place} wrote into the hidden folder {name}; open it with {flag}"
+        return f"{place} missed a file in the hidden folder {name}; if it writes there, pass {flag}"
     return f"{place} asked for {name}, which is hidden; show it with {flag}"
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from pytest_isolate._child.lookups import files, removals, variables
-from pytest_isolate._child.lookups.callers import Callers
+from pytest_isolate._child.lookups.callers import Callers, absolute, text_of
 from pytest_isolate._child.lookups.removals import Purpose
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os, socket, time
@@ -47,7 +47,7 @@ class Survey:
         self._append(log.Started(self._project, self._scope))
         self._append(log.Working(os.getpid(), self._work))
         variables.watch(self._values, self._on_variable, are_present=True)
-        files.watch(self._on_path, tells_of_found=True)
+        files.watch(self._on_path)
         sys.addaudithook(self._on_event)
 
     def _append(self, entry: log.Entry) -> None:
@@ -82,7 +82,7 @@ class Survey:
             return
         asker = self._callers.of_path(given)
         place = asker or self._callers.nearest()
-        path = files.absolute(given)
+        path = absolute(given)
         if (place or use == "mkdir") and self._is_new(path, use, bool(asker)):
             try:
                 is_old = os.stat(path).st_ctime_ns < self._started_ns
@@ -95,10 +95,10 @@ class Survey:
             return
         with contextlib.suppress(Exception):  # the call itself reports bad arguments
             if event == "socket.getaddrinfo":
-                self._append(log.LookedUp(files.text_of(arguments[0]), int(arguments[1])))
+                self._append(log.LookedUp(text_of(arguments[0]), int(arguments[1])))
             elif arguments[0].type == socket.SOCK_STREAM:
                 is_unix = arguments[0].family == socket.AF_UNIX
-                host, port = (files.absolute(files.text_of(arguments[1])), 0) if is_unix else arguments[1][:2]
+                host, port = (absolute(text_of(arguments[1])), 0) if is_unix else arguments[1][:2]
                 self._append(log.Connected([os.getpid()], host, port))
 
     @contextlib.contextmanager

@@ -12,10 +12,12 @@ import pytest
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model import options
 from pytest_isolate._model.touched import NOTHING, Touched
 from pytest_isolate._protocol import touch_log
+from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
 from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
-from pytest_isolate._session import leaks, network_hints
+from pytest_isolate._session import configuration, leaks, network_hints
 
 _OUTSIDE_TESTS = "a hook or a plugin"
 _WIDE_SCOPES = ("class", "module", "package", "session")
@@ -29,13 +31,54 @@ class Findings(NamedTuple):
 
 
 _NO_FINDINGS = Findings()
+_log: TouchLog | None = None  # that of the sandbox which this process is in
 
 
 def start_test(nodeid: str, pid: int = 0) -> int:
     """Returns the test's number as an owner. Without `pid`, this process runs it."""
     owner = owner_tags.owner_named(nodeid)
-    owner_tags.set_tag(owner_tags.new_tag(owner), pid)
+    _change_tag(owner_tags.new_tag(owner), pid)
     return owner
+
+
+def _own_owner() -> int:
+    return owner_tags.owner_in(owner_tags.tag_of())
+
+
+def _change_tag(tag: int, pid: int = 0) -> None:
+    """What the layer holds until now is put down to whoever this process has been working for."""
+    LAYER.put_down_to(_own_owner())
+    LAYER.begin_turn(owner_tags.owner_in(tag))
+    owner_tags.set_tag(tag, pid)
+
+
+def claim_turn() -> None:
+    """For a child whose tag was set from outside the walls. If it dies, init then knows whom to blame."""
+    LAYER.begin_turn(_own_owner())
+
+
+def look_now(nodeid: str = "") -> None:
+    """Bring the log up to date in the turn of this test, or of whoever this process works for."""
+    owner = owner_tags.owner_named(nodeid) if nodeid else _own_owner()
+    if not nodeid or LAYER.is_turn_of(owner):
+        LAYER.put_down_to(owner)
+    if _log:
+        _log.catch_up()
+
+
+def take_opened_masks(nodeid: str = "") -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Those that this test may have opened, and those that no test did: each a path and who opened it."""
+    own: list[tuple[str, str]] = []
+    others: list[tuple[str, str]] = []
+    if _log and _log.opened_masks:
+        for owner, path in _log.opened_masks:
+            if not _log.is_test(owner):
+                name = _log.names.get(owner, _OUTSIDE_TESTS)
+                (own if nodeid and name == THE_RUN else others).append((path, name))
+            elif owner == owner_tags.owner_named(nodeid):
+                own.append((path, nodeid))
+        _log.opened_masks.clear()
+    return own, others
 
 
 def fixture_name(scope: str, name: str) -> str:
@@ -62,12 +105,17 @@ class Touches:
         self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
         self._new_processes = owner_tags.NewProcesses()
         self._session_pid = os.getpid()
+        global _log
+        _log = log
+        LAYER.connect(log.descriptor)
 
     def left_by(self, owner: int, runner: int) -> list[str]:
         return leaks.commands_of(self._new_processes.owned_by(owner), runner)
 
     def of(self, owner: int, processes: Sequence[str] = ()) -> Findings:
         log = self.log
+        if LAYER.is_turn_of(owner):
+            LAYER.put_down_to(owner)
         log.catch_up()
         if not (processes or log.has_events(owner)):
             return _NO_FINDINGS
@@ -93,6 +141,7 @@ class Touches:
 
     def of_others(self) -> dict[str, Touched]:
         """What is put down to no test. A plugin may yet end its processes, so those are left out."""
+        LAYER.put_down_to(_own_owner())
         self.log.catch_up()
         running: dict[int, list[int]] = {}
         for pid in owner_tags.all_pids() if self.log.names else ():
@@ -113,7 +162,7 @@ class Touches:
         """This process works for `name` from now on. Returns the tag that it had."""
         owner, before = owner_tags.owner_named(name), owner_tags.tag_of()
         self.log.append(Named(owner, name))
-        owner_tags.set_tag(owner_tags.new_tag(owner))
+        _change_tag(owner_tags.new_tag(owner))
         return before
 
     @contextlib.contextmanager
@@ -122,7 +171,7 @@ class Touches:
         try:
             yield owner_tags.owner_named(name)
         finally:
-            owner_tags.set_tag(before)
+            _change_tag(before)
 
     @contextlib.contextmanager
     def setting_up(self, fixture: pytest.FixtureDef[Any], name: str) -> Iterator[None]:
@@ -131,7 +180,7 @@ class Touches:
 
         def leave() -> None:
             if before:
-                owner_tags.set_tag(before.pop())
+                _change_tag(before.pop())
                 if os.getpid() != self._session_pid:
                     self._log_left_in_child(owner_tags.owner_named(name))
 
@@ -164,12 +213,19 @@ class Touches:
             except _socket.gaierror:
                 with contextlib.suppress(ValueError, TypeError, AttributeError):
                     name = (host if isinstance(host, bytes) else host.encode("idna")).decode().lower()
-                    log.append(
-                        Sought(owner_tags.owner_in(owner_tags.tag_of()), name.rstrip("."), int(port or 0))
-                    )
+                    log.append(Sought(_own_owner(), name.rstrip("."), int(port or 0)))
                 raise
 
         _socket.getaddrinfo = getaddrinfo
+
+
+def _check_fail_on(config: pytest.Config) -> None:
+    """`run` builds the walls before this pytest's options are known, and calls cannot be held afterwards."""
+    policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+    if "files" in policy.fail_on and policy.workers != "private" and not LAYER.do_file_calls_wait:
+        raise pytest.UsageError(
+            "pytest-isolate: with xdist, give --isolate-fail-on=files to `pytest-isolate run` itself"
+        )
 
 
 class Imports:
@@ -178,6 +234,10 @@ class Imports:
     def __init__(self, config: pytest.Config, touches: Touches) -> None:
         self._root, self._touches = config.rootpath, touches
         pytest_private.around_conftest_imports(config, self._importing_conftest)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        _check_fail_on(config)
 
     def _importing(self, path: Path) -> contextlib.AbstractContextManager[int]:
         shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path

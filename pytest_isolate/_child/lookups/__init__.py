@@ -1,1 +1,1 @@
-"""Watching which variables and files Python code asks for, in a session and in its children."""
+"""Watching which variables Python code asks for and, under `suggest`, which files."""

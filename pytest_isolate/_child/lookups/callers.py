@@ -3,13 +3,13 @@
 import contextlib
 import inspect
 import itertools
+import posixpath
 import sys
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import FrameType
 from typing import Any
 
-from pytest_isolate._child.lookups.files import absolute
 from pytest_isolate._linux.unpatched import os
 
 # Whatever these look up, they do it because the project told them to.
@@ -25,6 +25,18 @@ _FILE_HELPERS = frozenset(
 )
 _MAX_FRAMES = 60
 _MAX_VALUES = 200
+
+
+def absolute(path: str) -> str:
+    whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
+    return posixpath.normpath(whole) if "/." in whole or "//" in whole or whole.endswith("/") else whole
+
+
+def text_of(path: object) -> str:
+    """Empty for a descriptor, and for an object whose methods a test may be counting calls of."""
+    if type(path) is bytes:
+        return path.decode(sys.getfilesystemencoding(), "surrogateescape")
+    return str(path) if type(path) is str or issubclass(type(path), PurePath) else ""
 
 
 class Callers:

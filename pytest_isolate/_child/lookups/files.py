@@ -1,4 +1,7 @@
-"""Seeing the paths that Python code opens, lists, looks for or hands to a program."""
+"""Seeing the paths that Python code opens, lists, looks for or hands to a program.
+
+This slows every test, so only `suggest` does it.
+"""
 
 import contextlib
 import errno
@@ -9,9 +12,10 @@ import posixpath
 import stat
 import sys
 from collections.abc import Callable
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any, Literal
 
+from pytest_isolate._child.lookups.callers import text_of
 from pytest_isolate._child.lookups.stand_ins import StandIn
 from pytest_isolate._compat import stdlib_repair
 from pytest_isolate._linux.unpatched import os
@@ -38,11 +42,6 @@ class Unwatched(str):
     """A path that we open ourselves."""
 
 
-def absolute(path: str) -> str:
-    whole = path if path.startswith("/") else f"{os.getcwd()}/{path}"
-    return posixpath.normpath(whole) if "/." in whole or "//" in whole or whole.endswith("/") else whole
-
-
 def _can_name_folder() -> bool:
     """For one that is too deep for the kernel to name, getcwd() would list every folder above it."""
     try:
@@ -52,15 +51,8 @@ def _can_name_folder() -> bool:
     return True
 
 
-def text_of(path: object) -> str:
-    """Empty for a descriptor, and for an object whose methods a test may be counting calls of."""
-    if type(path) is bytes:
-        return path.decode(sys.getfilesystemencoding(), "surrogateescape")
-    return str(path) if type(path) is str or issubclass(type(path), PurePath) else ""
-
-
-def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> None:
-    """A check for existence counts if it finds nothing or, with `tells_of_found`, if it finds something."""
+def watch(on_use: Callable[[str, Use], None]) -> None:
+    """A check for existence counts if it finds something."""
 
     def tell(path: object, use: Use) -> None:
         try:
@@ -113,9 +105,8 @@ def watch(on_use: Callable[[str, Use], None], tells_of_found: bool = False) -> N
                 handlers[event](*arguments)
 
     sys.addaudithook(on_event)
-    _watch_checks(tell, tells_of_found)
-    if tells_of_found:
-        _watch_status(tell)
+    _watch_checks(tell)
+    _watch_status(tell)
 
 
 def _is_called_by(module: str) -> bool:
@@ -125,27 +116,25 @@ def _is_called_by(module: str) -> bool:
         return False
 
 
-def _watch_checks(tell: Callable[[object, Use], None], tells_of_found: bool) -> None:
+def _watch_checks(tell: Callable[[object, Use], None]) -> None:
     """These raise no audit event."""
 
     def on_access(path: object, is_allowed: bool) -> None:
-        if is_allowed is tells_of_found:
+        if is_allowed:
             tell(path, "test")
 
     stdlib_repair.replace_for_good(public_os, "access", StandIn(os.access, on_access))
     for name in ("exists", "lexists", "isfile", "isdir"):
-        check = _telling(getattr(posixpath, name), tell, tells_of_found)
+        check = _telling(getattr(posixpath, name), tell)
         if hasattr(genericpath, name):
             setattr(genericpath, name, check)
         stdlib_repair.replace_for_good(posixpath, name, check)
     for name in ("exists", "is_file", "is_dir"):
         owner = next(kind for kind in Path.__mro__ if name in vars(kind))
-        setattr(owner, name, _telling(vars(owner)[name], tell, tells_of_found))
+        setattr(owner, name, _telling(vars(owner)[name], tell))
 
 
 def _watch_status(tell: Callable[[object, Use], None]) -> None:
-    """stat() is called too often to be watched in every run, where its error names the path anyway."""
-
     def on_status(path: object, status: public_os.stat_result) -> None:
         with contextlib.suppress(ValueError, RecursionError):  # no Python code called it, or too much did
             if _is_status_wanted():
@@ -163,13 +152,11 @@ def _is_status_wanted() -> bool:
     return called in _ASKING_FOR_STATUS
 
 
-def _telling(
-    check: Callable[..., bool], tell: Callable[[object, Use], None], on: bool
-) -> Callable[..., bool]:
+def _telling(check: Callable[..., bool], tell: Callable[[object, Use], None]) -> Callable[..., bool]:
     @functools.wraps(check)
     def checking(*arguments: object, **keywords: object) -> bool:
         __tracebackhide__ = True
-        if (found := check(*arguments, **keywords)) is on and arguments:
+        if (found := check(*arguments, **keywords)) and arguments:
             tell(arguments[0], "test")
         return found
 

@@ -31,6 +31,7 @@ class Operations:
         # A test may still hold these open, and reach them through /proc.
         self._removed: collections.deque[Identity] = collections.deque(maxlen=_REMEMBERED_REMOVALS)
         self.refused: list[str] = []  # in the call at hand, as no test made them
+        self.masked: list[str] = []  # likewise, the hidden files that it opened
 
     def may_change(self, path: str, status: FileStatus) -> bool:
         zone = self.zones.of(path)
@@ -57,6 +58,7 @@ class Operations:
         status = file.status()
         is_regular, close_on_exec = stat.S_ISREG(status.mode), bool(flags & os.O_CLOEXEC)
         if zone is Zone.HIDDEN and is_regular and not writes and file.path in self.zones.places:
+            self.masked.append(file.path)
             return Descriptor(libc.memory_file("hidden"), close_on_exec)
         is_allowed = self.admits_change if writes and is_regular else self.may_change
         if not is_allowed(file.path, status) and (writes or zone is not Zone.PROJECT):

@@ -1,7 +1,7 @@
-"""Logging each existing file that a process was not allowed to change, so that a failure can name it."""
+"""Logging each existing file that a process was not allowed to change or read, so that a hint can name it."""
 
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._protocol.touch_log import RefusedChange
+from pytest_isolate._protocol.touch_log import OpenedMask, RefusedChange
 from pytest_isolate._sandbox.broker import Answer, Handler
 from pytest_isolate._sandbox.file_broker.operations import Operations
 from pytest_isolate._sandbox.watchers.recorder import Recorder
@@ -20,6 +20,10 @@ class RefusedChanges:
         finally:
             while self._operations.refused:
                 self._log(call, self._operations.refused.pop())
+            while self._operations.masked:
+                path = self._operations.masked.pop()
+                if (owner := self._recorder.owner_if_new(call, (OpenedMask, path))) is not None:
+                    self._recorder.append(OpenedMask(owner, path))
 
     def _log(self, call: Call, path: str) -> None:
         # Python goes on without its byte code.

@@ -1,4 +1,7 @@
-"""Logging each file that a call is about to change, where that change will be thrown away."""
+"""Logging each file that a call is about to change, where that change will be thrown away.
+
+This makes the call wait. It is for where there is no layer, or where that cannot tell whose change it was.
+"""
 
 import contextlib
 import itertools
@@ -7,7 +10,7 @@ from collections.abc import Iterator
 
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import Watch, bits
-from pytest_isolate._linux.unpatched import os, time
+from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.touch_log import Changing
 from pytest_isolate._sandbox.file_broker import lookup
@@ -18,7 +21,6 @@ from pytest_isolate._sandbox.watchers.recorder import Recorder
 _WRITING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _ANY_WRITING = sum(_WRITING)
 _AT_SYMLINK_NOFOLLOW, _AT_REMOVEDIR, _AT_EMPTY_PATH = 0x100, 0x200, 0x1000
-_CLOCK_TICK_NS = 20 * 10**6
 _MAX_MOVED_FILES = 100_000
 # For each call, the positions of the folder's descriptor and of the path of each name that it changes.
 _NAMES: dict[str, tuple[tuple[int | None, int | None], ...]] = {
@@ -77,9 +79,9 @@ class FileChanges:
         # What is written to a pipe or a device only passes through it.
         if before and (stat.S_ISDIR(before[0]) or (call.name in _OPENING and not stat.S_ISREG(before[0]))):
             return
-        # Two writes within one tick of the kernel's clock leave the same time on a file.
-        is_recent = before is not None and abs(time.time_ns() - before[2]) < _CLOCK_TICK_NS
-        self._recorder.append(Changing(owner, path, on_host, before, rewrites and is_recent))
+        self._recorder.append(
+            Changing(owner, path, on_host, before, rewrites and touch_log.is_recent(before))
+        )
 
     def _on_host(self, path: str) -> str | None:
         """None for temp folders, byte code, kept outputs and what is written straight to the host."""
@@ -93,9 +95,13 @@ class FileChanges:
             access = layout.places.get(place)
             if access is not Access.LAYER and not (access is Access.PRIVATE and place in layout.homes):
                 return None
-        if "/__pycache__/" in path or path.endswith((".pyc", ".pyo")):
-            return None
-        return None if any(one.covers(path) for one in self._files.kept) else path
+        return path if is_listed(path, self._files) else None
+
+
+def is_listed(path: str, files: Files) -> bool:
+    """Byte code and kept outputs are not."""
+    is_bytecode = "/__pycache__/" in f"{path}/" or path.endswith((".pyc", ".pyo"))
+    return not is_bytecode and not any(one.covers(path) for one in files.kept)
 
 
 def _open_flags(call: Call) -> int:

@@ -23,11 +23,14 @@ def obstacle() -> Unavailable | None:
     return notifications.obstacle()
 
 
-def add_to(broker: Broker, log: TouchLog, files: Files, services: "Services | None") -> Refusals:
+def add_to(
+    broker: Broker, log: TouchLog, files: Files, services: "Services | None", holds_file_calls: bool = True
+) -> Refusals:
     """Before any other handler, as the first to answer a call is the last to see it."""
     recorder = Recorder(log)
     broker.keep_open(log.descriptor)
-    broker.add(FileChanges(files, recorder))
+    if holds_file_calls:
+        broker.add(FileChanges(files, recorder))
     if services:
         from pytest_isolate._sandbox.watchers.service_calls import ServiceCalls
 
