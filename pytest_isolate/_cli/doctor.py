@@ -7,7 +7,6 @@ import textwrap
 
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
-from pytest_isolate._model.files import NO_NEW_FILES
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Requirement
 from pytest_isolate._model.options import Policy, Setting
 
@@ -89,6 +88,6 @@ def _as_screen(achieved: Achieved) -> str:
         # Left whole, so that it can be pasted.
         lines += [f"  remedy: {display.printable(remedy)}"] if remedy else []
     files = achieved.mechanisms["filesystem"]
-    if files.name == "landlock" and NO_NEW_FILES not in files.reason:
+    if files.name == "landlock" and "new_files" not in files.losses:
         lines += ["", *textwrap.wrap(_LANDLOCK_GAP, width)]
     return "\n".join(lines)

@@ -6,7 +6,7 @@ import os
 import sys
 from collections.abc import Mapping
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 WALLS = ("environment", "network", "filesystem", "processes")
 RESOURCES = ("memory", "pids", "cpu")
@@ -45,6 +45,10 @@ def lowest(*levels: Level) -> Level:
     return min(levels, key=rank)
 
 
+# What tests cannot do behind a weaker mechanism.
+Loss = Literal["loopback", "new_files", "moves"]
+
+
 class Mechanism(NamedTuple):
     """What holds a guarantee and, unless it is the best there is, why and how to do better.
 
@@ -55,6 +59,7 @@ class Mechanism(NamedTuple):
     reason: str = ""
     remedy: str = ""
     allowed: tuple[str, ...] = ()
+    losses: tuple[Loss, ...] = ()
 
 
 Mechanisms = Mapping[str, Mechanism]
@@ -114,7 +119,11 @@ class Achieved(NamedTuple):
         held = {name: Mechanism(*mechanisms[name]) for name in GUARANTEES}
         # JSON has no tuples.
         return cls(
-            {name: one._replace(allowed=(*one.allowed,)) for name, one in held.items()}, bool(cpu_limited)
+            {
+                name: one._replace(allowed=(*one.allowed,), losses=(*one.losses,))
+                for name, one in held.items()
+            },
+            bool(cpu_limited),
         )
 
 

@@ -7,4 +7,4 @@ NO_LOOPBACK = "tests cannot use loopback"
 
 
 def has_loopback(network: Mechanism) -> bool:
-    return NO_LOOPBACK not in network.reason
+    return "loopback" not in network.losses

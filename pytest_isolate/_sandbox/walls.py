@@ -9,7 +9,7 @@ from pytest_isolate._linux import host, libc, namespaces, seccomp, unpatched
 from pytest_isolate._linux.cgroups.base import Cgroup
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
-from pytest_isolate._model.levels import Mechanism
+from pytest_isolate._model.levels import Loss, Mechanism
 from pytest_isolate._model.network import NO_LOOPBACK
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.touch_log import TouchLog
@@ -292,7 +292,7 @@ class Filters(Walls):
         }
         if self._no_broker:
             reason = f"{self._why.reason}; {self._no_broker.reason}, so {self._lost_sockets()}"
-            held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy)
+            held["network"] = Mechanism("seccomp", reason, self._no_broker.remedy, losses=("loopback",))
         held["filesystem"] = self._filesystem()
         if self.broker or self._abi >= landlock.ABI_UNIX_SOCKETS:
             allowed = _names(self._services, only_unix=not self.broker)
@@ -303,12 +303,15 @@ class Filters(Walls):
 
     def _filesystem(self) -> Mechanism:
         reasons, remedy = [self._why.reason], self._why.remedy
+        losses: list[Loss] = []
         if self._no_broker:
             reasons.append(f"{self._no_broker.reason}, so {NO_NEW_FILES}")
+            losses.append("new_files")
             remedy = "; or ".join(filter(None, (self._no_broker.remedy, remedy)))
         if self._abi < landlock.ABI_REFER:
             reasons.append(NO_MOVES)
-        return Mechanism("landlock", "; ".join(reasons), remedy)
+            losses.append("moves")
+        return Mechanism("landlock", "; ".join(reasons), remedy, losses=tuple(losses))
 
     def _filter_calls(self) -> None:
         if "network" in self._missing:

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from pytest_isolate._child.lookups.hidden import SEMAPHORE, FileError
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._model.files import NO_MOVES, NO_NEW_FILES
+from pytest_isolate._model.files import NO_MOVES
 from pytest_isolate._protocol.control_client import Surroundings
 
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW)
@@ -42,7 +42,7 @@ def _hint(
 ) -> str | None:
     held = surroundings.achieved.mechanisms["filesystem"]
     if path == SEMAPHORE:
-        is_closed = NO_NEW_FILES in held.reason
+        is_closed = "new_files" in held.losses
         return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None
     is_mounted_file = code == errno.EBUSY and held.name != "landlock" and os.path.isfile(path)
     if is_mounted_file and path in surroundings.hidden_paths:
@@ -60,7 +60,7 @@ def _hint(
             f"instead, open all of its folder with --isolate-{option}={shlex.quote(os.path.dirname(path))}"
         )
     if code == errno.EXDEV:
-        if NO_MOVES in held.reason:
+        if "moves" in held.losses:
             return f"{NO_MOVES}; use shutil.move or shutil.copy, or a newer kernel"
         if held.name == "overlay" and os.path.isdir(path) and paths.is_within(path, os.getcwd()):
             return f"the layer cannot rename {path}; use shutil.move, or {_write_flag(os.path.dirname(path))}"
@@ -73,7 +73,7 @@ def _hint(
         return None
     if re.match(r"/proc/\d+/", os.path.realpath(path)):
         return "tests cannot look into a process outside the sandbox, or write to one's files in /proc"
-    if NO_NEW_FILES in held.reason:
+    if "new_files" in held.losses:
         return (
             f"on this host the project is read-only, and /tmp is closed; allow this with {_write_flag(path)}"
         )
