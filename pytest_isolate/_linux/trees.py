@@ -43,6 +43,7 @@ class TreeCopier:
     """
 
     max_depth = MAX_DEPTH
+    unlocks_source = False  # changes modes that shut us out, so only for a stopped sandbox's own files
     ignored_errors: tuple[type[OSError], ...] = ()
 
     def __init__(self, root: int | None = None) -> None:
@@ -78,7 +79,9 @@ class TreeCopier:
         return True
 
     def open_original(self, folder: Entry) -> int:
-        return locked_folders.open_folder(folder.name, folder.source)
+        if self.unlocks_source:
+            return locked_folders.open_folder(folder.name, folder.source)
+        return os.open(folder.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder.source)
 
     def open_copy(self, folder: Entry, original: int) -> int:
         return enter(folder.destination, folder.new_name, folder.status.st_mode)
@@ -94,7 +97,7 @@ class TreeCopier:
             os.symlink(os.readlink(name, dir_fd=source), entry.new_name, dir_fd=destination)
             copy_times(status, destination, entry.new_name)
         elif stat.S_ISREG(status.st_mode):
-            if not status.st_mode & stat.S_IRUSR:
+            if self.unlocks_source and not status.st_mode & stat.S_IRUSR:
                 os.chmod(name, 0o600, dir_fd=source)
             with closing(
                 os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=source)

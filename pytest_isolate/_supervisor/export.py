@@ -41,6 +41,8 @@ class Exporter(trees.TreeCopier):
     With `start`, the destination is shared with other runs, and what they have written since is left.
     """
 
+    unlocks_source = True
+
     def __init__(self, protected: Sequence[str], writable: Sequence[str], start: Start | None = None) -> None:
         super().__init__()
         self._protected = protected

@@ -74,7 +74,7 @@ class _ExactCopier(trees.TreeCopier):
             trees.remove(destination, name)
         os.close(trees.enter(destination, name, stored.st_mode))
         self._folders[path] = _attributes(source, name, stored)
-        return os.open(name, _FOLDER, dir_fd=source)
+        return super().open_original(folder)
 
     def open_copy(self, folder: Entry, original: int) -> int:
         os.close(locked_folders.open_folder(folder.name, folder.destination))

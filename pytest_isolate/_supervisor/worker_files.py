@@ -125,6 +125,8 @@ class Handover:
 class _Merger(trees.TreeCopier):
     """As in a shared folder, the last write to a file is the one that stays."""
 
+    unlocks_source = True
+
     def __init__(self, root: int, worker: Files) -> None:
         super().__init__(root)
         self._worker = worker
