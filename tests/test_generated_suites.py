@@ -128,13 +128,6 @@ def server():
     open("asked", "w").close()
     threading.Thread(target=serve, args=(listener,), daemon=True).start()
 """
-SHORTCUTS = {
-    "prefork": "from pytest_isolate._session.prefork import Prefork\nPrefork.top_up = lambda *_: None",
-    "early_start": "from pytest_isolate._session.child_attempts import ChildAttempts\nChildAttempts.start_next_early = lambda *_: None",
-    "copying_pages": "pages.Pattern.copy_ahead = lambda *_: None",
-}
-# Otherwise so short a suite would end before any pages are copied ahead.
-EAGER = "from pytest_isolate._linux import pages\npages._LEAD, pages._SURVEYS_PER_PATTERN = 0, 1\n"
 
 
 @settings(max_examples=24)
@@ -143,11 +136,8 @@ EAGER = "from pytest_isolate._linux import pages\npages._LEAD, pages._SURVEYS_PE
     scope=st.sampled_from([None, None, "test", "module", "session"]),
     shows_output=st.booleans(),
     is_observed=st.booleans(),
-    switched_off=st.sets(st.sampled_from(list(SHORTCUTS))),
 )
-def test_the_outcomes_are_the_same_whatever_is_watching_or_switched_off(
-    kinds, scope, shows_output, is_observed, switched_off
-):
+def test_the_outcomes_are_the_same_whatever_is_watching(kinds, scope, shows_output, is_observed):
     with tempfile.TemporaryDirectory() as folder:
         project, text, expected = Project(Path(folder)), THREAD, {}
         for number, kind in enumerate(kinds):
@@ -157,10 +147,7 @@ def test_the_outcomes_are_the_same_whatever_is_watching_or_switched_off(
             expected[f"test_{number}"] = outcome or ("passed", "completed")
         project.tests(text)
         project.conftest("def pytest_runtest_logreport(report): pass" * is_observed)
-        project.write("shortcuts.py", EAGER + "\n".join(SHORTCUTS[name] for name in switched_off))
         flags = [
-            "-p",
-            "shortcuts",
             "--isolate-write=.",
             *["-s"] * shows_output,
             *[f"--isolate-scope={scope}"] * bool(scope),

@@ -53,9 +53,6 @@ class Inheritance:
         """After a child. It shared the position in each open file, which the buffers here rely on."""
         self._positions = [position.restore() for position in self._positions]
 
-    def has_pending_exceptions(self) -> bool:
-        return any(self._pending_exceptions)
-
     def take_back(self) -> None:
         """The last child will not report the exceptions that it was given."""
         for queue, pending in zip(

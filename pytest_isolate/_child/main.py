@@ -24,7 +24,7 @@ from pytest_isolate._compat import (
     syrupy,
     uncompiled,
 )
-from pytest_isolate._linux import pages, processes, rlimits
+from pytest_isolate._linux import process_usage, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.channel import Channel
@@ -50,9 +50,8 @@ class _Child:
         self._hooks = ChildHooks(assignment, self._sender, reserve, self._start_over)
         self._module_count = len(sys.modules)
         self._item: pytest.Item | None = None
-        self._surveys_pages = False
         self._imports = ImportTimer()
-        self._mapped_size = pages.mapped_size()
+        self._mapped_size = process_usage.mapped_size()
 
     def follow_orders(self) -> None:
         try:
@@ -76,7 +75,7 @@ class _Child:
         assignment = self._assignment
         item = assignment.items[order.position]
         nextitem = None if order.next_position is None else assignment.items[order.next_position]
-        is_first, self._item, self._surveys_pages = self._item is None, item, order.surveys_pages
+        is_first, self._item = self._item is None, item
         self._hooks.item, self._hooks.is_start_logged = item, True
         if is_first:
             self._finalizers.disown_class_cleanups(item)
@@ -104,13 +103,12 @@ class _Child:
             self._assignment.inheritance.random_state.used_since_fork(),
             str(self._session.shouldstop or ""),
             str(self._session.shouldfail or ""),
-            pages.own_pages() if self._surveys_pages else None,
             self._assignment.snapshot.take_changes(self._item, is_over=True)
             if self._assignment.snapshot
             else None,
             used_plugins,
             self._imports.take() or None,
-            not self._mapped_size or self._mapped_size != pages.mapped_size(),
+            not self._mapped_size or self._mapped_size != process_usage.mapped_size(),
         )
 
     def _start_over(self, wanted: Wanted) -> NoReturn:

@@ -23,7 +23,6 @@ _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 0x1, 0x4, 0x2
 _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
-_MADV_POPULATE_WRITE, _PIDFD_SELF = 23, -10001
 _CAPABILITY_VERSION_3, _OVERRIDE_FILE_PERMISSIONS = 0x20080522, 1 << 1
 _STATX_BASIC, _STATX_BIRTH = 0x7FF, 0x800
 _STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4x24xQ")
@@ -228,16 +227,6 @@ def overriding_file_permissions() -> Iterator[None]:
             _set_capabilities(_OVERRIDE_FILE_PERMISSIONS, _OVERRIDE_FILE_PERMISSIONS)
             stack.callback(_set_capabilities, 0, _OVERRIDE_FILE_PERMISSIONS)
         yield
-
-
-def populate(ranges: bytes) -> None:
-    """Take the write faults of these iovecs now. It is only a hint, so nothing is raised."""
-    pair = struct.Struct("NN")
-    try:
-        _call("process_madvise", _PIDFD_SELF, ranges, len(ranges) // pair.size, _MADV_POPULATE_WRITE, 0)
-    except OSError:  # older kernels cannot advise their caller this way
-        for start, length in pair.iter_unpack(ranges):
-            _libc.madvise(ctypes.c_size_t(start), ctypes.c_size_t(length), _MADV_POPULATE_WRITE)
 
 
 def clear_environment() -> None:

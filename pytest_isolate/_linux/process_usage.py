@@ -32,6 +32,11 @@ class Share(NamedTuple):
     proportional_bytes: int
 
 
+def mapped_size() -> str:
+    """Changes when this process maps anything. It is empty where that cannot be told."""
+    return host.read_or("/proc/self/statm", "").partition(" ")[0]
+
+
 def _status(pid: int) -> dict[str, str]:
     return dict(_STATUS_FIELDS.findall(host.read_or(f"/proc/{pid}/status", "")))
 

@@ -20,23 +20,11 @@ exit_now = os._exit
 
 
 def fork() -> int:
-    return fork_several(1)[0]
-
-
-def fork_several(count: int) -> list[int]:
-    """The pids so far, of which the last is 0 in a child. There are fewer if the host runs out."""
     flush_streams()
-    pids: list[int] = []
     with warnings.catch_warnings():
         # Python warns of threads here. We name them ourselves, on a test that fails.
         warnings.simplefilter("ignore", DeprecationWarning)
-        try:
-            while len(pids) < count and 0 not in pids:
-                pids.append(os.fork())
-        except OSError:
-            if not pids:
-                raise
-    return pids
+        return os.fork()
 
 
 def block_all_signals() -> Callable[[], object]:

@@ -15,7 +15,6 @@ class Run(NamedTuple):
     is_last: bool
     random_users: dict[str, int]
     cpu_seconds: float
-    surveys_pages: bool
 
 
 class Close(NamedTuple):
@@ -122,7 +121,6 @@ class Effects(NamedTuple):
     used_generators: tuple[str, ...] = ()
     stop_reason: str = ""
     fail_reason: str = ""
-    pages: list[int] | None = None
     state: StateChanges | None = None
     stateful_plugins: tuple[str, ...] = ()
     import_seconds: dict[str, ImportTime] | None = None

@@ -37,7 +37,6 @@ from pytest_isolate._session.fixture_resources import FixtureResources
 from pytest_isolate._session.moves import Cause, Move, Moves
 from pytest_isolate._session.planning import Planner
 from pytest_isolate._session.plugin_bridge import PluginBridge
-from pytest_isolate._session.prefork import Prefork
 from pytest_isolate._session.report_log import ReportLog
 from pytest_isolate._session.session_work import SessionWork
 from pytest_isolate._session.supervision import NoSupervisor
@@ -73,12 +72,11 @@ class ChildAttempts:
         self.wide = WideFixtures(planner, self.resources, supervisor.on_fixture, lambda: spawner.touches)
         threads = SessionThreads(pytest_private.is_xdist_worker() or hasattr(config, "workerinput"))
         self.pool = ChildPool(config, spawner, planner, self.wide, threads, inheritance)
-        self.prefork = Prefork(self.pool, spawner, planner, self.wide, self.moves)
         self._plugins = PluginBridge()
-        self.work = SessionWork(self.wide, self._plugins, self.prefork, supervisor)
+        self.work = SessionWork(self.wide, self._plugins, self.make_way, supervisor)
         self._coverage = measured
         self._owner = owner_tags.NOBODY  # of the test that was ordered last
-        self._preforks = self._has_run_a_test = False
+        self._has_run_a_test = False
         config.pluginmanager.register(self.wide)
 
     def prepare(self) -> None:
@@ -89,26 +87,25 @@ class ChildAttempts:
         prints_as_it_goes = option("capture", "no") != "fd" or pytest_private.logs_live(config)
         is_followed = any(option(name, False) for name in ("usepdb", "trace", "setupshow"))
         self.pool.is_live = prints_as_it_goes or is_followed or known_plugins.has_unknown_observers(config)
-        # What a plugin gathers or wraps for one test, the next test's child has to see.
-        has_stateful_plugins = self._plugins.discover(config) or known_plugins.has_unknown_protocol_wrappers(
-            config
-        )
-        self._preforks = not self.pool.is_live and not has_stateful_plugins
+        self._plugins.discover(config)
 
     def close(self) -> None:
-        self.prefork.drop()
         self.pool.interrupt_all()
+
+    def make_way(self) -> None:
+        """Before the session runs project code."""
+        self._spawner.settle()
+        self.pool.inheritance.note_session_work()
 
     def make_way_for_a_test(self) -> None:
         """The session is about to run one itself."""
-        self.prefork.make_way()
+        self.make_way()
         self._has_run_a_test = True
 
     def attempt(self, turn: Turn) -> tuple[Attempt, messages.Conclusion | None]:
         __tracebackhide__ = True
         item, pool = turn.item, self.pool
-        if pool.working is None:
-            self._order(self._find_child(turn), item, turn.nextitem, turn)
+        self._order(self._find_child(turn), item, turn.nextitem, turn)
         child = pool.working
         if child is None or (child.item is not item and child.plan.node is child.item):
             raise Fault(f"a plugin ran {item.nodeid} out of turn")
@@ -116,8 +113,6 @@ class ChildAttempts:
         attempt.on_session_set_up(
             turn.set_up.seconds if turn.set_up else 0.0, pytest_private.take_sections(item)
         )
-        if self._preforks and not child.lost_threads:
-            self.prefork.top_up(item, turn.nextitem, turn.protocol)
         show = functools.partial(self._show, turn, child, attempt) if pool.is_live else None
         monitor = self._follow(child, item, attempt, show, turn.plan.may_move and bool(child.lost_threads))
         conclusion = monitor.conclusion
@@ -210,9 +205,6 @@ class ChildAttempts:
     def _find_child(self, turn: Turn) -> ForkedChild:
         __tracebackhide__ = True
         item, plan, pool, wide = turn.item, turn.plan, self.pool, self.wide
-        if not turn.requested and (waiting := self.prefork.take(item)):
-            return waiting
-        self.prefork.drop()
         needs_set_up = bool(turn.requested) or wide.needs_set_up(plan, item)
         if (shared := pool.shared) and plan.node is not item:
             is_its_test = plan.can_share_with(shared.plan)
@@ -294,8 +286,6 @@ class ChildAttempts:
             session.shouldfail = effects.fail_reason
         if effects.coverage:
             self._coverage.add_plain(effects.coverage)
-        if effects.pages is not None:
-            self._spawner.pattern.learn(effects.pages)
         if effects.uncompiled_sources:
             self._supervisor.on_sources(effects.uncompiled_sources)
 
@@ -312,20 +302,6 @@ class ChildAttempts:
             closing.conclude(time.time())
             turn.late_teardowns.append(closing.phases["call"])
         return self._release(child, monitor, turn, is_well=False)
-
-    def start_next_early(self, turn: Turn, attempt: Attempt) -> None:
-        """This test has passed and its child is gone, so the next can run while its reports are logged."""
-        item, nextitem, session = turn.item, turn.nextitem, turn.item.session
-        if (
-            nextitem is None
-            or session.shouldstop
-            or session.shouldfail
-            or self._planner.after(item) is not nextitem
-        ):
-            return
-        if child := self.prefork.take(nextitem, after=item):
-            self._supervisor.before_logging(attempt.phases.values())
-            self._order(child, nextitem, self._planner.after(nextitem), turn)
 
 
 def _take_state_changes(turn: Turn, child: ForkedChild, monitor: ChildMonitor) -> None:

@@ -9,7 +9,7 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._linux import pages, processes
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Achieved
@@ -110,15 +110,9 @@ class Spawner(ABC):
 
     def __init__(self, touches: Touches | None = None) -> None:
         self.touches = touches
-        self.pattern = pages.Pattern()
 
     @abstractmethod
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
-        """At least one child, and at most `count`."""
-
-    def most_ahead(self, plan: Plan) -> int:
-        """How many children with this plan may wait for their turn."""
-        return 0
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle: ...
 
     def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         """Another worker's test may be holding all the tasks that the session is allowed."""
@@ -126,7 +120,7 @@ class Spawner(ABC):
 
         def attempt() -> bool:
             with contextlib.suppress(BlockingIOError):
-                spawned.extend(self.spawn(plan, item, main))
+                spawned.append(self.spawn(plan, item, main))
             return bool(spawned)
 
         if not processes.wait_until(attempt):

@@ -34,7 +34,6 @@ class ForkedChild(NamedTuple):
     teardowns: int
     lost_threads: list[Thread]
     snapshot: Snapshot | None
-    is_preforked: bool = False
 
 
 class ChildPool:
@@ -77,24 +76,6 @@ class ChildPool:
             lost_threads = self._threads.of_the_project()
         return ForkedChild(handle, item, plan, self._wide.teardowns, lost_threads, snapshot)
 
-    def fork_ahead(
-        self, item: pytest.Item, plan: Plan, protocol: Sequence[Impl], count: int
-    ) -> list[ForkedChild]:
-        """None is forked while another thread or a signal handler could change what they inherit."""
-        if not all(map(_is_ours, processes.signal_handlers())):
-            return []
-        with self.inheritance.handing_over():
-            if self._threads.is_alone() and not self.inheritance.has_pending_exceptions():
-                handles = self._spawner.spawn(
-                    plan, item, self._main(item, plan, protocol, None, (), None), count
-                )
-                return [
-                    ForkedChild(handle, item, plan, self._wide.teardowns, [], None, True)
-                    for handle in handles
-                ]
-            self.inheritance.take_back()
-        return []
-
     def _main(
         self,
         item: pytest.Item,
@@ -105,9 +86,7 @@ class ChildPool:
         snapshot: Snapshot | None,
     ) -> child_handle.Main:
         def is_the_sessions(test: pytest.Item, fixture: pytest.FixtureDef[object]) -> bool:
-            # A child that was forked ahead may get any test with its limits.
-            own_plan = plan._replace(node=test) if plan.node is item else plan
-            return self._wide.session_owns(own_plan, test, fixture) is not None
+            return self._wide.session_owns(plan, test, fixture) is not None
 
         assignment = Assignment(
             items=self._planner.items,
@@ -145,7 +124,6 @@ class ChildPool:
             is_last,
             self.inheritance.random_state.users,
             cores * (plan.limits.timeout_seconds or 0) if cores and is_rationed else 0,
-            child.is_preforked and self._spawner.pattern.wants_survey(),
         )
         self._send(child, order)
 
@@ -169,10 +147,6 @@ class ChildPool:
             for handle in remaining.values():
                 processes.send(-handle.pid, signal.SIGINT)
                 _drain_until_it_ends(handle)
-
-
-def _is_ours(handler: object) -> bool:
-    return str(getattr(handler, "__module__", "")).startswith("pytest_isolate.")
 
 
 def _drain_until_it_ends(handle: ChildHandle) -> None:

@@ -4,14 +4,14 @@ import itertools
 import mmap
 import signal
 import traceback
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 import pytest
 
 from pytest_isolate._linux import descriptors, processes, rlimits, seccomp
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import EXIT_FAULT
-from pytest_isolate._model.levels import CGROUPS, RESOURCES, Mechanism
+from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import Broke, ChildEvent, Order, Ready
@@ -21,8 +21,6 @@ from pytest_isolate._session import child_handle
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.touches import Touches
-
-_MOST_AHEAD = 8
 
 
 class _Slot(NamedTuple):
@@ -95,60 +93,40 @@ class ForkSpawner(Spawner):
         self.link = link
         self._foreign = foreign
         self._tickets = itertools.count(OWN_TICKET + 1)
-        achieved, ceilings, *_ = link.surroundings
-        self._weak = [name for name in RESOURCES if achieved.mechanisms[name].name not in CGROUPS]
-        room = child_handle.room_for_spares(ceilings)
-        self._most_ahead = max(1, min(room, _MOST_AHEAD // (2 if foreign else 1)))
         self.open: list[_Forked] = []
         self.exiting: list[_Forked] = []
         self._limited = link.surroundings._replace(
             achieved=link.surroundings.achieved._replace(cpu_limited=True)
         )
 
-    def most_ahead(self, plan: Plan) -> int:
-        # These limits are counted from the fork, or recorded under the test's own name.
-        is_personal = (plan.limits.cpu_cores and "cpu" in self._weak) or (
-            plan.limits.pids and "pids" in child_handle.by_rlimit(self.link.surroundings.achieved)
-        )
-        return 0 if is_personal else self._most_ahead
-
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         link = self.link
         self._retire_the_ended()
         if plan.network is False and link.surroundings.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
-        slots = []
-        for ticket in itertools.islice(self._tickets, count):
-            request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
-            slots.append(_Slot(ticket, request, 0 if request else processes.new_tag(), *channel.pair()))
-        channels: list[Channel[Any]] = [end for slot in slots for end in (slot.ours, slot.theirs)]
-        channels += [process.channel for process in self.open]
-        pids: list[int] = []
+        ticket = next(self._tickets)
+        request = link.request_admission(ticket, plan.limits, item.nodeid) if link.has_cgroups else b""
+        slot = _Slot(ticket, request, 0 if request else processes.new_tag(), *channel.pair())
         try:
-            pids = processes.fork_several(count)
-            if not pids[-1]:
-                self._become_child(plan, main, slots[len(pids) - 1], channels)
+            if not (pid := processes.fork()):
+                self._become_child(plan, main, slot)
+        except BaseException:
+            slot.ours.close()
+            raise
         finally:
-            for position, slot in enumerate(slots):
-                slot.theirs.close()
-                if position >= len(pids):
-                    slot.ours.close()
-        surroundings = self._limited if plan.limits.cpu_cores else link.surroundings
-        forked = [_Forked(self, pid, slot, surroundings) for pid, slot in zip(pids, slots, strict=False)]
-        self.open += forked
-        return [*forked]
+            slot.theirs.close()
+        self.open.append(
+            _Forked(self, pid, slot, self._limited if plan.limits.cpu_cores else link.surroundings)
+        )
+        return self.open[-1]
 
-    def _become_child(self, plan: Plan, main: Main, slot: _Slot, channels: list[Channel[Any]]) -> NoReturn:
-        own = slot.theirs
+    def _become_child(self, plan: Plan, main: Main, slot: _Slot) -> NoReturn:
         try:
-            if len(channels) > 2:  # another child is at work, so this one has time
-                self.pattern.copy_ahead()
-            for other in channels:
-                if other is not own:
-                    other.close()
-            main(own, self._confine(plan, slot))
+            for other in (slot.ours, *(process.channel for process in self.open)):
+                other.close()
+            main(slot.theirs, self._confine(plan, slot))
         except Exception:
-            own.send(Broke(traceback.format_exc()))
+            slot.theirs.send(Broke(traceback.format_exc()))
         finally:
             processes.exit_now(EXIT_FAULT)
 

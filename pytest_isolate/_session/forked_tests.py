@@ -92,13 +92,8 @@ class ForkedTests:
         item = turn.item
         self._children.work.undo_set_up_hooks(turn)
         turn.apply_state_changes()
-        if attempt.has_failed or any(report.failed for report in turn.late_teardowns):
-            self._children.prefork.drop()  # they were forked from a session that had not seen this failure
-        elif turn.result:
-            self._children.start_next_early(turn, attempt)
         self._log.log_up_to_teardown(item, attempt)
-        if self._children.pool.working is None:
-            self._tear_down(turn)
+        self._tear_down(turn)
         turn.apply_state_changes()  # of a shared child that has just closed
         for report in turn.late_teardowns:
             attempt.merge_teardown(report)

@@ -64,15 +64,11 @@ class Runner:
         item, nextitem = arguments["item"], arguments["nextitem"]
         if unknown := [test for test in (item, nextitem) if test and not self._planner.knows(test)]:
             self._planner.enrol(unknown)
-            self._children.prefork.drop()
         plan = self._planner.plan(item)
         if plan is None:
-            self._children.prefork.make_way()
+            self._children.make_way()
             return self._execute(name, impls, arguments, first)
-        # A child that was started early has this test already.
-        move = (
-            self._children.moves.foreseen(item) if plan.may_move and not self._children.pool.working else None
-        )
+        move = self._children.moves.foreseen(item) if plan.may_move else None
         if plan.in_session or move:
             self._run_in_session(item, nextitem, plan, impls, move)
         else:

@@ -106,7 +106,7 @@ class SandboxSpawner(Spawner):
         self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
         config.pluginmanager.register(self._hints)
 
-    def spawn(self, plan: Plan, item: pytest.Item, main: Main, count: int = 1) -> list[ChildHandle]:
+    def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         config = self._config
         self._resources = self._resources or Resources(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
@@ -182,7 +182,7 @@ class SandboxSpawner(Spawner):
         theirs.close()
         sandbox.release()
         cpu_limited = bool(plan.limits.cpu_cores or policy.ceilings.cpu_cores)
-        return [_Sandboxed(self, sandbox, ours, trace, cpu_limited)]
+        return _Sandboxed(self, sandbox, ours, trace, cpu_limited)
 
     def close_later(self, sandbox: Sandbox) -> None:
         """Its child is gone. The rest is mostly waiting for the kernel, so the next test starts meanwhile."""

@@ -8,7 +8,6 @@ import pytest
 from pytest_isolate._child.assignment import SessionSetUp
 from pytest_isolate._compat import django_flush, known_plugins, phases, pytest_private
 from pytest_isolate._session.plugin_bridge import PluginBridge
-from pytest_isolate._session.prefork import Prefork
 from pytest_isolate._session.supervision import NoSupervisor
 from pytest_isolate._session.turn import Turn
 from pytest_isolate._session.wide_fixtures import WideFixtures
@@ -18,14 +17,18 @@ _T = TypeVar("_T")
 
 class SessionWork:
     def __init__(
-        self, wide: WideFixtures, plugins: PluginBridge, prefork: Prefork, supervisor: NoSupervisor
+        self,
+        wide: WideFixtures,
+        plugins: PluginBridge,
+        make_way: Callable[[], None],
+        supervisor: NoSupervisor,
     ) -> None:
-        self._wide, self._plugins, self._prefork, self._supervisor = wide, plugins, prefork, supervisor
+        self._wide, self._plugins, self._make_way, self._supervisor = wide, plugins, make_way, supervisor
 
     def _run(self, turn: Turn, action: Callable[[], _T]) -> _T:
         """Under the warning filters and timers that the test itself has."""
         __tracebackhide__ = True
-        self._prefork.make_way()
+        self._make_way()
         self._supervisor.on_session_work(turn.item, turn.plan)
         wrappers = [
             impl

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from pathlib import Path
 
 import pytest
@@ -46,8 +46,6 @@ class NoSupervisor:
         return self._deadline.has_passed()
 
     def on_test_end(self) -> None: ...
-
-    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None: ...
 
     def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None: ...
 
@@ -207,10 +205,6 @@ class Supervision(NoSupervisor):
 
     def on_test_end(self) -> None:
         self.on_own_test_end()
-
-    def before_logging(self, reports: Iterable[pytest.TestReport]) -> None:
-        if self._results:
-            self._results.note_early(reports)
 
     def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None:
         # A marker that gives its test longer means the test's fixtures too.

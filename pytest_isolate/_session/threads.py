@@ -25,9 +25,6 @@ class SessionThreads:
         # Those that an xdist worker has this early talk to the controller.
         self._bystanders = native_ids() if is_worker else {threading.get_native_id()}
 
-    def is_alone(self) -> bool:
-        return len(native_ids()) == 1
-
     def of_the_project(self) -> list[Thread]:
         """All but those that serve pytest's own plugins."""
         others = native_ids() - self._bystanders
