@@ -62,6 +62,9 @@ class Report:
     def endings(self):
         return {name: case.isolation.get("ending") for name, case in self.cases.items()}
 
+    def scopes(self):
+        return {name: case.isolation.get("scope") for name, case in self.cases.items()}
+
     def levels(self):
         return {name: case.isolation.get("level") for name, case in self.cases.items()}
 

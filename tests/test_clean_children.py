@@ -49,7 +49,7 @@ def test_a_lock_that_a_thread_holds_on_a_stream_is_free_in_the_child(project, fl
         writing.wait()
         yield
         done.set()
-    @pytest.mark.isolated(timeout=10)
+    @pytest.mark.isolated(timeout=10, scope="test")
     def test_it(busy): print("child", file=handler.stream, flush=True)
     """)
     project.pytest(*flags).expect(0, passed=1)

@@ -110,7 +110,7 @@ def test_the_same_as_without_isolation(sandboxed, flags):
     assert observe(sandboxed, *flags, "--isolate") == plain
     if not plain["allure"]:
         forked = [name for name, case in sandboxed.report.cases.items() if case.isolation["scope"] == "test"]
-        assert forked == ["test_socket_blocked", "test_socket_open", "test_draws[0]", "test_draws[1]"]
+        assert forked == ["test_socket_open"]
 
 
 def test_the_summary_is_quiet_about_plugins_that_lose_nothing(sandboxed):
@@ -147,7 +147,7 @@ def test_a_plugin_is_named_if_another_of_its_objects_reports_what_is_lost(projec
     def pytest_configure(config): config.pluginmanager.register(Reporter())
     """)
     project.tests("def test_it(): pass")
-    project.isolated().expect(0, "changed state of conftest.py that a fork loses")
+    project.isolated("--isolate-scope=test").expect(0, "what the hooks of conftest.py gather is lost")
 
 
 def test_state_in_a_context_variable_reaches_the_session(project):
@@ -194,5 +194,5 @@ def test_each_test_finds_a_fixtures_file_where_the_fixture_left_it(project):
         assert [*map(int, data)] == [*range(1, 10_000)]
         log.write(f"{name} ")
     """)
-    project.isolated("--isolate-write=out").expect(0, passed=2)
+    project.isolated("--isolate-write=out", "--isolate-scope=test").expect(0, passed=2)
     assert (project / "out/log").read_text() == "start one two end"

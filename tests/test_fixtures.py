@@ -147,7 +147,8 @@ def test_what_a_test_adds_to_a_wide_fixture_is_finalised_with_it(project, events
     class TestOld(unittest.TestCase):
         def test_cleanup(self): self.addClassCleanup(note, "cleaned")
     """)
-    assert events("--isolate")[0] == ["released", "late-end", "cleaned"]
+    assert events("--isolate", "--isolate-scope=test")[0] == ["released", "late-end", "cleaned"]
+    assert events("--isolate") == events()
 
 
 def test_marked_and_unmarked_tests_share_a_fixture(project, events):

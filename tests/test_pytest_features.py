@@ -273,7 +273,10 @@ def test_unusual_reports_and_warnings_still_cross(project):
     def test_odd_property(request): request.node.user_properties.append("single")
     def test_warns(): warnings.warn(Worded("in words"))
     """)
-    project.pytest("--isolate").expect(0, "Worded: in words", xfailed=1, passed=2, warning=1)
+    for scope in ("test", "auto"):
+        project.pytest("--isolate", f"--isolate-scope={scope}").expect(
+            0, "Worded: in words", xfailed=1, passed=2, warning=1
+        )
 
 
 @pytest.mark.parametrize("scope", ["test", "session"])

@@ -10,7 +10,7 @@ SYRUPY = """
         @classmethod
         def get_snapshot_name(cls, *, test_location, index=0): return f"apart {test_location.testname}"
 
-    forked = pytest.mark.isolated if os.getenv("MARK") else lambda test: test
+    forked = pytest.mark.isolated(scope="test") if os.getenv("MARK") else lambda test: test
     def test_first(snapshot): assert snapshot == "first"
     @forked
     @pytest.mark.parametrize("value", [1, "a.b[c]"])
@@ -80,7 +80,7 @@ def test_syrupy_does_not_call_a_forked_tests_snapshot_unused(sandboxed):
 
 INLINE = """
     from inline_snapshot import external, snapshot
-    forked = pytest.mark.isolated if os.getenv("MARK") else ()
+    forked = pytest.mark.isolated(scope="test") if os.getenv("MARK") else ()
     @pytest.mark.parametrize("value", [1, pytest.param(2, marks=forked), 3])
     def test_member(value):
         if value == 2 and os.getenv("DIE"): os.abort()
@@ -97,7 +97,7 @@ def test_inline_snapshot_creates_and_trims_unless_it_has_missed_a_test(sandboxed
         """
         import os, pytest
         from inline_snapshot import external
-        pytestmark = pytest.mark.isolated if os.getenv("MARK") else []
+        pytestmark = pytest.mark.isolated(scope="test") if os.getenv("MARK") else []
         def test_external(): assert "text" == external()
         """,
     )

@@ -51,7 +51,7 @@ def test_a_project_passes_at_strict_with_the_block(strict, server):
         "isolate_read": ["~/.cache/app/model", ".env"],
         "isolate_layer": ["~/.state/app"],
         "isolate_allow": sorted(f"localhost:{port}" for port in ports[:2]),
-        "isolate_scope": "test",
+        "isolate_scope": "auto",
         "isolate_mem": "256M",
         "isolate_timeout": "60s",
     }, block

@@ -18,7 +18,7 @@ class Options(TypedDict, total=False):
 
     mode: Literal["auto", "process", "sandbox", "strict", "off"] | None
     require: str | Iterable[str] | None
-    scope: Literal["test", "class", "module", "session"] | None
+    scope: Literal["auto", "test", "class", "module", "session"] | None
     workers: Literal["shared", "private"] | None
     mem: str | int | None
     pids: int | None

@@ -1,14 +1,15 @@
 """What a child is forked with."""
 
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import pytest
 
 from pytest_isolate._child.inheritance import Inheritance
-from pytest_isolate._compat.plugin_state.snapshot import Snapshot
 from pytest_isolate._compat.pytest_private import Impl
-from pytest_isolate._compat.stateful_plugins import StatefulPlugins
+from pytest_isolate._protocol.child_messages import InFixture
+from pytest_isolate._protocol.outbox import Outbox
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 
@@ -21,20 +22,31 @@ class SessionSetUp(NamedTuple):
     seconds: float
 
 
-class Assignment(NamedTuple):
-    """`requested` are the wide fixtures that an earlier child of this test has asked the session for."""
+class Task(NamedTuple):
+    """What a child needs of one test's plan. `rlimits` holds what no cgroup or watchdog does."""
 
-    session: pytest.Session
-    items: Sequence[pytest.Item]
     protocol: Sequence[Impl]
     memory_bytes: int | None
     env: tuple[str, ...]
+    by_rule: bool
+    is_shared: bool
+    rlimits: AbstractContextManager[None]
+
+
+class Assignment(NamedTuple):
+    """`begin` is called in the child as each test starts, with what tells the session of a wide fixture.
+
+    `requested` are the wide fixtures that an earlier child of this test has asked the session for.
+    """
+
+    session: pytest.Session
+    items: Sequence[pytest.Item]
+    begin: Callable[[pytest.Item, Callable[[InFixture], None]], Task]
+    is_the_sessions: Callable[[pytest.Item, pytest.FixtureDef[Any]], bool]
     is_live: bool
     times_imports: bool
-    set_up: SessionSetUp | None
-    requested: Sequence[Wanted]
     wide_fixtures: Collection[pytest.FixtureDef[Any]]
-    is_the_sessions: Callable[[pytest.Item, pytest.FixtureDef[Any]], bool]
     inheritance: Inheritance
-    stateful_plugins: StatefulPlugins
-    snapshot: Snapshot | None
+    outbox: Outbox
+    set_up: SessionSetUp | None = None
+    requested: Sequence[Wanted] = ()

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import phases, pytest_private
+from pytest_isolate._compat import pytest_private
 
 
 class Finalizers:
@@ -30,20 +30,13 @@ class Finalizers:
     def disown_class_cleanups(self, item: pytest.Item) -> None:
         self._disown(_class_cleanups(item))
 
-    def run_added(self, item: pytest.Item) -> pytest.TestReport | None:
-        """Returns a teardown report, unless there was nothing to run."""
+    def take_added(self, item: pytest.Item) -> list[Callable[[], object]]:
+        """To be run last first. There are none unless some have work to do."""
         if not _class_cleanups(item) and all(_is_idle(one) for added in self._lists() for one in added):
-            return None
-
-        def finalise() -> None:
-            __tracebackhide__ = True
-            added = [one for fixture in self._fixtures for one in pytest_private.fixture_finalizers(fixture)]
-            added += (
-                functools.partial(call, *given, **named) for call, given, named in _class_cleanups(item)
-            )
-            phases.run_all([*added, lambda: pytest_private.tear_down_to(self._session, None)])
-
-        return phases.tear_down(item, finalise)
+            return []
+        added = [one for fixture in self._fixtures for one in pytest_private.fixture_finalizers(fixture)]
+        added += (functools.partial(call, *given, **named) for call, given, named in _class_cleanups(item))
+        return [*added, lambda: pytest_private.tear_down_to(self._session, None)]
 
 
 def _is_idle(finalizer: Callable[[], object]) -> bool:

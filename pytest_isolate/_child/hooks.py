@@ -8,7 +8,7 @@ import pytest
 
 from pytest_isolate._child.assignment import Assignment, Wanted
 from pytest_isolate._child.sender import Sender
-from pytest_isolate._compat import pytest_private, serialisation, stdlib_repair
+from pytest_isolate._compat import plugin_table, pytest_private, serialisation, stdlib_repair
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol import child_messages as messages
@@ -26,18 +26,10 @@ class ChildHooks:
     item: pytest.Item
 
     def __init__(
-        self,
-        assignment: Assignment,
-        sender: Sender,
-        reserve: mmap.mmap | None,
-        start_over: Callable[[Wanted], NoReturn],
+        self, assignment: Assignment, sender: Sender, start_over: Callable[[Wanted], NoReturn]
     ) -> None:
-        self._assignment, self._sender, self._reserve, self._start_over = (
-            assignment,
-            sender,
-            reserve,
-            start_over,
-        )
+        self._assignment, self._sender, self._start_over = assignment, sender, start_over
+        self.reserve: mmap.mmap | None = None
         self._config = config = assignment.session.config
         self._execute = pytest_private.hook_executor(config)
         self._junit = pytest_private.junit_writer(config)
@@ -45,7 +37,8 @@ class ChildHooks:
         self._set_up = assignment.set_up
         self._is_setting_up = False
         self.used_plugins: set[str] = set()
-        self.may_start_over = self.is_start_logged = True
+        self.may_start_over = self._is_start_logged = True
+        self._keyword_count = 0
         hook = config.hook
         for caller, replacement in (
             (hook.pytest_runtest_logstart, self._on_start),
@@ -60,15 +53,18 @@ class ChildHooks:
         if hasattr(hook, "pytest_enter_pdb"):
             pytest_private.intercept(hook.pytest_enter_pdb, self._on_debugger)
 
+    def begin(self, item: pytest.Item) -> None:
+        self.item, self._is_start_logged, self._keyword_count = item, True, len(item.keywords)
+
     def release_reserve(self) -> None:
         """Under an rlimit, this is the room in which a MemoryError can still be reported."""
-        if self._reserve is not None:
-            self._reserve.close()
+        if self.reserve is not None:
+            self.reserve.close()
 
     def _on_start(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
-        if not self.is_start_logged:
+        if not self._is_start_logged:
             self._sender.send(messages.RoundStarted(), wait=self._assignment.is_live)
-        self.is_start_logged = False
+        self._is_start_logged = False
         return []
 
     def _on_finish(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
@@ -104,7 +100,8 @@ class ChildHooks:
     def _on_fixture(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
         __tracebackhide__ = True
         fixture, item = arguments["fixturedef"], self.item
-        self.used_plugins.update(self._assignment.stateful_plugins.defining(fixture))
+        if plugin := plugin_table.gathering_through(fixture):
+            self.used_plugins.add(plugin)
         if self._is_setting_up and self.may_start_over and self._assignment.is_the_sessions(item, fixture):
             definitions = pytest_private.definitions(item, fixture.argname)
             if fixture in definitions:
@@ -123,19 +120,17 @@ class ChildHooks:
 
     def _on_report(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> list[object]:
         report, item, is_live = arguments["report"], self.item, self._assignment.is_live
-        snapshot = self._assignment.snapshot
         # Fixtures compare this before and after, to learn whether their test has failed.
         item.session.testsfailed += report.failed and not hasattr(report, "wasxfail")
-        event = messages.Reported(
-            serialisation.pack_report(self._config, report),
+        details = (
             pytest_private.expected_failure(item) if report.when == "setup" else None,
             pytest_private.failed_subtests(item) if report.when == "call" else 0,
-            # An observer in the session may look for what a hook has just stored.
-            snapshot.take_changes(item, is_over=False)
-            if snapshot and is_live and report.when != "teardown"
-            else None,
             *(self._recorded_for_junit() if self._junit else ()),
         )
+        if not is_live and details[0] is None and not any(details) and self._is_usual(report):
+            self._sender.hold(messages.Passed(report.when, report.duration, report.start, report.stop))
+            return []
+        event = messages.Reported(serialisation.pack_report(self._config, report), *details)  # type: ignore[arg-type]
         frame = channel.frame(event)
         if len(frame) > channel.MAX_MESSAGE_BYTES // 4:
             shorter = serialisation.pack_report(self._config, report, _SHORT_TEXT_CHARACTERS)
@@ -145,6 +140,14 @@ class ChildHooks:
         if is_live or report.when != "teardown":
             self._sender.send(wait=is_live)
         return []
+
+    def _is_usual(self, report: pytest.TestReport) -> bool:
+        return (
+            serialisation.is_bare(report)
+            and not report.user_properties
+            and len(report.keywords) == self._keyword_count
+            and (report.nodeid, report.location) == (self.item.nodeid, self.item.location)
+        )
 
     def _recorded_for_junit(self) -> tuple[tuple[tuple[str, str], ...], tuple[tuple[str, str], ...]]:
         added = pytest_private.suite_properties(self._config)[self._suite_properties_sent :]

@@ -23,7 +23,7 @@ from pytest_isolate._linux.unpatched import os
 
 
 class Inheritance:
-    """Kept by the session. Each child calls `claim` on its own copy."""
+    """Kept by the session. Each fork calls `claim` on its own copy, and `start_child` before a test."""
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
@@ -38,7 +38,7 @@ class Inheritance:
         self._pending_exceptions: list[list[object]] = []
         self._interrupt = _DeferredInterrupt()
         self._timer = FaulthandlerTimer()
-        self._has_other_threads = False
+        self._has_other_threads = self._is_for_server = False
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._timer.tracking())
             config.add_cleanup(stack.pop_all().close)
@@ -62,8 +62,8 @@ class Inheritance:
         self._pending_exceptions = []
 
     @contextlib.contextmanager
-    def handing_over(self) -> Iterator[None]:
-        """Fork within this."""
+    def handing_over(self, is_for_server: bool = False) -> Iterator[None]:
+        """Fork a child, or the fork server, within this."""
         if self._has_run_project_code:
             self._has_run_project_code = False
             log_handlers.flush_memory_handlers()
@@ -79,8 +79,14 @@ class Inheritance:
         self._loop_policy = getattr(sys.modules.get("asyncio.events"), "_event_loop_policy", None)
         self._loops = getattr(self._loop_policy, "_local", None)
         # They belong to the test whose turn it is, as in plain pytest, and to no later one.
-        queues = pytest_private.exception_queues(self._config)
+        queues = [] if is_for_server else pytest_private.exception_queues(self._config)
         self._pending_exceptions = [[queue.popleft() for _ in range(len(queue))] for queue in queues]
+        self._is_for_server = is_for_server
+        with self.forking():
+            yield
+
+    @contextlib.contextmanager
+    def forking(self) -> Iterator[None]:
         self._has_other_threads = len(sys._current_frames()) > 1
         self._idle_executors = idle_executors.find() if self._has_other_threads else []
         self._interrupt.defer()
@@ -100,14 +106,23 @@ class Inheritance:
     def claim(self) -> None:
         age_all_objects()
         process_exit.disown_handlers()
-        self.random_state.restore()
         self.databases.renew_in_child()
         idle_executors.forget_threads(self._idle_executors)
-        if self._loops is not None:
-            self._loop_policy._local = self._loops
         for queue in pytest_private.exception_queues(self._config):
             queue.clear()
         self.take_back()
+        # The session goes on beside the server's children, and may move its positions at any time.
+        read = (one for one in self._positions if not open_files.is_written(one.descriptor))
+        self._positions = [*read] if self._is_for_server else []
+        if self._is_for_server:
+            self._interrupt.deliver()
+
+    def start_child(self) -> None:
+        self.random_state.restore()
+        if self._loops is not None:
+            self._loop_policy._local = self._loops
+        for position in self._positions:
+            position.unshare()
         self._interrupt.deliver()
 
 
@@ -116,7 +131,9 @@ def age_all_objects() -> None:
 
     They do not stay frozen, which would hide them from a test that looks for leaks.
     """
-    if not gc.get_freeze_count():  # the project may have frozen some itself
+    # A free-threaded build has no generations, and marks each object that it freezes (gc_free_threading.c).
+    is_free_threaded = "t" in getattr(sys, "abiflags", "")
+    if not is_free_threaded and not gc.get_freeze_count():  # the project may have frozen some itself
         gc.freeze()
         gc.unfreeze()
 

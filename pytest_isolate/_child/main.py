@@ -1,14 +1,16 @@
 """A child's life: take over from the session, run the tests that it orders, and exit."""
 
+import contextlib
 import mmap
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._child.assignment import Assignment, Wanted
+from pytest_isolate._child import shutdown
+from pytest_isolate._child.assignment import Assignment, Task, Wanted
 from pytest_isolate._child.finalizers import Finalizers
 from pytest_isolate._child.hooks import ChildHooks
 from pytest_isolate._child.import_timer import ImportTimer
@@ -17,6 +19,7 @@ from pytest_isolate._compat import (
     coverage,
     fixture_files,
     large_output,
+    phases,
     process_exit,
     pytest_private,
     serialisation,
@@ -26,69 +29,141 @@ from pytest_isolate._compat import (
 )
 from pytest_isolate._linux import process_usage, processes, rlimits
 from pytest_isolate._linux.unpatched import os
+from pytest_isolate._linux.usage_meter import UsageMeter
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._sandbox import environment
 
 
-def serve(assignment: Assignment, connection: Channel[messages.Order], reserve: mmap.mmap | None) -> NoReturn:
-    try:
-        _Child(assignment, connection, reserve).follow_orders()
-    finally:
-        processes.exit_now(1)
+class Child:
+    """Making it is the work that is the same for every child. The fork server does that once."""
 
+    _task: Task
+    _coverage: coverage.Diversion
+    _garbage: shutdown.Garbage
 
-class _Child:
-    def __init__(
-        self, assignment: Assignment, connection: Channel[messages.Order], reserve: mmap.mmap | None
-    ) -> None:
+    def __init__(self, assignment: Assignment) -> None:
         self._assignment, self._session = assignment, assignment.session
         self._config = assignment.session.config
-        self._sender = Sender(connection, self._config)
-        self._coverage = coverage.Diversion()
+        self._execute = pytest_private.hook_executor(self._config)
+        self._sender = Sender(self._config, assignment.outbox)
         self._finalizers = Finalizers(assignment.session, assignment.wide_fixtures)
-        self._hooks = ChildHooks(assignment, self._sender, reserve, self._start_over)
-        self._module_count = len(sys.modules)
+        self._hooks = ChildHooks(assignment, self._sender, self._start_over)
+        self._ending = pytest_private.implementation(self._end_after_protocol, is_wrapper=True)
         self._item: pytest.Item | None = None
+        self._has_ended = False
+        self._meter: UsageMeter | None = None
+        self._rlimits = contextlib.ExitStack()
+        self._memory_limits: set[int | None] = {None}
         self._imports = ImportTimer()
-        self._mapped_size = process_usage.mapped_size()
+        self._mapped_size = ""
+        self._module_count = len(sys.modules)
+        self._failures = self._session.testsfailed
+        assignment.inheritance.claim()
+        if assignment.times_imports:
+            self._imports.start()
 
-    def follow_orders(self) -> None:
+    def serve(self, connection: Channel[messages.Order], reserve: mmap.mmap | None) -> NoReturn:
+        self._sender.connect(connection)
+        self._coverage = coverage.Diversion()
+        self._hooks.reserve = reserve
         try:
-            self._assignment.inheritance.claim()
-            if self._assignment.times_imports:
-                self._imports.start()
-            os.environ.update(environment.assignments(self._assignment.env))
-            if self._assignment.memory_bytes:
-                large_output.send_in_pieces(self._config, self._assignment.memory_bytes, self._sender.send)
-            while isinstance(order := self._sender.connection.receive(), messages.Run):
-                self._run(order)
-                if order.is_last:
-                    break
-                self._sender.flush_output()
-                self._sender.send(messages.Done(self._effects()))
-            self._finish(messages.Done)
+            self._follow_orders()
         except BaseException as error:
             self._give_up(error)
+        finally:
+            processes.exit_now(1)
 
-    def _run(self, order: messages.Run) -> None:
-        assignment = self._assignment
-        item = assignment.items[order.position]
-        nextitem = None if order.next_position is None else assignment.items[order.next_position]
-        is_first, self._item = self._item is None, item
-        self._hooks.item, self._hooks.is_start_logged = item, True
+    def _follow_orders(self) -> None:
+        self._assignment.inheritance.start_child()
+        self._garbage, self._mapped_size = shutdown.Garbage(), process_usage.mapped_size()
+        items = self._assignment.items
+        while isinstance(order := self._sender.connection.receive(), messages.Run | messages.TearDown):
+            item = items[order.position]
+            nextitem = None if order.next_position is None else items[order.next_position]
+            if isinstance(order, messages.Run):
+                self._run(order, item, nextitem)
+            else:
+                self._tear_down(order, item, nextitem)
+            if order.is_last:
+                break
+            self._sender.flush_output()
+            self._sender.send(messages.Done(self._effects()))
+        self._finish(messages.Done)
+
+    def _run(self, order: messages.Run, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        assignment, is_first = self._assignment, self._item is None
+        self._item, self._task = item, assignment.begin(item, self._on_fixture)
+        task = self._task
+        self._hooks.begin(item)
         if is_first:
+            if task.env:
+                os.environ.update(environment.assignments(task.env))
             self._finalizers.disown_class_cleanups(item)
             fixture_files.catch_up(assignment.wide_fixtures)
             assignment.inheritance.random_state.vary(order.random_users)
+            self._meter = UsageMeter() if task.is_shared else None
         else:
             pytest_private.tear_down_to(self._session, item)
-        if order.cpu_seconds:
-            rlimits.allow_cpu_seconds(order.cpu_seconds)
-        arguments = {"item": item, "nextitem": nextitem}
-        pytest_private.hook_executor(self._config)(
-            "pytest_runtest_protocol", assignment.protocol, arguments, True
-        )
+        self._hold_limits(task)
+        protocol = [*task.protocol]
+        if order.is_last:
+            protocol.insert(sum(not pytest_private.is_wrapper(impl) for impl in protocol), self._ending)
+        # Such a child has built all that it has, so pytest's own teardown can finalise it.
+        nextitem = None if order.is_last and task.by_rule else nextitem
+        self._execute("pytest_runtest_protocol", protocol, {"item": item, "nextitem": nextitem}, True)
+
+    def _hold_limits(self, task: Task) -> None:
+        if task.memory_bytes and task.memory_bytes not in self._memory_limits:
+            self._memory_limits.add(task.memory_bytes)
+            large_output.send_in_pieces(self._config, task.memory_bytes, self._sender.send)
+        self._rlimits.close()
+        self._rlimits.enter_context(task.rlimits)
+        if self._meter:
+            self._meter.start()
+
+    def _on_fixture(self, event: messages.InFixture) -> None:
+        """The session lifts the test's limits meanwhile, and starts its clock afresh."""
+        self._sender.send(event, wait=True)
+        if self._meter:
+            self._meter.count(is_counted=not event.words)
+
+    def _tear_down(self, order: messages.TearDown, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        def tear_down() -> None:
+            if self._task.by_rule or not order.is_last:
+                self._report(phases.tear_down_to(item, None if order.is_last else nextitem))
+            if order.is_last:
+                self._end()
+
+        phases.within_protocol(item, tear_down)
+
+    def _report(self, teardown: pytest.TestReport) -> None:
+        self._sender.queue(messages.Finalised(serialisation.pack_report(self._config, teardown)))
+
+    def _end_after_protocol(self) -> Generator[None, object, object]:
+        """The innermost wrapper, so the test's warning filters still hold."""
+        __tracebackhide__ = True
+        result = yield
+        self._end()
+        return result
+
+    def _end(self, is_orderly: bool = True) -> None:
+        """What this raises or prints is a part of the last test's teardown."""
+        self._sender.exit_if_a_copy()
+        if self._has_ended or self._item is None:
+            return
+        self._has_ended, self._hooks.may_start_over = True, False
+        steps = self._finalizers.take_added(self._item)
+        # No wait can save a test that has failed.
+        may_wait = is_orderly and self._task.by_rule and self._session.testsfailed == self._failures
+        if may_wait and shutdown.has_threads_to_wait_for(self._item):
+            steps.insert(0, shutdown.wait_for_threads)
+        if steps:
+            steps.insert(0, self._garbage.collect)
+        else:
+            self._garbage.collect()
+        if steps or any(pytest_private.exception_queues(self._config)):
+            self._report(phases.tear_down(self._item, lambda: phases.run_all(steps)))
 
     def _effects(self) -> messages.Effects:
         used_plugins, self._hooks.used_plugins = tuple(self._hooks.used_plugins), set()
@@ -97,15 +172,12 @@ class _Child:
         sources = uncompiled.since(self._module_count)
         self._module_count = len(sys.modules)
         return messages.Effects(
-            rlimits.own_usage(),
+            self._meter.read() if self._meter else rlimits.own_usage(),
             self._coverage.take(),
             sources or None,
             self._assignment.inheritance.random_state.used_since_fork(),
             str(self._session.shouldstop or ""),
             str(self._session.shouldfail or ""),
-            self._assignment.snapshot.take_changes(self._item, is_over=True)
-            if self._assignment.snapshot
-            else None,
             used_plugins,
             self._imports.take() or None,
             not self._mapped_size or self._mapped_size != process_usage.mapped_size(),
@@ -116,12 +188,11 @@ class _Child:
 
     def _finish(self, conclusion: Callable[[messages.Effects], messages.Conclusion]) -> NoReturn:
         sender = self._sender
-        sender.exit_if_a_copy()
-        self._hooks.may_start_over = False
-        if self._item and (report := self._finalizers.run_added(self._item)):
-            sender.queue(messages.Finalised(serialisation.pack_report(self._config, report)))
-        fixture_files.flush(self._assignment.wide_fixtures)
-        process_exit.end_child()
+        self._end(is_orderly=False)
+        if self._item:
+            fixture_files.flush(self._assignment.wide_fixtures)
+            process_exit.end_child()
+            self._garbage.close_files()
         sender.flush_output()
         sender.queue(conclusion(self._effects()))
         # The next test may start before our exit is over, and must find our ports and locks free.

@@ -8,13 +8,26 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
+from pytest_isolate._protocol.outbox import Outbox
 
 
 class Sender:
-    def __init__(self, connection: Channel[Order], config: pytest.Config) -> None:
-        self.connection, self._config = connection, config
-        self._pid = os.getpid()
+    connection: Channel[Order]
+
+    def __init__(self, config: pytest.Config, outbox: Outbox) -> None:
+        self._config, self._outbox = config, outbox
+        self._pid = 0
         self._unsent = b""
+
+    def connect(self, connection: Channel[Order]) -> None:
+        self.connection, self._pid = connection, os.getpid()
+
+    def hold(self, event: ChildEvent) -> None:
+        """It goes with the next message, but the session gets it even if we die before that."""
+        self.exit_if_a_copy()
+        self.queue(event)
+        if not self._outbox.hold(self._unsent):
+            self.send()
 
     def queue(self, event: ChildEvent) -> None:
         self.queue_frame(channel.frame(event))
@@ -30,6 +43,7 @@ class Sender:
         if wait:
             self.flush_output()
         unsent, self._unsent = self._unsent, b""
+        self._outbox.hold(b"")
         try:
             self.connection.send_frames(unsent)
         except OSError:

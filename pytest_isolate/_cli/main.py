@@ -73,6 +73,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+def _widest_scope(text: str) -> str:
+    try:
+        return parsing.word(text, parsing.SCOPES)
+    except BadValue as error:
+        raise BadValue(f"invalid value {text!r} for --scope: {error}") from None
+
+
 def _requirement(text: str) -> Requirement:
     try:
         return parsing.requirement(text)
@@ -100,11 +107,7 @@ def _dispatch(arguments: list[str]) -> int:
         if given.require is None and given.scope is None:
             raise BadValue("gate needs --require, --scope or both, as in: gate report.xml --require strict")
         required = Requirement() if given.require is None else _requirement(given.require)
-        scope = (
-            None
-            if given.scope is None
-            else options.resolve([options.Setting("scope", given.scope, "--scope", "/")]).scope
-        )
+        scope = None if given.scope is None else _widest_scope(given.scope)
         return gate.check(given.reports, required, given.tests_only, given.allow, scope)
     from pytest_isolate._cli import doctor
 

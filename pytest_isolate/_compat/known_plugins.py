@@ -1,26 +1,17 @@
 """Other plugins and tools that we have to make room for, or cannot run beside."""
 
+import _socket
+import contextlib
+import io
 import sys
 import threading
 
 import pytest
 
-from pytest_isolate._compat import idle_executors, pytest_private
+from pytest_isolate._compat import idle_executors, plugin_table, pytest_private, rerunfailures
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.errors import BadValue
 
-# Their hooks neither print in step with a test nor keep anything that the next test reads.
-_UNDERSTOOD = frozenset(
-    {
-        *("_pytest", "pytest_isolate", "xdist", "__channelexec__", "pytest_cov", "pytest_timeout"),
-        *("pytest_rerunfailures", "pytest_subtests", "pytest_forked", "_hypothesis_pytestplugin"),
-    }
-)
-# Their hooks gather nothing in a child that a later test, or the summary, needs.
-_KEEP_NOTHING = _UNDERSTOOD | {
-    *("pytest", "pluggy", "pytest_asyncio", "anyio", "pytest_django", "pytest_mock", "pytest_socket"),
-    *("pytest_randomly", "pyfakefs", "typeguard", "faker", "pytest_html", "pytest_metadata", "syrupy"),
-}
 # They write each report that they are given into a record of the run, and do nothing else with it.
 _RECORDERS = frozenset({"pytest_isolate", "xdist", "__channelexec__", "pytest_html", "pytest_reportlog"})
 _OBSERVING_HOOKS = (
@@ -38,16 +29,12 @@ _SOCKET_REPORTERS = {
 }
 
 
-def is_understood(impl: Impl) -> bool:
-    return pytest_private.package_of(impl) in _UNDERSTOOD
-
-
-def keeps_nothing(module_name: str) -> bool:
-    return module_name.partition(".")[0] in _KEEP_NOTHING
+def is_known(impl: Impl) -> bool:
+    return pytest_private.package_of(impl) in plugin_table.BY_PACKAGE
 
 
 def is_unknown_wrapper(impl: Impl) -> bool:
-    return pytest_private.is_wrapper(impl) and not is_understood(impl)
+    return pytest_private.is_wrapper(impl) and not is_known(impl)
 
 
 def is_recorder(impl: Impl) -> bool:
@@ -56,13 +43,9 @@ def is_recorder(impl: Impl) -> bool:
     return is_known and not pytest_private.is_wrapper(impl)
 
 
-def has_unknown_protocol_wrappers(config: pytest.Config) -> bool:
-    return any(map(is_unknown_wrapper, config.hook.pytest_runtest_protocol.get_hookimpls()))
-
-
 def has_unknown_observers(config: pytest.Config) -> bool:
     hooks = (getattr(config.hook, name) for name in _OBSERVING_HOOKS)
-    return not all(is_understood(impl) for hook in hooks for impl in hook.get_hookimpls())
+    return not all(is_known(impl) for hook in hooks for impl in hook.get_hookimpls())
 
 
 def refuse_marker_rival(config: pytest.Config) -> None:
@@ -90,8 +73,20 @@ def ide_notice() -> str | None:
 def owns_thread(thread: threading.Thread) -> bool:
     """Whether it serves a plugin rather than the tests, or a child can do without it."""
     target = getattr(thread, "function", None) or getattr(thread, "_target", None)
-    package = str(getattr(target, "__module__", "")).partition(".")[0]
-    return package in _UNDERSTOOD or idle_executors.executor_of(thread) is not None
+    row = plugin_table.BY_PACKAGE.get(plugin_table.package_of(target))
+    return bool(row and row.has_threads) or idle_executors.executor_of(thread) is not None
+
+
+def own_descriptors(config: pytest.Config) -> set[int]:
+    """The files and sockets that the plugins which we know hold for themselves."""
+    found = rerunfailures.own_sockets(config)
+    for plugin in config.pluginmanager.get_plugins():
+        if plugin_table.package_of(plugin) in plugin_table.BY_PACKAGE:
+            for value in getattr(plugin, "__dict__", {}).values():
+                if issubclass(type(value), io.IOBase | _socket.socket):
+                    with contextlib.suppress(OSError, ValueError):
+                        found.add(value.fileno())
+    return found
 
 
 def forks_by_itself(impl: Impl) -> bool:

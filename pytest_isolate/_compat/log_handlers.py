@@ -11,6 +11,14 @@ def existing() -> list[logging.Handler]:
     return [handler for reference in references[::-1] if (handler := reference()) is not None]
 
 
+def descriptors() -> set[int]:
+    found = set()
+    for handler in existing():
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            found.add(vars(handler).get("stream", handler).fileno())
+    return found
+
+
 def flush_all() -> None:
     for handler in existing():
         if getattr(handler, "flushOnClose", True):

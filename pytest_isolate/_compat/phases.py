@@ -1,6 +1,9 @@
 """Running part of a test's set-up or teardown apart from the rest, with pytest's capture and logging."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from typing import TypeVar
 
 import pytest
 
@@ -9,6 +12,8 @@ from pytest_isolate._compat.pytest_private import Impl
 
 _CAPTURING_PLUGINS = ("capturemanager", "logging-plugin")
 _EXCEPTION_PLUGINS = ("unraisableexception", "threadexception")
+_TIMING = ("_pytest", "pytest_timeout")
+_T = TypeVar("_T")
 _ENDS_THE_RUN = (pytest.exit.Exception, KeyboardInterrupt)
 
 
@@ -50,13 +55,54 @@ def tear_down(item: pytest.Item, action: Callable[[], None]) -> pytest.TestRepor
     return report
 
 
-def call_teardown_hooks(
-    item: pytest.Item, nextitem: pytest.Item | None, first: Callable[[], None], hooks: list[Impl]
-) -> None:
-    """With no fixtures, and with their output thrown away."""
+def within_protocol(item: pytest.Item, action: Callable[[], _T]) -> _T:
+    """Under the warning filters and timers that the test itself has."""
+    __tracebackhide__ = True
+    impls = item.config.hook.pytest_runtest_protocol.get_hookimpls()
+    wrappers = [
+        impl
+        for impl in impls
+        if pytest_private.is_wrapper(impl) and pytest_private.package_of(impl) in _TIMING
+    ]
+    step = pytest_private.implementation(lambda: [action()])
+    results: list[_T] = pytest_private.hook_executor(item.config)(
+        "pytest_runtest_protocol", [step, *wrappers], {"item": item, "nextitem": None}, True
+    )
+    return results[0]
+
+
+def _set_current_test(value: str | None) -> None:
+    if value is None:
+        os.environ.pop("PYTEST_CURRENT_TEST", None)
+    else:
+        os.environ["PYTEST_CURRENT_TEST"] = value
+
+
+@contextlib.contextmanager
+def current_test(item: pytest.Item, when: str) -> Iterator[None]:
+    _set_current_test(f"{item.nodeid} ({when})".replace("\0", "(null)"))
+    try:
+        yield
+    finally:
+        _set_current_test(None)
+
+
+def tear_down_to(item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
+    """Finalise, in this process, what pytest would finalise between these two tests."""
+
+    def finalise() -> None:
+        __tracebackhide__ = True
+        with current_test(item, "teardown"):
+            pytest_private.tear_down_to(item.session, nextitem)
+
+    return tear_down(item, finalise)
+
+
+def call_teardown_hooks(item: pytest.Item, first: Callable[[], None], hooks: list[Impl]) -> None:
+    """As after the last test, with no fixtures, and with their output thrown away."""
     for steps in ([pytest_private.implementation(first)], hooks):
         pytest_private.prepare_log_capture(item)
-        _captured(item, "pytest_runtest_teardown", steps, nextitem=nextitem)
+        _captured(item, "pytest_runtest_teardown", steps, nextitem=None)
     pytest_private.take_sections(item)
 
 

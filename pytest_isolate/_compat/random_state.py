@@ -66,6 +66,18 @@ class RandomState:
         for name in self.users.keys() & names:
             self.users[name] += 1
 
+    def copy(self) -> "RandomState":
+        twin = RandomState()
+        twin._generators, twin._states, twin.users = self._generators, {**self._states}, {**self.users}
+        return twin
+
+    def vary_if_drawn_from(self) -> None:
+        """In the session, before a test of its own. It must not repeat what a child has drawn."""
+        for name, generator in self._generators.items():
+            if self.users[name] and generator.state() == self._states[name]:
+                generator.vary(self.users[name])
+                self.users[name] += 1
+
     def restore(self) -> None:
         """In a child, where Python has just seeded `random` afresh."""
         random.setstate(self._states["random"])

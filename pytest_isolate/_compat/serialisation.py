@@ -4,12 +4,13 @@ import functools
 import math
 import sys
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 import pytest
 
 from pytest_isolate._compat import pytest_private
-from pytest_isolate._protocol.child_messages import Warned
+from pytest_isolate._protocol.child_messages import Passed, Warned
 from pytest_isolate._protocol.codec import ProtocolError
 
 MAX_TEXT_CHARACTERS = 64 * 2**20
@@ -74,10 +75,28 @@ _FLAT_FIELDS = frozenset(
 _FIELDS = _FLAT_FIELDS | {"keywords", "longrepr", "sections", "user_properties", "_id"}
 
 
+_BARE_FIELDS = frozenset(vars(pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")))
+
+
+def is_bare(report: pytest.TestReport, also: Collection[str] = ()) -> bool:
+    """Whether it passed, and has no sections, and no attributes beyond pytest's own and those in `also`."""
+    if type(report) is not pytest.TestReport or report.outcome != "passed" or report.sections:
+        return False
+    return report.longrepr is None and _BARE_FIELDS.issuperset(vars(report).keys() - also)
+
+
+def bare_report(item: pytest.Item, passed: Passed, keywords: dict[str, Any]) -> pytest.TestReport:
+    when, duration, start, stop = passed
+    identity: Any = getattr(item, "id", item.nodeid)  # which saves pytest 9.2 from parsing it
+    return pytest.TestReport(
+        identity, item.location, keywords, "passed", None, when, (), duration, start, stop
+    )
+
+
 def pack_report(config: pytest.Config, report: pytest.TestReport, limit: int = MAX_TEXT_CHARACTERS) -> Any:
     data = config.hook.pytest_report_to_serializable(config=config, report=report)
     # Plugins put all sorts of things on a report. Only what could not cross or be logged is left out.
-    data["user_properties"] = [pair for pair in data["user_properties"] if _is_pair(pair)]
+    data["user_properties"] = [pair for pair in data["user_properties"] if is_pair(pair)]
     if "wasxfail" in data:
         data["wasxfail"] = str(data["wasxfail"] or "")
     return {
@@ -87,7 +106,7 @@ def pack_report(config: pytest.Config, report: pytest.TestReport, limit: int = M
     }
 
 
-def _is_pair(value: object) -> bool:
+def is_pair(value: object) -> bool:
     return isinstance(value, tuple | list) and len(value) == 2
 
 
@@ -148,7 +167,7 @@ def _is_sound(report: pytest.TestReport) -> bool:
         and isinstance(report.keywords, dict)
         and type(report.sections) is list
         and all(_are_text(title, content) for title, content in report.sections)
-        and all(map(_is_pair, report.user_properties))
+        and all(map(is_pair, report.user_properties))
         and not any(map(_is_reserved, report.__dict__))
     )
 

@@ -11,9 +11,13 @@ from pytest_isolate._linux import host
 from pytest_isolate._linux.unpatched import os, socket
 
 
+def numbers() -> set[int]:
+    """With the one through which they were listed, which is closed again."""
+    return set(map(int, os.listdir("/proc/self/fd" if host.is_linux() else "/dev/fd")))
+
+
 def listing() -> set[int]:
-    names = os.listdir("/proc/self/fd" if host.is_linux() else "/dev/fd")
-    return {descriptor for descriptor in map(int, names) if _is_open(descriptor)}
+    return set(filter(_is_open, numbers()))
 
 
 def _is_open(descriptor: int) -> bool:

@@ -1,6 +1,7 @@
 """What this process has open, and the positions in its files, which a fork shares."""
 
 import contextlib
+import fcntl
 import stat
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -43,6 +44,14 @@ def cut_off(descriptor: int) -> None:
         connection.shutdown(socket.SHUT_RDWR)
 
 
+def is_written(descriptor: int) -> bool:
+    """Whether it is a regular file or a named pipe that is open for writing."""
+    with contextlib.suppress(OSError):
+        is_file = stat.S_IFMT(os.fstat(descriptor).st_mode) in (stat.S_IFREG, stat.S_IFIFO)
+        return is_file and fcntl.fcntl(descriptor, fcntl.F_GETFL) & os.O_ACCMODE != os.O_RDONLY
+    return False
+
+
 class Position(NamedTuple):
     descriptor: int
     offset: int
@@ -56,6 +65,14 @@ class Position(NamedTuple):
         if now.offset != self.offset:
             os.lseek(self.descriptor, self.offset, os.SEEK_SET)
         return self
+
+    def unshare(self) -> None:
+        """Open the file again for reading, so that no other process moves our position, nor we theirs."""
+        with contextlib.suppress(OSError):
+            own = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY)
+            os.lseek(own, self.offset, os.SEEK_SET)
+            os.dup2(own, self.descriptor, inheritable=os.get_inheritable(self.descriptor))
+            os.close(own)
 
 
 def position_of(descriptor: int) -> Position | None:

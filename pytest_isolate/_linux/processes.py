@@ -62,6 +62,15 @@ def reap(pid: int) -> None:
         os.waitpid(pid, 0)
 
 
+def poll(pid: int) -> tuple[int | None, resource.struct_rusage | None] | None:
+    """The wait status and the account of a child that has ended, unless the project has taken them."""
+    try:
+        reaped, status, account = os.wait4(pid, os.WNOHANG)
+    except ChildProcessError:
+        return None, None
+    return (status, account) if reaped else None
+
+
 def end_with(wait_status: int) -> NoReturn:
     """End this process as another one ended."""
     if os.WIFSIGNALED(wait_status):
@@ -135,6 +144,16 @@ def has_own_proc() -> bool:
     with contextlib.suppress(OSError):
         return host.is_linux() and os.readlink("/proc/self") == str(os.getpid())
     return False
+
+
+def children() -> list[int]:
+    try:
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+    except ChildProcessError:
+        return []  # which spares the usual run an import, and a walk through /proc
+    except AttributeError:  # macOS before Python 3.13
+        pass
+    return descendants(os.getpid())
 
 
 def descendants(ancestor: int) -> list[int]:

@@ -64,21 +64,20 @@ def set_backstop(ceilings: Limits) -> None:
 
 
 @contextlib.contextmanager
-def restoring() -> Iterator[None]:
-    """Undo, at the end, whatever `apply` has set that is not firm."""
-    before = {kind: resource.getrlimit(kind) for kind in (resource.RLIMIT_DATA, resource.RLIMIT_NPROC)}
+def holding(limits: Limits, guarantees: list[str], cpu_seconds: float) -> Iterator[None]:
+    """Only soft limits move, so that each test in a shared process gets its own allowance."""
+    kinds = (resource.RLIMIT_DATA, resource.RLIMIT_NPROC, resource.RLIMIT_CPU)
+    before = {kind: resource.getrlimit(kind) for kind in kinds}
+    apply(limits, guarantees, firm=False)
+    if cpu_seconds:
+        used = resource.getrusage(resource.RUSAGE_SELF)
+        _lower(resource.RLIMIT_CPU, math.ceil(used.ru_utime + used.ru_stime + cpu_seconds), firm=False)
     try:
         yield
     finally:
-        for kind, limits in before.items():
+        for kind, earlier in before.items():
             with contextlib.suppress(ValueError):  # a test has lowered the hard limit
-                resource.setrlimit(kind, limits)
-
-
-def allow_cpu_seconds(seconds: float) -> None:
-    """Only the soft limit moves, so that each test in a shared child gets its own allowance."""
-    used = resource.getrusage(resource.RUSAGE_SELF)
-    _lower(resource.RLIMIT_CPU, math.ceil(used.ru_utime + used.ru_stime + seconds), firm=False)
+                resource.setrlimit(kind, earlier)
 
 
 def _tasks_of_this_user() -> int:

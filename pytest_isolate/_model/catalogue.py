@@ -7,7 +7,7 @@ from pathlib import Path
 OPTIONS = {
     "mode": ("MODE", "run tests in a sandbox: auto (the default when bare), process, sandbox, strict or off"),
     "require": ("X", "exit 69 below this level, or without these guarantees; none never refuses"),
-    "scope": ("SCOPE", "what shares a child: test (default), class, module or session"),
+    "scope": ("SCOPE", "what shares a process: auto (default), test, class, module or session"),
     "workers": ("KIND", "shared (default), or private: a layer, temp folders and loopback per xdist worker"),
     "mem": ("SIZE", "memory that each child may add, such as 256M"),
     "pids": ("N", "processes and threads that each child may have"),

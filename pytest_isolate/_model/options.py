@@ -37,7 +37,7 @@ _SEVERAL_IDS = r"\.py\b(::\w+)*([,;]|\s+\S+\.py\b)"
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
-    "scope": lambda text: parsing.word(text, parsing.SCOPES),
+    "scope": lambda text: parsing.word(text, ("auto", *parsing.SCOPES)),
     "mem": parsing.size,
     "pids": parsing.count,
     "cpu": parsing.cores,
@@ -105,6 +105,11 @@ class Policy(NamedTuple):
             return None if by_cgroup else Requirement(Level.STRICT)
         return None
 
+    @property
+    def names_scope(self) -> bool:
+        """As opposed to leaving it to the rule, or to the default of `run`."""
+        return self.scope != "auto" and self.gives("scope")
+
     def gives(self, name: str) -> bool:
         return any(setting.name == name for setting in self.settings)
 
@@ -125,7 +130,7 @@ def resolve(settings: Iterable[Setting]) -> Policy:
     return Policy(
         mode=mode,
         required=values.get("require", Requirement(mode_level)),
-        scope=values.get("scope", "test"),
+        scope=values.get("scope", "auto"),
         limits=Limits(values.get("mem"), values.get("pids"), values.get("cpu"), timeout or None),
         ceilings=Limits(
             values.get("session-mem"),

@@ -56,6 +56,8 @@ class RemoteWorkers:
         # Each of these workers has a sandbox of its own anyway.
         settings = (setting for setting in policy.settings if setting.name not in (*OF_RESULT, "workers"))
         self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, settings)]
+        if not policy.gives("scope"):
+            self._flags.append(f"{flag('scope')}={policy.scope}")  # `run` has another default
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, error: object) -> None:

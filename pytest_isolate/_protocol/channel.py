@@ -34,6 +34,9 @@ class FrameReader(Generic[_Incoming]):
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    def has_part(self) -> bool:
+        return bool(self._buffer)
+
     def next(self) -> _Incoming | None:
         buffer = self._buffer
         if not _MAGIC.startswith(buffer[:4]):
@@ -84,6 +87,10 @@ class Channel(Generic[_Incoming]):
 
     def close(self) -> None:
         self.socket.close()
+
+
+def childs_end(descriptor: int) -> Channel[Order]:
+    return Channel(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor), _ORDERS)
 
 
 def pair() -> tuple[Channel[ChildEvent], Channel[Order]]:

@@ -4,8 +4,6 @@ from typing import Any, Literal, NamedTuple
 
 from pytest_isolate._model.results import Usage
 
-Operation = Literal["set", "delete", "add", "append", "clear"]
-
 
 class Run(NamedTuple):
     """Positions are among the session's items. `random_users` is explained in RandomState."""
@@ -14,11 +12,14 @@ class Run(NamedTuple):
     next_position: int | None
     is_last: bool
     random_users: dict[str, int]
-    cpu_seconds: float
 
 
-class Close(NamedTuple):
-    """Finalise your fixtures and exit."""
+class TearDown(NamedTuple):
+    """Another process has run the test at `position`. Finalise what does not last into the next."""
+
+    position: int
+    next_position: int | None
+    is_last: bool
 
 
 class Logged(NamedTuple):
@@ -39,21 +40,20 @@ class RoundFinished(NamedTuple):
     pass
 
 
-class StateChange(NamedTuple):
-    """To a plugin's container or namespace, which is given by its place in the snapshot of the fork."""
+class Passed(NamedTuple):
+    """Stands for the usual report, which holds nothing that the session does not know."""
 
-    holder: int
-    operation: Operation
-    key: Any
-    value: Any
+    when: Literal["setup", "call", "teardown"]
+    duration: float
+    start: float
+    stop: float
 
 
-class StateChanges(NamedTuple):
-    """`on_item` holds an item, key and value for each new attribute or stash entry. `lost` names plugins."""
+class InFixture(NamedTuple):
+    """The process has started on a wide fixture, or without `words` is done. A set-up has a `name`."""
 
-    changes: list[StateChange]
-    on_item: list[tuple[Any, Any, Any]]
-    lost: list[str]
+    words: str = ""
+    name: str = ""
 
 
 class Reported(NamedTuple):
@@ -62,7 +62,6 @@ class Reported(NamedTuple):
     report: Any
     excuse: str | None = None
     failed_subtests: int = 0
-    state: StateChanges | None = None
     junit_attributes: tuple[tuple[str, str], ...] = ()
     suite_properties: tuple[tuple[str, str], ...] = ()
 
@@ -86,7 +85,7 @@ class Printed(NamedTuple):
 
 
 class Finalised(NamedTuple):
-    """The teardown report for what the child's tests added to the session's fixtures."""
+    """A teardown report that belongs in the test's own."""
 
     report: Any
 
@@ -121,7 +120,6 @@ class Effects(NamedTuple):
     used_generators: tuple[str, ...] = ()
     stop_reason: str = ""
     fail_reason: str = ""
-    state: StateChanges | None = None
     stateful_plugins: tuple[str, ...] = ()
     import_seconds: dict[str, ImportTime] | None = None
     has_new_mappings: bool = True
@@ -151,13 +149,15 @@ class Interrupted(NamedTuple):
     effects: Effects
 
 
-Order = Run | Close | Logged
+Order = Run | TearDown | Logged
 Conclusion = Done | NeedsFixture | Exited | Interrupted
 ChildEvent = (
     Ready
     | RoundStarted
     | RoundFinished
+    | Passed
     | Reported
+    | InFixture
     | Warned
     | Printed
     | Finalised

@@ -52,7 +52,7 @@ class ControlClient:
         self.pid = os.getpid()
         welcome, descriptors = self._ask(messages.Hello(self.pid, is_worker, report), messages.Welcome)
         self.surroundings, self.settings = welcome.surroundings, welcome.settings
-        self.has_cgroups = welcome.has_cgroups
+        self.has_cgroups, self.default_scope = welcome.has_cgroups, welcome.default_scope
         self.takes_report, self.lists_tests = welcome.takes_report, welcome.lists_tests
         self.keeps_report = self.takes_report or self.lists_tests
         self.touch_log = TouchLog(descriptors.pop())

@@ -40,6 +40,7 @@ class Welcome(NamedTuple):
     has_cgroups: bool
     takes_report: bool
     lists_tests: bool
+    default_scope: str
 
 
 class SharedFiles(NamedTuple):

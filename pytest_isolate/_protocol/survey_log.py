@@ -67,7 +67,6 @@ class Connected(NamedTuple):
 class Ran(NamedTuple):
     nodeid: str
     peak_memory_bytes: int
-    notices: list[str]
 
 
 class Reimported(NamedTuple):

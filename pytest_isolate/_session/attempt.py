@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._compat import pytest_private, serialisation
 from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._model.touched import KINDS, NOTHING, Touched
@@ -295,7 +295,9 @@ class Attempt:
             properties = properties + self._touched.properties()
         for report in self.reports:
             own = report.user_properties and [
-                pair for pair in report.user_properties if not str(pair[0]).startswith(_PREFIX)
+                pair
+                for pair in report.user_properties
+                if serialisation.is_pair(pair) and not str(pair[0]).startswith(_PREFIX)
             ]
             report.user_properties = own + properties
 

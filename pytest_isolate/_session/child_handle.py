@@ -9,16 +9,17 @@ from typing import NoReturn
 
 import pytest
 
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.levels import Achieved
-from pytest_isolate._model.results import Ending, Limits, Result, Usage, within
+from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
 from pytest_isolate._protocol.control_client import Counters, Surroundings
 from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.touches import Touches
 
 Main = Callable[[Channel[Order], mmap.mmap | None], NoReturn]
@@ -55,6 +56,39 @@ def explicit(limits: Limits, ceilings: Limits) -> Limits:
     return Limits(granted.memory_bytes, limits.pids and granted.pids)
 
 
+def with_limits(surroundings: Surroundings, limits: Limits) -> Surroundings:
+    if not limits.cpu_cores:
+        return surroundings
+    return surroundings._replace(achieved=surroundings.achieved._replace(cpu_limited=True))
+
+
+def soft_rlimits(
+    limits: Limits, surroundings: Surroundings, only_cpu: bool = False
+) -> contextlib.AbstractContextManager[None]:
+    """For one test. With `only_cpu`, its process has had the other limits from the start."""
+    fallbacks, ceilings = by_rlimit(surroundings.achieved), surroundings.ceilings
+    cores = limits.cpu_cores or ceilings.cpu_cores
+    cpu_seconds = cores * (limits.timeout_seconds or 0) if cores and "cpu" in fallbacks else 0
+    guarantees = [] if only_cpu else [name for name in fallbacks if name != "cpu"]
+    if not (cpu_seconds or guarantees):
+        return contextlib.nullcontext()
+    return rlimits.holding(explicit(limits, ceilings), guarantees, cpu_seconds)
+
+
+def patiently(spawn: Callable[[], "ChildHandle"]) -> "ChildHandle":
+    """Another worker's test may be holding all the tasks that the session is allowed."""
+    spawned: list[ChildHandle] = []
+
+    def attempt() -> bool:
+        with contextlib.suppress(BlockingIOError):
+            spawned.append(spawn())
+        return bool(spawned)
+
+    if not processes.wait_until(attempt):
+        raise Fault("cannot fork a child, as the session has run out of tasks; raise --isolate-session-pids")
+    return spawned[0]
+
+
 class ChildHandle(ABC):
     """`status` is its wait status, where that is known."""
 
@@ -68,24 +102,17 @@ class ChildHandle(ABC):
     status: int | None = None
     is_ready = False
     final_usage = Usage()
-    _cpu_seconds_reported = 0.0
 
     def on_ready(self, grant: str | None) -> None:
         """Take the first message, which the child sends before any test code has run."""
         self.is_ready = True
 
+    def shared_limits(self) -> SharedLimits:
+        """For a child that runs several tests, once it is ready."""
+        return SharedLimits(self.cgroup)
+
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()
-
-    def result(self, ending: Ending, counted: Usage) -> Result:
-        """In a shared child the peak is the child's so far, but the CPU time is this test's own."""
-        own = self.final_usage
-        cpu_seconds = (own.cpu_seconds or 0.0) if counted.cpu_seconds is None else counted.cpu_seconds
-        peak = (
-            (own.peak_memory_bytes or 0) if counted.peak_memory_bytes is None else counted.peak_memory_bytes
-        )
-        spent, self._cpu_seconds_reported = cpu_seconds - self._cpu_seconds_reported, cpu_seconds
-        return Result(self.surroundings.achieved.level, ending, peak, max(0.0, spent))
 
     def take_trace(self) -> str:
         text = endings.read_trace(self.trace)
@@ -106,28 +133,15 @@ class ChildHandle(ABC):
 
 
 class Spawner(ABC):
-    """`touches` is of the sandbox that this process is in."""
+    """`touches` and `inside` are of the sandbox that this process is in."""
+
+    inside: Surroundings
 
     def __init__(self, touches: Touches | None = None) -> None:
         self.touches = touches
 
     @abstractmethod
     def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle: ...
-
-    def spawn_patiently(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
-        """Another worker's test may be holding all the tasks that the session is allowed."""
-        spawned: list[ChildHandle] = []
-
-        def attempt() -> bool:
-            with contextlib.suppress(BlockingIOError):
-                spawned.append(self.spawn(plan, item, main))
-            return bool(spawned)
-
-        if not processes.wait_until(attempt):
-            raise Fault(
-                "cannot fork a child, as the session has run out of tasks; raise --isolate-session-pids"
-            )
-        return spawned[0]
 
     @abstractmethod
     def settle(self) -> None:

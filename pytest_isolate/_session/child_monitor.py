@@ -9,14 +9,14 @@ from selectors import EVENT_READ, PollSelector
 import pytest
 
 from pytest_isolate._compat import pytest_private, serialisation
-from pytest_isolate._linux import processes, stalls
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.errors import Fault
-from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import channel, endings
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.codec import ProtocolError
+from pytest_isolate._protocol.outbox import Outbox
 from pytest_isolate._session.attempt import Attempt, Round
 from pytest_isolate._session.child_handle import ChildHandle
 from pytest_isolate._session.deadline import Deadline
@@ -24,7 +24,6 @@ from pytest_isolate._session.verdicts import Death
 
 # A child that is still sending at its deadline gets this long to finish.
 _GRACE_SECONDS = 1.0
-_STALL_SECONDS = 1.0
 
 
 class ChildMonitor:
@@ -36,34 +35,30 @@ class ChildMonitor:
         item: pytest.Item,
         attempt: Attempt,
         deadline: Deadline,
-        show: Callable[["ChildMonitor"], None] | None,
-        on_debugger: Callable[[], None],
+        outbox: Outbox,
+        on_fixture: Callable[[messages.InFixture], None],
+        show: Callable[[], None] | None,
     ) -> None:
         self._child, self._item, self._attempt, self._deadline = child, item, attempt, deadline
-        self._show, self._on_debugger = show, on_debugger
+        self._outbox, self._on_fixture, self._show = outbox, on_fixture, show
         self._large_outputs: dict[str, list[str]] = {}
+        self._keywords: dict[str, int] = {}
         self._is_overdue = False
-        self._idle_polls = 0
-        self.watches_for_stall = self.is_stalled = self.was_debugged = False
         self.conclusion: messages.Conclusion | None = None
+        self.fixture = messages.InFixture()
         self.warnings: list[warnings.WarningMessage] = []
         self.late_teardowns: list[pytest.TestReport] = []
-        self.state_changes: list[messages.StateChanges] = []
-        self.counters = Usage()
 
     def follow(self) -> None:
         """Afterwards the child has either sent its `conclusion` for this test, or is dead."""
-        child, attempt = self._child, self._attempt
-        child.channel.received_bytes = 0
+        self._child.channel.received_bytes = 0
         try:
             self._listen()
         except ProtocolError as error:
-            attempt.on_protocol_error(str(error))
-            child.kill()
+            self._attempt.on_protocol_error(str(error))
+            self._child.kill()
         if self.conclusion is None:
             self._see_to_its_death()
-        self.counters = child.usage()
-        attempt.on_counters(self.counters)
 
     def _listen(self) -> None:
         child, deadline = self._child, self._deadline
@@ -83,19 +78,11 @@ class ChildMonitor:
                     return
                 # A process that the test left behind may keep the channel open.
                 has_ended = has_ended or (not is_readable and child.has_ended())
-                if self.watches_for_stall and self._has_stalled(is_readable):
-                    self.is_stalled = True
-                    return
                 if deadline.descriptor in (None, *ready) and deadline.has_passed():
                     last_moment = min(last_moment, time.monotonic() + _GRACE_SECONDS)
                 if not has_ended and last_moment < (time.monotonic() if is_readable else math.inf):
                     self._is_overdue = True
                     return
-
-    def _has_stalled(self, has_news: bool) -> bool:
-        """At every poll for a second, as its threads cannot all be looked at in the same instant."""
-        self._idle_polls = self._idle_polls + 1 if not has_news and stalls.is_stalled(self._child.pid) else 0
-        return self._idle_polls * POLL_SECONDS >= _STALL_SECONDS
 
     def _take_what_has_come(self) -> bool:
         """Returns True once the conclusion is among it."""
@@ -109,6 +96,9 @@ class ChildMonitor:
     def _take(self, event: messages.ChildEvent) -> None:
         attempt = self._attempt
         match event:
+            case messages.Passed():
+                self._keywords = self._keywords or dict.fromkeys(self._item.keywords, 1)
+                attempt.on_report(serialisation.bare_report(self._item, event, self._keywords))
             case messages.Reported():
                 self._take_report(event)
                 self._show_and_answer()
@@ -119,8 +109,10 @@ class ChildMonitor:
             case messages.Done() | messages.NeedsFixture() | messages.Exited() | messages.Interrupted():
                 self.conclusion = event
                 self._child.final_usage = event.effects.usage
-                if event.effects.state:
-                    self.state_changes.append(event.effects.state)
+            case messages.InFixture():
+                self.fixture = event
+                self._on_fixture(event)
+                self._answer()
             case messages.RoundStarted():
                 attempt.on_round(Round.START)
                 self._show_and_answer()
@@ -156,13 +148,11 @@ class ChildMonitor:
             pytest_private.failed_subtests(item, event.failed_subtests)
         if event.junit_attributes or event.suite_properties:
             pytest_private.add_to_junit(item, event.junit_attributes, event.suite_properties)
-        if event.state:
-            self.state_changes.append(event.state)
         self._attempt.on_report(report)
 
     def _show_and_answer(self) -> None:
         if self._show:
-            self._show(self)
+            self._show()
             self._answer()
 
     def _answer(self) -> None:
@@ -171,22 +161,31 @@ class ChildMonitor:
             self._child.channel.send(messages.Logged())
 
     def _enter_debugger(self) -> None:
-        self.watches_for_stall, self.was_debugged = False, True
-        self._on_debugger()
+        self._deadline.on_debugger()
         for report in self._attempt.phases.values():
             if report.failed and self._item.config.getoption("usepdb", False):
                 pytest_private.mark_shown_in_debugger(report)
         self._answer()
 
+    def _take_unsent(self) -> None:
+        reader = self._child.channel.reader
+        if not reader.has_part():
+            reader.feed(self._outbox.held())
+            with contextlib.suppress(ProtocolError):
+                while (event := reader.next()) is not None:
+                    if isinstance(event, messages.Passed | messages.Reported | messages.RoundFinished):
+                        self._take(event)
+        self._outbox.hold(b"")
+
     def _see_to_its_death(self) -> None:
         child, attempt = self._child, self._attempt
-        if self._is_overdue or self.is_stalled:
-            processes.send(child.pid, endings.TRACE_SIGNAL)
         if self._is_overdue:
+            processes.send(child.pid, endings.TRACE_SIGNAL)
             attempt.on_deadline()
         # Its channel closes a moment before it can be waited for.
         processes.wait_until(child.has_ended, endings.TRACE_PATIENCE_SECONDS)
         child.kill()
+        self._take_unsent()
         if "setup" not in attempt.phases:
             attempt.excuse = pytest_private.expected_failure(self._item)
         # The child wrote to the same files that the session captures into.

@@ -13,6 +13,8 @@ class Deadline(Protocol):
 
     def has_passed(self) -> bool: ...
 
+    def on_debugger(self) -> None: ...
+
 
 class OwnDeadline:
     """With the marker alone, where pytest itself is the supervisor."""

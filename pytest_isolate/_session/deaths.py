@@ -6,14 +6,14 @@ import pytest
 
 from pytest_isolate._compat import snapshot_guard
 from pytest_isolate._linux import owner_tags
-from pytest_isolate._linux.unpatched import time
-from pytest_isolate._model.results import Result
+from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
-from pytest_isolate._session import notices, report_log
+from pytest_isolate._session import notices
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.touches import Touches
+from pytest_isolate._session.turn import Process, finish_test
 from pytest_isolate._session.verdicts import Death
 from pytest_isolate._standalone.plugin import WorkerCrashes
 
@@ -34,14 +34,13 @@ def attempt_that_died(
     touches: Touches,
     output: Sequence[tuple[str, str]] = (),
 ) -> Attempt:
-    now = time.time()
     attempt = Attempt(subject, facts.test.limits, surroundings, facts.test.started)
     attempt.excuse = facts.test.excuse
     attempt.on_death(Death(None, facts.trace, output, facts.verdict))
-    attempt.on_touched(touches.of(owner_tags.owner_named(subject.nodeid)).touched, fail_on=())
-    ending = attempt.conclude(now).ending
-    result = Result(surroundings.achieved.level, ending, facts.usage.peak_memory_bytes or 0, 0.0)
-    attempt.stamp(report_log.properties_of(result, "session"))
+    found = touches.of(owner_tags.owner_named(subject.nodeid))
+    finish_test(
+        attempt, Process(0, "session", surroundings, touches), Usage(facts.usage.peak_memory_bytes), found
+    )
     snapshot_guard.mark_as_unseen(attempt.phases["teardown"])
     return attempt
 

@@ -1,21 +1,23 @@
 """One more line on a failure in a child that lost a thread, or shared a connection."""
 
+from collections.abc import Sequence
+
 import pytest
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._model.display import printable
-from pytest_isolate._session import moves
+from pytest_isolate._session import threads
 from pytest_isolate._session.threads import Thread
 
 _MAX_SHARED_NAMED = 3
 
 
-def add(report: pytest.TestReport, lost_threads: list[Thread], shared: list[str]) -> None:
+def add(report: pytest.TestReport, lost_threads: Sequence[Thread], shared: list[str]) -> None:
     lines = []
     if lost_threads:
         lines.append(
-            f"a fork keeps no threads, so this test ran without {moves.thread_names(lost_threads)}. "
-            "If it needs them, pass --isolate-scope=session (or =module, if a module's fixture starts them)."
+            f"a fork keeps no threads, so this test ran without {threads.names(lost_threads)}. "
+            "If it needs them, pass --isolate and name no scope, or pass --isolate-scope=session."
         )
     if shared:
         lines.append(

@@ -1,6 +1,8 @@
 """Tests that run in the session itself, which then counts as their child."""
 
-import dataclasses
+import contextlib
+import functools
+import math
 import signal
 import threading
 import traceback
@@ -14,180 +16,173 @@ from pytest_isolate._compat import known_plugins, pytest_private, rerunfailures,
 from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._linux.unpatched import os, time
-from pytest_isolate._model.options import Policy
-from pytest_isolate._model.results import Result
+from pytest_isolate._linux.usage_meter import UsageMeter
 from pytest_isolate._protocol import endings
-from pytest_isolate._session import hints, network_hints, notices, report_log, touches
+from pytest_isolate._protocol.child_messages import InFixture
+from pytest_isolate._protocol.control_messages import OWN_TICKET
+from pytest_isolate._session import child_handle, touches
 from pytest_isolate._session.attempt import Attempt, Subject
-from pytest_isolate._session.moves import Move
-from pytest_isolate._session.own_limits import OwnLimits
 from pytest_isolate._session.planning import Plan
-from pytest_isolate._session.report_log import ReportLog
+from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.supervision import Supervision
+from pytest_isolate._session.turn import Process, Run, Turn, finish_test
 
 
-@dataclasses.dataclass
-class _Running:
-    item: pytest.Item
-    plan: Plan
-    move: Move | None
-    started: float
-    owner: int
-    attempt: Attempt | None = None
-    is_overdue: bool = False
-    needs_new_deadline: bool = False
-    has_raised: bool = False
-    reports_of_round: list[pytest.TestReport] = dataclasses.field(default_factory=list)
+class InSession:
+    """Passes pytest's reports, and the supervisor's signal, to the turn of the test that is running.
 
+    The session gets a group of its own, so that a kill at a limit spares the restarter and other workers.
+    """
 
-class InSessionTests:
-    def __init__(
-        self,
-        config: pytest.Config,
-        supervisor: Supervision,
-        log: ReportLog,
-        policy: Policy,
-        seen: touches.Touches,
-    ) -> None:
-        self._config, self._supervisor, self._log = config, supervisor, log
-        self._is_session_scope = policy.scope == "session"
-        self._fail_on, self._touches = policy.fail_on, seen
-        self._surroundings = supervisor.link.surroundings
-        self._level = self._surroundings.achieved.level
+    def __init__(self, config: pytest.Config, supervisor: Supervision, seen: touches.Touches) -> None:
+        link, hook = supervisor.link, config.hook
+        self.supervisor, self.meter = supervisor, UsageMeter()
+        self.process = Process(os.getpid(), "session", link.surroundings, seen)
+        regroup = functools.partial(link.regroup, OWN_TICKET) if link.has_cgroups else None
+        self.limits = SharedLimits(None, regroup, os.getpid())
+        self.turn: SessionTurn | None = None
         self._execute = pytest_private.hook_executor(config)
-        self._limits = OwnLimits(supervisor.link)
-        self._running: _Running | None = None
-        self._last: Attempt | None = None
-        self._pid = 0
-
-    def _take_over(self) -> None:
-        self._pid, hook = os.getpid(), self._config.hook
         pytest_private.intercept(hook.pytest_runtest_makereport, self._on_outcome)
         pytest_private.intercept(hook.pytest_runtest_logreport, self._on_report)
         if threading.current_thread() is threading.main_thread():
             signal.signal(endings.INTERRUPT_SIGNAL, self._on_deadline)
 
-    def run(
-        self,
-        item: pytest.Item,
-        plan: Plan,
-        protocol: Callable[[], object],
-        move: Move | None = None,
-        is_start_logged: bool = False,
-    ) -> Attempt | None:
-        """Returns the test's last attempt, unless it logged none."""
-        __tracebackhide__ = True
-        if not self._pid:
-            self._take_over()
-        if is_start_logged:
-            pytest_private.skip_next_call(self._config.hook.pytest_runtest_logstart)
-        self._limits.enter(plan.limits, item.nodeid)
-        self._limits.start_test()
-        self._supervisor.on_own_test(item, plan)
-        owner = touches.start_test(item.nodeid)
-        self._running, self._last = _Running(item, plan, move, time.monotonic(), owner), None
-        try:
-            protocol()
-            syrupy.write_snapshots(self._config)
-            return self._last
-        finally:
-            self._running = None
-            owner_tags.set_tag(owner_tags.NOBODY)
-            self._log.release_recorders()
-            self._supervisor.on_own_test_end()
-            if not self._is_session_scope:
-                self._limits.leave()
-
-    def on_wide_fixture(self, is_starting: bool) -> None:
-        """As for a forked test, a moved test's limits are not meant for its wide fixtures."""
-        if (running := self._running) and not self._is_session_scope:
-            if is_starting:
-                self._limits.leave()
-            else:
-                self._limits.enter(running.plan.limits, running.item.nodeid)
-
     def _on_deadline(self, number: int, frame: FrameType | None) -> None:
         """If this does not end the test, the supervisor ends the session."""
         __tracebackhide__ = True
-        running = self._running
-        if running is None or time.monotonic() - running.started < (running.plan.limits.timeout_seconds or 0):
-            return  # it was meant for the test before
-        running.is_overdue = running.needs_new_deadline = True
         # Anywhere else in pytest, an exception is an internal error.
-        if any(pytest_private.catches_outcomes(outer) for outer, _ in traceback.walk_stack(frame)):
+        is_caught = any(pytest_private.catches_outcomes(outer) for outer, _ in traceback.walk_stack(frame))
+        if self.turn and self.turn.on_deadline() and is_caught:
             pytest.fail("interrupted at the timeout")
 
     def _on_outcome(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
-        running = self._running
-        if running is None:
+        if self.turn is None:
             return self._execute(name, impls, arguments, first)
-        if os.getpid() != self._pid and not known_plugins.is_forked_on_purpose(running.item):
+        if os.getpid() != self.process.pid and not known_plugins.is_forked_on_purpose(arguments["item"]):
             processes.exit_now(0)  # the test forked, and this is the copy
-        if running.needs_new_deadline:  # for its teardown
-            running.needs_new_deadline = False
-            self._supervisor.on_own_test(running.item, running.plan)
-        running.has_raised |= arguments["call"].excinfo is not None
+        self.turn.on_outcome(arguments["call"])
         return stdlib_repair.make_report(
             arguments["call"], lambda: self._execute(name, impls, arguments, first)
         )
 
     def _on_report(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:
-        running, report = self._running, arguments["report"]
-        if running is None or report.nodeid != running.item.nodeid:
-            return self._execute(name, impls, arguments, first)
-        if running.attempt is None:
-            running.attempt = Attempt(
-                Subject.of(running.item), running.plan.limits, self._surroundings, time.time()
-            )
-            self._log.hold_back_recorders()
-        attempt = running.attempt
-        if running.move and running.move.first_failure:
-            report.sections.append(("first attempt, in a forked child", running.move.first_failure))
-        attempt.on_report(report)
-        running.reports_of_round.append(report)
-        if report.when == "teardown":
-            is_repeated = rerunfailures.is_repeated(self._config, running.reports_of_round)
-            # flaky may want several passes. They are judged as one, or it would count one that broke a limit.
-            if running.has_raised or not is_repeated:
-                # Our own logging of a corrected report has to pass straight through.
-                self._running = running.attempt = None
-                self._conclude(running, attempt, is_repeated)
-                self._running, self._last = running, attempt
-            running.has_raised, running.reports_of_round = False, []
-        attempt.take_all()
+        # Our own logging of a corrected report has to pass straight through.
+        turn, self.turn = self.turn, None
+        try:
+            if turn:
+                turn.on_report(arguments["report"])
+        finally:
+            self.turn = turn
         return self._execute(name, impls, arguments, first)
 
-    def _conclude(self, running: _Running, attempt: Attempt, is_repeated: bool) -> None:
-        item, usage, has_failed = running.item, self._limits.take_usage(), attempt.has_failed
-        attempt.on_counters(usage)
-        if running.is_overdue:
-            running.is_overdue = False
+
+class SessionTurn(Turn):
+    def __init__(
+        self, run: Run, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, session: InSession
+    ) -> None:
+        super().__init__(run, item, nextitem, plan)
+        self._session, self._process = session, session.process
+        if plan.limits.cpu_cores:
+            limited = child_handle.with_limits(self._process.surroundings, plan.limits)
+            self._process = self._process._replace(surroundings=limited)
+        # With that scope named, the run's limits are the session's, as they would be a shared child's.
+        policy = self._policy
+        self._is_cumulative = (
+            policy.names_scope and policy.scope == "session" and plan.has_limits(policy.limits)
+        )
+        self._rlimits = contextlib.ExitStack()
+        self._attempt: Attempt | None = None
+        self._reports_of_round: list[pytest.TestReport] = []
+        self._started, self._owner = time.monotonic(), owner_tags.NOBODY
+        self._is_overdue = self._needs_new_deadline = self._has_raised = False
+
+    def run(self, protocol: Callable[[], object]) -> None:
+        __tracebackhide__ = True
+        session, item, wide = self._session, self._item, self._children.wide
+        self._hold_limits()
+        session.supervisor.on_own_test(item, self._plan)
+        self._owner = touches.start_test(item.nodeid)
+        session.meter.start()
+        session.turn, usual, wide.tell = self, wide.tell, self._on_fixture
+        try:
+            protocol()
+            syrupy.write_snapshots(item.config)
+            self._log.log_warnings(item, self._warnings)
+        finally:
+            session.turn, wide.tell = None, usual
+            self._rlimits.close()
+            owner_tags.set_tag(owner_tags.NOBODY)
+            self._log.release_recorders()
+            session.supervisor.on_test_end()
+
+    def _hold_limits(self) -> None:
+        limits = self._plan.limits
+        self._session.limits.hold(limits, self._item.nodeid, self._is_cumulative)
+        self._rlimits.enter_context(child_handle.soft_rlimits(limits, self._process.surroundings))
+
+    def _on_fixture(self, event: InFixture) -> None:
+        """A test's limits are not meant for its wide fixtures, and nor is what they use its own."""
+        self._supervisor.on_fixture(event.words)
+        self._session.meter.count(is_counted=not event.words)
+        if not self._is_cumulative:
+            self._rlimits.close()
+            if event.words:
+                self._session.limits.lift()
+            else:
+                self._hold_limits()
+
+    def on_deadline(self) -> bool:
+        """Returns False if the signal was meant for the test before."""
+        if time.monotonic() - self._started < (self._plan.limits.timeout_seconds or math.inf):
+            return False
+        self._is_overdue = self._needs_new_deadline = True
+        return True
+
+    def on_outcome(self, call: pytest.CallInfo[None]) -> None:
+        if self._needs_new_deadline:  # for its teardown
+            self._needs_new_deadline = False
+            self._session.supervisor.on_own_test(self._item, self._plan)
+        self._has_raised |= call.excinfo is not None
+
+    def on_report(self, report: pytest.TestReport) -> None:
+        item = self._item
+        if report.nodeid != item.nodeid:
+            return
+        if self._attempt is None:
+            self._attempt = Attempt(
+                Subject.of(item), self._plan.limits, self._process.surroundings, time.time()
+            )
+            self._log.hold_back_recorders()
+        attempt = self._attempt
+        attempt.on_report(report)
+        self._reports_of_round.append(report)
+        if report.when == "teardown":
+            is_repeated = rerunfailures.is_repeated(item.config, self._reports_of_round)
+            # flaky may want several passes. They are judged as one, or it would count one that broke a limit.
+            if self._has_raised or not is_repeated:
+                self._attempt = None
+                self._conclude(attempt, is_repeated)
+            self._has_raised, self._reports_of_round = False, []
+        attempt.take_all()
+
+    def _conclude(self, attempt: Attempt, is_repeated: bool) -> None:
+        item, session, process, seen = self._item, self._session, self._process, self._process.touches
+        counters, used = session.limits.take_usage(session.meter.read())
+        attempt.on_counters(counters)
+        if self._is_overdue:
             attempt.on_deadline()
-            has_failed = True
-            if is_repeated:  # with all of its time, as in a new child
-                self._supervisor.on_own_test(item, running.plan)
-        if has_failed or usage.memory_kills or usage.refused_forks:
+        if self._is_overdue or attempt.has_failed or counters.memory_kills or counters.refused_forks:
             attempt.excuse = pytest_private.expected_failure(item)
-        found = self._touches.of(running.owner, self._touches.left_by(running.owner, self._pid))
-        attempt.on_touched(found.touched, self._fail_on)
-        # As in a child, the last round answers for what all touched. An unknown plugin may yet add one.
-        if not is_repeated and self._touches.log.has_events(running.owner):
-            self._touches.log.forget(running.owner)
+        found = seen.of(self._owner, seen.left_by(self._owner, process.pid))
+        result = finish_test(attempt, process, used, found, self._policy.fail_on, item, is_repeated)
+        if is_repeated:  # with all of its time and memory, as in a new child
+            session.supervisor.on_own_test(item, self._plan)
+            session.limits.hold(self._plan.limits, item.nodeid, self._is_cumulative)
+            session.meter.start()
+        elif seen.log.has_events(self._owner):
+            # As in a child, the last round answers for what all touched. An unknown plugin may yet add one.
+            seen.log.forget(self._owner)
             touches.start_test(item.nodeid)
-        ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
-        result = Result(self._level, ending, usage.peak_memory_bytes or 0, max(0.0, usage.cpu_seconds or 0.0))
-        attempt.stamp(report_log.properties_of(result, "session"))
-        for report in attempt.own_failures:
-            hints.add(report, self._surroundings, found.refused_changes, self._pid)
-            refused = self._touches.refusals_behind(item, report, found)
-            dialled = self._touches.dialled_behind(item, report, found)
-            network_hints.add(report, refused, dialled, self._surroundings)
-        teardown = attempt.phases["teardown"]
-        teardown.__dict__.update(self._supervisor.notes(self._surroundings.achieved, []))
-        unchecked = notices.unchecked(self._fail_on, self._surroundings.unwatched) if self._fail_on else []
-        if (why := running.move.cause.words if running.move else running.plan.moved_for) or unchecked:
-            notices.attach(teardown, [*([notices.moved(why)] if why else []), *unchecked])
-        self._log.log_up_to_teardown(item, attempt)
+        self._is_overdue = False
+        self._complete(attempt, result, process.surroundings, is_last_round=not is_repeated)
         self._log.release_recorders()
-        if self._config.hook.pytest_isolate_result.get_hookimpls():
-            item.ihook.pytest_isolate_result(item=item, result=result)

@@ -15,18 +15,21 @@ WORKER_REPLACED = "ended an xdist worker, whose coverage and plugin state are lo
 
 def attach(report: pytest.TestReport, notices: Iterable[str]) -> None:
     """A test's last report is all that reaches an xdist controller. A notice follows a count of tests."""
-    if distinct := list(dict.fromkeys(notices)):
-        report.__dict__[_ATTRIBUTE] = distinct
-
-
-def lost_state(plugin: str) -> str:
-    return f"changed state of {plugin} that a fork loses; to keep it, pass --isolate-scope=session"
+    if new := [*notices]:
+        earlier = report.__dict__.get(_ATTRIBUTE)
+        report.__dict__[_ATTRIBUTE] = [
+            *dict.fromkeys(map(str, (earlier if type(earlier) is list else []) + new))
+        ]
 
 
 def forked_despite(plugin: str) -> str:
     return (
         f"had to be forked, so {plugin} does not know its results; to keep them, pass --isolate-scope=session"
     )
+
+
+def lost_hooks(plugin: str) -> str:
+    return f"had to be forked, so what the hooks of {plugin} gather is lost; --isolate-scope=session keeps it"
 
 
 def lost_threads(fixture: str) -> str:
@@ -37,10 +40,6 @@ def unchecked(fail_on: Iterable[str], unwatched: str) -> list[str]:
     """`unwatched` says why nothing sees changes and refusals on this host, if that is so."""
     blind = ",".join(kind for kind in dict.fromkeys(fail_on) if kind != "processes" or not host.is_linux())
     return [f"could not be held to --isolate-fail-on={blind}: {unwatched}"] if blind and unwatched else []
-
-
-def moved(cause: str) -> str:
-    return f"ran in the session, as {cause}"
 
 
 def restarted(plugins: list[str]) -> str:

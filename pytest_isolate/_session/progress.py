@@ -10,10 +10,9 @@ from pytest_isolate._compat import rerunfailures, serialisation
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.child_messages import Warned
+from pytest_isolate._session.summary import REASON
 
 _MAX_TEXT_CHARACTERS = 2**20
-_BARE_REPORT = pytest.TestReport("", ("", None, ""), {}, "passed", None, "call")
-_BARE_FIELDS = {*vars(_BARE_REPORT), "$report_type"}
 _BARE_PHASES = ("setup", "call", "teardown")
 
 
@@ -89,7 +88,11 @@ class Progress:
 
     def _entry_for(self, reports: list[pytest.TestReport]) -> Entry:
         last = reports[-1]
-        if len(reports) == len(_BARE_PHASES) and all(map(_is_bare, reports)) and _are_ours(last):
+        if (
+            len(reports) == len(_BARE_PHASES)
+            and all(serialisation.is_bare(one, [REASON]) for one in reports)
+            and _are_ours(last)
+        ):
             return Passed(
                 last.nodeid, reports[0].start, [one.duration for one in reports], last.user_properties
             )
@@ -101,10 +104,6 @@ class Progress:
     ) -> None:
         if when == "runtest":
             self.save(CaughtWarning(nodeid, serialisation.pack_warning(warning_message)))
-
-
-def _is_bare(report: pytest.TestReport) -> bool:
-    return report.outcome == "passed" and not report.sections and vars(report).keys() <= _BARE_FIELDS
 
 
 def _are_ours(teardown: pytest.TestReport) -> bool:

@@ -68,6 +68,9 @@ class ReportLog:
         self._log(item, attempt.take_all())
         if self._is_round_open:
             self._log(item, [Round.FINISH])
+        self.log_warnings(item, caught)
+
+    def log_warnings(self, item: pytest.Item, caught: Iterable[warnings.WarningMessage]) -> None:
         for warning in caught:
             arguments = {
                 "warning_message": warning,

@@ -17,7 +17,6 @@ from pytest_isolate._compat import (
     serialisation,
     syrupy,
 )
-from pytest_isolate._compat.plugin_state import discovery
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol.control_messages import Surroundings
 from pytest_isolate._session import deaths, notices, progress
@@ -176,10 +175,13 @@ class Resumption:
         hooks.pytest_runtest_logfinish(nodeid=subject.nodeid, location=subject.location)
 
     def _plugins_that_forgot(self) -> list[str]:
-        known = (name for item in self._finished for name in self._planner.stateful_plugins.used_by(item))
-        unknown = discovery.unknown_plugins(self._config) if self._finished else []
+        sharing = self._planner.sharing
         return sorted(
-            {*known, *(plugin.name for plugin in unknown if plugin.reporting_names or plugin.outcome_names)}
+            {
+                name
+                for item in self._finished
+                for name in (*sharing.plugins_used_by(item), *sharing.owners_of_hooks(item))
+            }
         )
 
 

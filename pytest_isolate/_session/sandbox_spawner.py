@@ -162,6 +162,7 @@ class SandboxSpawner(Spawner):
             try:
                 ours.close()
                 self.touches = _touches_in(sandbox)
+                self.inside = control_server.surroundings(sandbox, cpu_limited=False)
                 self.touches.log_failed_lookups()
                 interrupted_calls.repeat_once_signals_are_handled()
                 child_handle.trace_into(trace)

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_isolate._child.shutdown import Garbage
 from pytest_isolate._compat import (
     coverage,
     interrupted_calls,
@@ -122,7 +123,7 @@ class Session:
             return None
         short = "this run" if required.unmet(achieved) else None
         for item in () if short else session.items:
-            if (plan := self._planner.plan(item)) and plan.limits.cpu_cores:
+            if (plan := self._planner.plans.get(item)) and plan.limits.cpu_cores:
                 short, achieved = item.nodeid, limited
                 break
         if short:
@@ -154,7 +155,7 @@ class ForkedSession(Session):
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         process_exit.disown_handlers()
         succession = None if configuration.has_workers(config) else restarter.fork_sessions(link)
-        self._coverage = coverage.Diversion()
+        self._coverage, self._garbage = coverage.Diversion(), Garbage()
         self._has_started = False
         config.add_cleanup(self._leave_if_start_failed)
         super().__init__(config, policy, link, set(), [], succession)
@@ -186,6 +187,7 @@ class ForkedSession(Session):
                 self._supervision.on_exit()
                 with contextlib.suppress(KeyboardInterrupt):
                     process_exit.end_session()
+                    self._garbage.close_files()
                 self._coverage.save(self._link.coverage)
                 self._supervision.send_sources()
                 self._link.send(control_messages.Finished())
@@ -238,5 +240,7 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
     can_restart = pytest_private.is_whole_program() and not configuration.has_workers(config)
     succession = restarter.fork_sessions(link) if can_restart else None
     policy = policy._replace(required=required, mode=policy.mode or "auto")
+    if not policy.gives("scope"):
+        policy = policy._replace(scope=link.default_scope)
     session = Session(config, policy, link, foreign, notices, succession)
     config.add_cleanup(session.part)

@@ -1,76 +1,70 @@
-"""The project code that the session runs for a forked test: wide fixtures, and the hooks before them."""
+"""The project code that the session runs for one forked test: wide fixtures, and the hooks before them."""
 
 from collections.abc import Callable
 from typing import TypeVar
 
 import pytest
 
-from pytest_isolate._child.assignment import SessionSetUp
-from pytest_isolate._compat import django_flush, known_plugins, phases, pytest_private
-from pytest_isolate._session.plugin_bridge import PluginBridge
+from pytest_isolate._child.assignment import SessionSetUp, Wanted
+from pytest_isolate._compat import django_flush, phases
+from pytest_isolate._session.children import Children
+from pytest_isolate._session.planning import Plan
+from pytest_isolate._session.setup_hooks import SetUpHooks
 from pytest_isolate._session.supervision import NoSupervisor
-from pytest_isolate._session.turn import Turn
-from pytest_isolate._session.wide_fixtures import WideFixtures
 
 _T = TypeVar("_T")
 
 
 class SessionWork:
-    def __init__(
-        self,
-        wide: WideFixtures,
-        plugins: PluginBridge,
-        make_way: Callable[[], None],
-        supervisor: NoSupervisor,
-    ) -> None:
-        self._wide, self._plugins, self._make_way, self._supervisor = wide, plugins, make_way, supervisor
+    """`requested` are the wide fixtures that a child has found it needs only as it set the test up."""
 
-    def _run(self, turn: Turn, action: Callable[[], _T]) -> _T:
-        """Under the warning filters and timers that the test itself has."""
+    def __init__(self, children: Children, supervisor: NoSupervisor, item: pytest.Item, plan: Plan) -> None:
+        self._children, self._wide, self._supervisor = children, children.wide, supervisor
+        self._item, self._plan = item, plan
+        self._hooks: SetUpHooks | None = None
+        self.requested: list[Wanted] = []
+        self.done: SessionSetUp | None = None
+
+    def _run(self, action: Callable[[], _T]) -> _T:
         __tracebackhide__ = True
-        self._make_way()
-        self._supervisor.on_session_work(turn.item, turn.plan)
-        wrappers = [
-            impl
-            for impl in turn.protocol
-            if pytest_private.is_wrapper(impl) and known_plugins.is_understood(impl)
-        ]
-        step = pytest_private.implementation(lambda: [action()])
-        results: list[_T] = pytest_private.hook_executor(turn.item.config)(
-            "pytest_runtest_protocol", [step, *wrappers], {"item": turn.item, "nextitem": None}, True
-        )
-        return results[0]
+        self._children.make_way()
+        self._supervisor.on_session_work(self._item, self._plan)
+        return phases.within_protocol(self._item, action)
 
-    def set_up(self, turn: Turn) -> None:
+    def is_needed(self) -> bool:
+        return bool(self.requested) or self._wide.needs_set_up(self._plan, self._item)
+
+    def set_up(self, is_needed: bool) -> None:
+        """For this test, and for the later ones in its child."""
         __tracebackhide__ = True
-        earlier = turn.set_up or SessionSetUp({}, None, 0.0)
-        hooks = None if turn.set_up else self._plugins.hooks_for(turn.item)
-        call = self._run(turn, lambda: self._wide.set_up(turn.plan, turn.item, turn.requested, hooks))
-        turn.set_up = SessionSetUp(
-            hooks.replacements() if hooks else earlier.replaced_hooks,
-            call.excinfo.value if call.excinfo else None,
-            earlier.seconds + call.duration,
-        )
+        item, plan, wide = self._item, self._plan, self._wide
+        if is_needed:
+            new_hooks = None if self._hooks else SetUpHooks(item)
+            self._hooks = hooks = self._hooks or new_hooks
+            assert hooks is not None
+            call = self._run(lambda: wide.set_up(plan, item, self.requested, new_hooks))
+            seconds = call.duration + (self.done.seconds if self.done else 0.0)
+            self.done = SessionSetUp(
+                hooks.replacements(), call.excinfo.value if call.excinfo else None, seconds
+            )
+        if wide.needs_set_up_ahead(plan, item):
+            self._run(lambda: wide.set_up_ahead(plan, item))
 
-    def set_up_for_later_tests(self, turn: Turn) -> None:
-        if self._wide.needs_set_up_ahead(turn.plan, turn.item):
-            self._run(turn, lambda: self._wide.set_up_ahead(turn.plan, turn.item))
+    def undo_set_up_hooks(self) -> None:
+        if self._hooks and self._hooks.needs_undoing():
+            self._run(self._hooks.undo)
 
-    def undo_set_up_hooks(self, turn: Turn) -> None:
-        if due := self._plugins.take_due(turn.item, turn.nextitem):
-            self._run(turn, lambda: self._plugins.undo(due, turn.item, turn.nextitem))
+    def clean_up_after_death(self) -> list[pytest.TestReport]:
+        """The child may have been in mid-query. Returns the reports of what failed."""
+        item, reports = self._item, []
+        if self._children.resources.busy_connections():
+            self._run(lambda: self._wide.drop_busy_connections(item))
+        if django_flush.is_owed_by(item, [*self._wide.built]):
+            reports.append(self._run(lambda: phases.tear_down(item, lambda: django_flush.run(item))))
+        return [report for report in reports if report.failed]
 
-    def drop_busy_connections(self, turn: Turn) -> None:
-        self._run(turn, lambda: self._wide.drop_busy_connections(turn.item))
-
-    def flush_django(self, turn: Turn) -> None:
-        """For a child that died."""
-        if django_flush.is_owed_by(item := turn.item, [*self._wide.built]):
-            report = self._run(turn, lambda: phases.tear_down(item, lambda: django_flush.run(item)))
-            if report.failed:
-                turn.late_teardowns.append(report)
-
-    def tear_down(self, turn: Turn, nextitem: pytest.Item | None) -> None:
+    def tear_down(self, nextitem: pytest.Item | None) -> list[pytest.TestReport]:
         __tracebackhide__ = True
-        if self._wide.needs_tear_down(turn.item, nextitem):
-            turn.late_teardowns.append(self._run(turn, lambda: self._wide.tear_down(turn.item, nextitem)))
+        if not self._wide.needs_tear_down(self._item, nextitem):
+            return []
+        return [self._run(lambda: phases.tear_down_to(self._item, nextitem))]

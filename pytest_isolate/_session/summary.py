@@ -2,6 +2,7 @@
 
 import heapq
 import os
+from collections import Counter
 from collections.abc import Callable, Generator
 
 import pytest
@@ -17,6 +18,12 @@ from pytest_isolate._session.touch_summary import TouchSummary
 from pytest_isolate._supervisor import junit
 
 _HEAVIEST_SHOWN = 5
+REASON = "isolation_shared_because_of"
+
+
+def attach_reason(teardown: pytest.TestReport, reason: str) -> None:
+    if reason:
+        teardown.__dict__[REASON] = reason
 
 
 class Summary:
@@ -38,6 +45,8 @@ class Summary:
         self.touched = TouchSummary()
         self.has_own_sandbox = False  # as a worker, into which the controller cannot look
         self._discarded: set[str] = set()
+        self._alone = 0
+        self._reasons: Counter[str] = Counter()
         self._levels = {Level.STRICT.value}
         self._was_skipped: set[str] = set()
         self._usage: list[tuple[int, float, str]] = []
@@ -69,6 +78,9 @@ class Summary:
         recorded = {name: value for name, value in report.user_properties if name in junit.TEST_PROPERTIES}
         if len(recorded) == len(junit.TEST_PROPERTIES) and (note or self._policy.mode):
             self.isolated += 1
+            self._alone += (junit.SCOPE, "test") in map(tuple, report.user_properties)
+            if REASON in report.__dict__:
+                self._reasons[str(report.__dict__[REASON])] += 1
             self.touched.take(report)
             level, _, peak, seconds = (recorded[name] for name in junit.TEST_PROPERTIES)
             self._levels.add(str(level))
@@ -127,13 +139,28 @@ class Summary:
                 if self.achieved.shortfalls()
                 else []
             )
-        line = f"isolation: {display.counted(self.isolated, 'test')} at level {level}"
+        line = (
+            f"isolation: {display.counted(self.isolated, 'test')} at level {level}; {self._own_processes()}"
+        )
         if self._policy.mode is None:
             marked = display.counted(self.isolated, "marked test")
             line = f"isolation: {marked} at {display.header(self.achieved)}"
             line += f"; {self.unisolated} unmarked at none" if self.unisolated else ""
         notices = [f"  {notice}" for notice in self.notices if self._policy.mode is None]
-        return [line, *notices, *display.shortfalls(self.achieved)]
+        reasons = self._reasons.most_common() if self._config.get_verbosity() > 0 else []
+        shared = [
+            display.printable(f"  {display.counted(tests, 'test')} shared a process because of {reason}")
+            for reason, tests in reasons
+        ]
+        return [line, *shared, *notices, *display.shortfalls(self.achieved)]
+
+    def _own_processes(self) -> str:
+        if self._alone:
+            return f"{self._alone} had {'its' if self._alone == 1 else 'their'} own process"
+        for reason, _ in self._reasons.most_common(1):
+            mostly = "mostly " * (len(self._reasons) > 1)
+            return display.printable(f"none had its own process, {mostly}because of {reason}")
+        return f"none had its own process, at scope {self._policy.scope}"
 
     def _heaviest(self) -> list[str]:
         lines = []

@@ -47,9 +47,11 @@ class NoSupervisor:
 
     def on_test_end(self) -> None: ...
 
-    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None: ...
+    def on_session_work(self, item: pytest.Item, plan: Plan) -> None: ...
 
-    def on_fixture(self, words: str | None) -> None: ...
+    def before_own_tests(self) -> None: ...
+
+    def on_fixture(self, words: str) -> None: ...
 
     def on_debugger(self) -> None:
         self._deadline.start(None)
@@ -177,12 +179,15 @@ class Supervision(NoSupervisor):
     def has_passed(self) -> bool:
         return self.link.is_overdue()
 
-    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
+    def before_own_tests(self) -> None:
+        """And before the fork server is made, as its children print into the same files."""
         if self._succession and not self._has_run_own_test:
             self._has_run_own_test = True
             pytest_private.capture_into(self._config, self._succession.capture)
             if self._progress:
                 self._progress.start_writing()
+
+    def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
         test = None
         if self._succession or hasattr(self._config, "workerinput"):
             excuse = pytest_private.expected_failure(item)
@@ -190,10 +195,6 @@ class Supervision(NoSupervisor):
         self._announce(
             Activity(item.nodeid, f"running {item.nodeid}", plan.limits.timeout_seconds or None, test)
         )
-
-    def on_own_test_end(self) -> None:
-        """The test has been reported, so a death from here on is not its own."""
-        self._announce(_WAITING_FOR_XDIST if self._is_distributed else self._between)
 
     def has_seen_earlier_tests(self, plugin: object) -> bool:
         return plugin is self._results or plugin is self._progress
@@ -204,16 +205,24 @@ class Supervision(NoSupervisor):
                 self._progress.save(Covered(plain))
 
     def on_test_end(self) -> None:
-        self.on_own_test_end()
+        """A death from here on is not the test's own."""
+        self._announce(_WAITING_FOR_XDIST if self._is_distributed else self._between)
 
-    def on_session_work(self, item: pytest.Item, plan: Plan | None) -> None:
-        # A marker that gives its test longer means the test's fixtures too.
-        own = plan.limits.timeout_seconds if plan else self._seconds
-        seconds = own and self._seconds and max(own, self._seconds)
+    def _seconds_for_fixtures(self, own: float | None) -> float | None:
+        """A marker that gives its test longer means the test's fixtures too."""
+        return own and self._seconds and max(own, self._seconds)
+
+    def on_session_work(self, item: pytest.Item, plan: Plan) -> None:
+        seconds = self._seconds_for_fixtures(plan.limits.timeout_seconds)
         self._announce(Activity(item.nodeid, f"preparing or finalising {item.nodeid}", seconds))
 
-    def on_fixture(self, words: str | None) -> None:
-        self.link.announce(self._current._replace(words=words, test=None) if words else self._current)
+    def on_fixture(self, words: str) -> None:
+        """Without `words`, the work on a wide fixture is over."""
+        current = self._current
+        seconds = self._seconds_for_fixtures(current.timeout_seconds)
+        self.link.announce(
+            current._replace(words=words, timeout_seconds=seconds, test=None) if words else current
+        )
 
     def on_exit(self) -> None:
         self._announce(self._between._replace(words="waiting for its threads and exit handlers"))

@@ -146,5 +146,4 @@ class Survey:
             self._imports.pytest_runtest_logreport(report)
             recorded = {name: str(value) for name, value in report.user_properties}
             peak = int(recorded.get("isolation.peak_memory_bytes", 0))
-            notices = [*map(str, getattr(report, "isolation_notices", ()))]
-            self._append(log.Ran(report.nodeid, peak, notices))
+            self._append(log.Ran(report.nodeid, peak))

@@ -1,43 +1,117 @@
-"""What the session gathers during one forked test's turn."""
+"""A test's turn, from its start to its last report, and the one way in which a test is finished."""
 
-import dataclasses
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._child.assignment import SessionSetUp, Wanted
-from pytest_isolate._compat.plugin_state.snapshot import Snapshot
-from pytest_isolate._compat.pytest_private import Impl
-from pytest_isolate._model.results import Result
+from pytest_isolate._linux.unpatched import time
+from pytest_isolate._model.options import Policy
+from pytest_isolate._model.results import Result, Usage
 from pytest_isolate._model.touched import Touched
-from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._session import notices
-from pytest_isolate._session.moves import Move
-from pytest_isolate._session.planning import Plan
+from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._session import hints, network_hints, notices, report_log, summary, touch_summary
+from pytest_isolate._session.attempt import Attempt
+from pytest_isolate._session.child_monitor import ChildMonitor
+from pytest_isolate._session.children import Child, Children
+from pytest_isolate._session.planning import Plan, Planner
+from pytest_isolate._session.report_log import ReportLog
+from pytest_isolate._session.supervision import NoSupervisor
+from pytest_isolate._session.touches import Findings, Touches
 
 
-@dataclasses.dataclass
+class Process(NamedTuple):
+    """The one in which a test ran."""
+
+    pid: int
+    scope: str
+    surroundings: Surroundings
+    touches: Touches
+
+
+def finish_test(
+    attempt: Attempt,
+    process: Process,
+    used: Usage,
+    found: Findings,
+    fail_on: Sequence[str] = (),
+    item: pytest.Item | None = None,
+    is_repeated: bool = False,
+) -> Result:
+    """Decide its ending and complete its reports, whether it ran in a child, ran in the session or died."""
+    surroundings, touches = process.surroundings, process.touches
+    attempt.on_touched(found.touched, fail_on)
+    ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
+    peak, seconds = used.peak_memory_bytes or 0, max(0.0, used.cpu_seconds or 0.0)
+    result = Result(surroundings.achieved.level, ending, peak, seconds)
+    attempt.stamp(report_log.properties_of(result, process.scope))
+    if item is not None:
+        for report in attempt.own_failures:
+            hints.add(report, surroundings, found.refused_changes, process.pid)
+            refused = touches.refusals_behind(item, report, found)
+            network_hints.add(report, refused, touches.dialled_behind(item, report, found), surroundings)
+    if fail_on:
+        notices.attach(attempt.phases["teardown"], notices.unchecked(fail_on, surroundings.unwatched))
+    return result
+
+
+class Run(NamedTuple):
+    """What all turns of a session have in common."""
+
+    policy: Policy
+    planner: Planner
+    supervisor: NoSupervisor
+    children: Children
+    log: ReportLog
+
+
 class Turn:
-    """One test's turn. `protocol` is what its child runs of pytest_runtest_protocol."""
+    def __init__(self, run: Run, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
+        self._policy, self._planner, self._supervisor, self._children, self._log = run
+        self._item, self._nextitem, self._plan = item, nextitem, plan
+        self._late_teardowns: list[pytest.TestReport] = []
+        self._warnings: list[warnings.WarningMessage] = []
+        self._touched_by_others: dict[str, Touched] = {}
+        self._discarded: list[str] = []
 
-    item: pytest.Item
-    nextitem: pytest.Item | None
-    plan: Plan
-    protocol: list[Impl]
-    set_up: SessionSetUp | None = None
-    requested: list[Wanted] = dataclasses.field(default_factory=list)
-    late_teardowns: list[pytest.TestReport] = dataclasses.field(default_factory=list)
-    caught_warnings: list[warnings.WarningMessage] = dataclasses.field(default_factory=list)
-    state_changes: list[tuple[Snapshot, messages.StateChanges]] = dataclasses.field(default_factory=list)
-    notices: list[str] = dataclasses.field(default_factory=list)
-    touched_by_others: dict[str, Touched] = dataclasses.field(default_factory=dict)
-    move: Move | None = None
-    keeps_snapshots: bool = False
-    result: Result | None = None
-    notes: dict[str, object] = dataclasses.field(default_factory=dict)
+    def _next_to_run(self) -> pytest.Item | None:
+        session = self._item.session
+        return None if session.shouldstop or session.shouldfail else self._nextitem
 
-    def apply_state_changes(self) -> None:
-        for snapshot, changes in self.state_changes:
-            snapshot.apply(changes)
-            self.notices += map(notices.lost_state, changes.lost)
-        self.state_changes.clear()
+    def _release(self, child: Child, monitor: ChildMonitor, is_alone: bool = False) -> None:
+        """Take what it has sent beside its reports, and close it unless it has more to do."""
+        self._late_teardowns += monitor.late_teardowns
+        self._warnings += monitor.warnings
+        if not self._children.is_kept(child, monitor):
+            if child.handle.has_own_sandbox:
+                self._touched_by_others |= child.handle.touches.of_others()
+            self._discarded += self._children.close(child, monitor, is_alone)
+
+    def _tear_down_child(self, child: Child, nextitem: pytest.Item | None) -> None:
+        self._release(child, self._children.tear_down(child, self._item, nextitem))
+
+    def _tear_down_elsewhere(self, nextitem: pytest.Item | None) -> None:
+        for child in self._children.due_for_teardown(nextitem):
+            self._tear_down_child(child, nextitem)
+
+    def _complete(
+        self,
+        attempt: Attempt,
+        result: Result | None,
+        surroundings: Surroundings | None,
+        is_last_round: bool = True,
+    ) -> None:
+        """Plain pytest finalises all fixtures in one teardown, whichever processes hold them here."""
+        self._log.log_up_to_teardown(self._item, attempt)
+        if is_last_round:
+            self._tear_down_elsewhere(self._next_to_run())
+        while self._late_teardowns:
+            attempt.merge_teardown(self._late_teardowns.pop(0))
+        if result and self._item.config.hook.pytest_isolate_result.get_hookimpls():
+            self._item.ihook.pytest_isolate_result(item=self._item, result=result)
+        teardown = attempt.phases["teardown"]
+        if surroundings:
+            vars(teardown).update(self._supervisor.notes(surroundings.achieved, self._discarded))
+        touch_summary.attach(teardown, self._touched_by_others)
+        summary.attach_reason(teardown, self._plan.reason)

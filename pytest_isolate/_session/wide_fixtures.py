@@ -1,18 +1,19 @@
-"""Fixtures wider than a child: built once and finalised once, in the session."""
+"""Wide fixtures: watching each as it is built, and building in the session those that a child inherits."""
 
 import contextlib
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import Any
 
 import pytest
 
 from pytest_isolate._child.assignment import Wanted
-from pytest_isolate._compat import phases, pytest_private
+from pytest_isolate._compat import phases, plugin_table, pytest_private
 from pytest_isolate._compat.pytest_private import Node
 from pytest_isolate._linux import open_files
+from pytest_isolate._protocol.child_messages import InFixture
+from pytest_isolate._session import sharing
 from pytest_isolate._session.fixture_resources import FixtureResources
-from pytest_isolate._session.planning import Plan, Planner, scope_node
+from pytest_isolate._session.planning import Plan, Planner
 from pytest_isolate._session.setup_hooks import SetUpHooks
 from pytest_isolate._session.touches import Touches, fixture_name
 
@@ -20,73 +21,76 @@ _Owned = tuple[Wanted, pytest.FixtureDef[Any], Node]
 
 
 class WideFixtures:
-    """`watch` is told when the session starts on a fixture, and is None when it is done."""
+    """`tell` learns when this process starts on a shared fixture, and when it is done."""
 
     def __init__(
-        self,
-        planner: Planner,
-        resources: FixtureResources,
-        watch: Callable[[str | None], None],
-        touches: Callable[[], Touches | None],
+        self, planner: Planner, resources: FixtureResources, touches: Callable[[], Touches | None]
     ) -> None:
-        self._touches = touches
-        self._planner = planner
-        self._watch = watch
-        self._resources = resources
-        self._is_watching = True
-        self.watchers: list[Callable[[bool], None]] = []
+        self._planner, self._resources, self._touches = planner, resources, touches
+        self._child: Plan | None = None
+        self.tell: Callable[[InFixture], None] = lambda _: None
+        self.takes_stock = False
         self.built: dict[pytest.FixtureDef[Any], pytest.FixtureRequest] = {}
         self.teardowns = 0
+
+    def enter_child(self, plan: Plan, tell: Callable[[InFixture], None]) -> None:
+        """Where a scope was named, the child's limits and deadline cover its fixtures."""
+        self._child, self.takes_stock = plan, False
+        self.tell = tell if plan.by_rule else lambda _: None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[Any], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
         __tracebackhide__ = True
-        if request.scope == "function":
+        if request.scope == "function" or isinstance(request.node, pytest.Item):
+            if self._child and self._child.by_rule and (plugin := plugin_table.gathering_through(fixturedef)):
+                _refuse(fixturedef, f"the fixture {fixturedef.argname!r} of {plugin}")
             return (yield)
-        self.built[fixturedef] = request
+        if not sharing.is_shared(fixturedef, request.node):
+            self.built[fixturedef] = request
+            fixturedef.addfinalizer(lambda: self._forget(fixturedef))
+            return (yield)
         label = fixture_name(request.scope, fixturedef.argname)
-        self._tell(f"setting up {label}")
+        if not self._may_build(sharing.Shared(fixturedef, sharing.outermost(request.node))):
+            _refuse(fixturedef, label)
+        self.built[fixturedef] = request
+        self.tell(InFixture(f"setting up {label}", fixturedef.argname))
         touches = self._touches()
         try:
             with (
-                self._resources.attributing(fixturedef) if self._is_watching else contextlib.nullcontext(),
+                self._resources.attributing(fixturedef) if self.takes_stock else contextlib.nullcontext(),
                 touches.setting_up(fixturedef, label) if touches else contextlib.nullcontext(),
             ):
                 return (yield)
         finally:
-            self._tell(None)
-            fixturedef.addfinalizer(lambda: self._note_teardown(fixturedef, label))
+            self.tell(InFixture())
+            fixturedef.addfinalizer(lambda: self._forget(fixturedef))
+            fixturedef.addfinalizer(lambda: self.tell(InFixture(f"tearing down {label}")))
 
-    def stop_watching(self) -> None:
-        """In a child, whose own deadline covers its fixtures."""
-        self._is_watching = False
+    def _may_build(self, shared: sharing.Shared) -> bool:
+        """Not if that would be a second copy."""
+        home = self._planner.home_of(shared)
+        if self._child and self._child.by_rule:
+            return home is self._child.node
+        return home is None or isinstance(home, pytest.Session)
 
-    def _tell(self, words: str | None) -> None:
-        if self._is_watching:
-            self._watch(words)
-            for watcher in self.watchers:
-                watcher(words is not None)
-
-    def _note_teardown(self, fixture: pytest.FixtureDef[Any], label: str) -> None:
+    def _forget(self, fixture: pytest.FixtureDef[Any]) -> None:
         self.built.pop(fixture, None)
         self._resources.owned.pop(fixture, None)
         self.teardowns += 1
-        self._tell(f"tearing down {label}")
 
     def session_owns(self, plan: Plan, item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> Node | None:
         """The collector that the fixture lives for, if it is the session's to build."""
-        scope, _ = pytest_private.scope_and_parameter(item, fixture)
-        if scope == "function":
+        node = sharing.node_of(item, fixture)
+        if self._planner.child_owns(plan, item, node):
             return None
-        node = pytest_private.package_node(item, fixture) if scope == "package" else scope_node(item, scope)
-        return None if self._planner.child_owns(plan, item, node) else node
+        return node if plan.inherits or sharing.is_shared(fixture, node) else None
 
     def _owned(self, plan: Plan, item: pytest.Item) -> Iterator[_Owned]:
         """In the order in which pytest would ask for them."""
         for name in pytest_private.fixture_names(item):
-            definitions = pytest_private.definitions(item, name) if name != "request" else ()
+            definitions = pytest_private.definitions(item, name)
             for position in reversed(range(len(definitions))):
                 fixture = definitions[position]
                 if node := self.session_owns(plan, item, fixture):
@@ -105,7 +109,10 @@ class WideFixtures:
     def needs_set_up(self, plan: Plan, item: pytest.Item) -> bool:
         active = pytest_private.active_nodes(item.session)
         # Most collectors do nothing when set up, and those can be left to the child.
-        if any(node not in active and _does_set_up(node) for node in self._collectors(plan, item)):
+        if any(
+            node not in active and self._planner.sharing.has_set_up(node)
+            for node in self._collectors(plan, item)
+        ):
             return True
         return any(self._unbuilt(plan, item))
 
@@ -116,9 +123,7 @@ class WideFixtures:
 
         def build() -> None:
             __tracebackhide__ = True
-            if hooks:
-                hooks.note_changes()
-            with current_test(item, "setup"):
+            with phases.current_test(item, "setup"):
                 pytest_private.set_up_collectors(self._collectors(plan, item)[-1])
                 # Built ones count too: one may hold an error, or depend on a parameter that changes.
                 for wanted, _, _ in self._owned(plan, item):
@@ -128,12 +133,9 @@ class WideFixtures:
                     with contextlib.suppress(Exception, pytest.fail.Exception, pytest.skip.Exception):
                         pytest_private.build_fixture(item, *wanted)
 
-        call = phases.set_up(
+        return phases.set_up(
             item, [*hooks.plain, pytest_private.implementation(hooks.begin_wrappers)] if hooks else [], build
         )
-        if hooks:
-            hooks.note_changes()  # one of them may have raised
-        return call
 
     def _needed_later(self, plan: Plan, item: pytest.Item) -> Iterator[tuple[pytest.Item, Wanted]]:
         for later in self._planner.sharing_after(plan, item):
@@ -189,13 +191,16 @@ class WideFixtures:
         active = pytest_private.active_nodes(item.session)
         return bool(active) and (nextitem is None or next(reversed(active)) not in nextitem.listchain())
 
-    def tear_down(self, item: pytest.Item, nextitem: pytest.Item | None) -> pytest.TestReport:
-        def finalise() -> None:
-            __tracebackhide__ = True
-            with current_test(item, "teardown"):
-                pytest_private.tear_down_to(item.session, nextitem)
 
-        return phases.tear_down(item, finalise)
+def _refuse(fixture: pytest.FixtureDef[Any], label: str) -> None:
+    __tracebackhide__ = True
+    pytest_private.forget_fixture(fixture)
+    pytest.fail(
+        f"pytest-isolate: this test asked for {label} as it ran, but its process was chosen before that, and "
+        "a second copy would not be shared. Name the fixture as an argument or in "
+        f"@pytest.mark.usefixtures({fixture.argname!r}), or pass --isolate-scope=session",
+        pytrace=False,
+    )
 
 
 def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
@@ -205,25 +210,3 @@ def _is_ready_for(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
 def _switches(item: pytest.Item, built: Iterable[pytest.FixtureDef[Any]]) -> bool:
     names = pytest_private.fixture_names(item)
     return not all(_is_ready_for(item, fixture) for fixture in built if fixture.argname in names)
-
-
-def _does_set_up(node: Node) -> bool:
-    return (
-        type(node).setup is not pytest.Collector.setup or type(node).teardown is not pytest.Collector.teardown
-    )
-
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
-
-
-@contextlib.contextmanager
-def current_test(item: pytest.Item, when: str) -> Iterator[None]:
-    _set_variable("PYTEST_CURRENT_TEST", f"{item.nodeid} ({when})".replace("\0", "(null)"))
-    try:
-        yield
-    finally:
-        _set_variable("PYTEST_CURRENT_TEST", None)

@@ -209,6 +209,8 @@ class ControlServer:
             has_cgroups=self._sandbox.cgroup is not None,
             takes_report=client.report_path is not None,
             lists_tests=self.lists_tests,
+            # A tree gets the verdict that plain pytest gives, in our environment or its own.
+            default_scope="session" if self._sandbox.spec.needs.is_unread else "auto",
         )
         client.connection.send(welcome, [*client.files, self._sandbox.touch_log.descriptor])
 

@@ -15,21 +15,10 @@ def settings(findings: Findings) -> list[Setting]:
 
 
 def _scope(findings: Findings) -> Value:
-    ran = findings.of(log.Ran)
-    notices = [(test.nodeid, notice) for test in ran for notice in test.notices]
-    for nodeid, notice in notices:
-        if "to keep" in notice and "--isolate-scope=session" in notice:
-            return Value("session", f"{nodeid} {notice.partition(';')[0]}")
-    for nodeid, notice in notices:
-        if notice.startswith("ran in the session"):
-            return Value(
-                "session",
-                f"with no scope named, only tests that need it move: {nodeid} {notice}",
-                is_set=False,
-            )
-    if findings.named_scope not in ("", "test"):
-        return Value(findings.named_scope, f"as was named for this run of {ran[0].nodeid} and the rest")
-    return Value("test", f"{ran[0].nodeid} and the rest needed no shared process")
+    first = findings.of(log.Ran)[0].nodeid
+    if findings.named_scope not in ("", "auto"):
+        return Value(findings.named_scope, f"as was named for this run of {first} and the rest")
+    return Value("auto", f"{first} and the rest share a process only with tests that share something")
 
 
 def _memory(findings: Findings) -> Setting:

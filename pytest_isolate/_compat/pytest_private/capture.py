@@ -78,6 +78,10 @@ def _descriptor_captures(config: pytest.Config) -> list[Any]:
     return [capture for capture in both if isinstance(capture, private_module("capture").FDCapture)]
 
 
+def capture_descriptors(config: pytest.Config) -> set[int]:
+    return {capture.tmpfile.fileno() for capture in _descriptor_captures(config)}
+
+
 def capture_into(config: pytest.Config, descriptors: Sequence[int]) -> None:
     """Between tests, replace the capture files by these."""
     for capture, descriptor in zip(_descriptor_captures(config), descriptors, strict=False):

@@ -115,7 +115,3 @@ def continue_run(config: pytest.Config, started: object) -> None:
 def base_temp(config: pytest.Config, create: bool = True) -> Path | None:
     factory = getattr(config, "_tmp_path_factory", None)
     return factory and (factory.getbasetemp() if create else factory._basetemp)
-
-
-def stash_contents(stash: pytest.Stash) -> dict[Any, object]:
-    return stash._storage

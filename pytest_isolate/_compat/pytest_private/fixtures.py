@@ -59,8 +59,22 @@ def is_spent(finalizer: Callable[[], object]) -> bool:
 
 def definitions(item: pytest.Item, name: str) -> Sequence[pytest.FixtureDef[Any]]:
     """Every fixture of this name that the item can see, the one that overrides the others last."""
+    if name == "request":
+        return ()
     known = item._fixtureinfo.name2fixturedefs.get(name)  # type: ignore[attr-defined]
     return known or item.session._fixturemanager.getfixturedefs(name, item) or ()
+
+
+def visible_fixtures(node: Node) -> list[pytest.FixtureDef[Any]]:
+    manager = node.session._fixturemanager
+    tables = ("_arg2fixturedefs", "_arg2node2fixturedefs", "_arg2nodeid2fixturedefs")
+    names = dict.fromkeys(name for table in tables for name in getattr(manager, table, ()))
+    return [fixture for name in names for fixture in manager.getfixturedefs(name, node) or ()]
+
+
+def fixture_closure(item: pytest.Item) -> object:
+    """The same object for all tests that differ only in their parameters, or None if it takes no fixtures."""
+    return getattr(item, "_fixtureinfo", None)
 
 
 def fixture_names(item: pytest.Item) -> Sequence[str]:

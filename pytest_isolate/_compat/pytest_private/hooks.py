@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
@@ -19,16 +20,6 @@ def intercept(hook: pluggy.HookCaller, replacement: HookExec) -> None:
     hook._hookexec = replacement  # type: ignore[misc]
 
 
-def skip_next_call(hook: pluggy.HookCaller) -> None:
-    usual = hook._hookexec
-
-    def skip(*_: object) -> list[object]:
-        intercept(hook, usual)
-        return []
-
-    intercept(hook, skip)
-
-
 def catches_outcomes(frame: FrameType) -> bool:
     """Whether this is where pytest turns an exception in a phase of a test into a report."""
     return frame.f_code is pytest.CallInfo.from_call.__code__
@@ -39,13 +30,19 @@ def hook_executor(config: pytest.Config) -> HookExec:
     return config.pluginmanager._hookexec
 
 
-def implementation(action: Callable[[], object]) -> Impl:
+def implementation(action: Callable[[], object], is_wrapper: bool = False) -> Impl:
     """Something that can stand among the implementations of any hook."""
+    impl = copy.copy(_template(is_wrapper))
+    impl.function = action  # type: ignore[misc]
+    return impl
 
+
+@functools.cache
+def _template(is_wrapper: bool) -> Impl:
     class Holder:
-        @pytest.hookimpl
-        def pytest_action(self) -> object:
-            return action()
+        @pytest.hookimpl(wrapper=is_wrapper)
+        def pytest_action(self) -> Iterator[None]:
+            yield
 
     manager = pluggy.PluginManager("pytest")
     manager.register(Holder())

@@ -31,6 +31,7 @@ REQUIRED = {
         get_scope_package FixtureDef._finalizers FixtureDef.cached_result FixtureDef.finish
         FixtureManager.getfixturedefs FixtureRequest._arg2fixturedefs FuncFixtureInfo.name2fixturedefs
         FixtureDef.argnames pytest_sessionstart._fixturemanager
+        FixtureManager._arg2fixturedefs|FixtureManager._arg2node2fixturedefs
     """,
     "_pytest.junitxml": """
         xml_key LogXML.node_reporter LogXML.global_properties LogXML.add_global_property LogXML.logfile
@@ -46,7 +47,6 @@ REQUIRED = {
         SetupState.setup SetupState.teardown_exact SetupState.stack pytest_sessionstart._setupstate
     """,
     "_pytest.skipping": "evaluate_skip_marks evaluate_xfail_marks xfailed_key",
-    "_pytest.stash": "Stash._storage",
     "_pytest.subtests": "failed_subtests_key SubtestReport.context",
     "_pytest.terminal": "TerminalReporter._tw TerminalReporter._session_start TerminalReporter.stats",
     "_pytest.threadexception": "thread_exceptions",

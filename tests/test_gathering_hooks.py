@@ -1,4 +1,4 @@
-"""Hooks keep their order, and what they gather in a child reaches the session."""
+"""Hooks keep their order, and the tests that one may gather from run in the session."""
 
 import pytest
 
@@ -63,22 +63,18 @@ def gathered(run):
     return line
 
 
-@pytest.mark.parametrize(
-    ("flags", "observer"),
-    [([], ""), ([], OBSERVER), (["--isolate-scope=module"], ""), (["--isolate-scope=class"], OBSERVER)],
-    ids=["test", "observed", "module", "class observed"],
-)
-def test_plain_data_reaches_the_session(project, flags, observer):
+@pytest.mark.parametrize("observer", ["", OBSERVER], ids=["alone", "observed"])
+def test_hooks_gather_as_in_plain_pytest(project, observer):
     project.conftest(GATHERING + observer)
     project.tests(SUITE)
-    run = project.isolated(*flags).expect(1, passed=2, failed=1)
+    run = project.isolated().expect(1, passed=2, failed=1)
     assert gathered(run) == gathered(project.pytest())
     assert "--isolate-scope=session" not in run.output
 
 
-def test_the_incremental_recipe_works_and_a_tests_own_changes_stay_with_it(project):
+def test_the_incremental_recipe_works(project):
     project.conftest("""
-    FAILED, LEAKED, is_patched = {}, [], False
+    FAILED, is_patched = {}, False
     def pytest_runtest_makereport(item, call):
         if call.excinfo: FAILED.setdefault(str(item.cls), {}).setdefault((), item.name)
     def pytest_runtest_setup(item):
@@ -87,43 +83,53 @@ def test_the_incremental_recipe_works_and_a_tests_own_changes_stay_with_it(proje
         if str(item.cls) in FAILED: pytest.xfail("after " + FAILED[str(item.cls)][()])
     """)
     project.tests("""
-    from conftest import LEAKED
     class TestSteps:
-        def test_first(self): LEAKED.append(1)
+        def test_first(self): pass
         def test_second(self): assert False
         def test_third(self): pass
-    def test_apart(): assert LEAKED == [] and os.environ["PATCHED"]
+    def test_apart(): assert os.environ["PATCHED"]
     """)
     project.isolated("-rx").expect(1, "after test_second", passed=2, failed=1, xfailed=1)
 
 
-@pytest.mark.parametrize("gather", ["HELD.append(threading.Lock())", "QUEUE.put(1)"])
-def test_a_plugin_that_loses_state_is_named_and_no_other(project, gather):
+def test_under_a_named_scope_nothing_is_carried_back_and_the_plugin_is_named(project):
     project.write(
         "lossy.py",
-        f"""
-    import queue, threading
-    HELD, QUEUE = [], queue.Queue()
-    def pytest_runtest_call(): {gather}
-    def pytest_terminal_summary(terminalreporter): terminalreporter.line(f"held {{len(HELD) + QUEUE.qsize()}}")
+        """
+    HELD = []
+    def pytest_runtest_call(): HELD.append(1)
+    def pytest_terminal_summary(terminalreporter): terminalreporter.line(f"held {len(HELD)}")
     """,
     )
-    project.conftest("""
-    import re
-    PATTERNS, current = {}, None
-    def pytest_runtest_call(item):
-        global current
-        current, PATTERNS[item.name] = object(), re.compile(item.name)
-    """)
-    project.tests("def test_one(): pass\ndef test_two(): pass")
+    project.tests(
+        "import lossy\n@pytest.mark.parametrize('n', 'ab')\ndef test_it(n): assert lossy.HELD == [1]"
+    )
+    project.isolated("-p", "lossy", "--isolate-scope=test").expect(
+        0, "2 tests had to be forked, so what the hooks of lossy gather is lost", "held 0", passed=2
+    )
     run = project.isolated("-p", "lossy").expect(
-        0, "2 tests changed state of lossy", "--isolate-scope=session"
+        1, "held 2", "the hook pytest_runtest_call of lossy", failed=1, passed=1
     )
-    assert "conftest.py" not in run.output
-    assert (
-        "changed state"
-        not in project.isolated("-p", "lossy", "--isolate-scope=session").expect(0, "held 2").output
-    )
+    assert "had to be forked" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("hook", "outside"),
+    [
+        ("pytest_runtest_setup", "test"),
+        ("pytest_fixture_post_finalizer", "test"),
+        ("pytest_runtest_logreport", "test"),
+        ("pytest_runtest_protocol", "session"),
+        ("pytest_sessionfinish", "session"),
+    ],
+)
+def test_a_nested_conftest_sees_the_tests_beneath_it_or_all(project, hook, outside):
+    project.write("nested/conftest.py", f"def {hook}(): pass")
+    project.conftest("def pytest_collection_modifyitems(): pass\ndef pytest_configure(): pass")
+    project.tests("def test_inside(): pass", "nested/test_inside.py")
+    project.tests("def test_outside(): pass")
+    project.isolated().expect(0, passed=2)
+    assert project.report.scopes() == {"test_inside": "session", "test_outside": outside}
 
 
 def test_what_a_hook_writes_to_an_open_file_arrives_once(project):
@@ -166,6 +172,7 @@ def test_set_up_hooks_come_before_wide_fixtures_and_end_with_their_test(project)
     def test_one(wide, narrow): assert (wide, narrow, hasattr(os, "SETTING_UP")) == (("on", "test_one"), "test_one", False)
     def test_two(): assert "test_one" not in os.environ and not hasattr(os, "SETTING_UP")
     """)
+    project.isolated("-p", "guard", "--isolate-scope=test").expect(0, passed=2)
     run = project.isolated("-p", "guard").expect(0, passed=2)
     assert gathered(run) == gathered(project.pytest("-p", "guard"))
 
@@ -195,38 +202,3 @@ def test_hooks_that_track_the_current_class_see_each_class_begin(project, scope)
         def test_c(self): assert self.is_prepared
     """)
     project.isolated(f"--isolate-scope={scope}").expect(0, passed=3)
-
-
-def test_a_large_library_that_a_hook_calls_is_not_taken_for_its_state(project):
-    steps = "".join(f"def step_{number}(): return step_{number + 1}()\n" for number in range(200))
-    (project / "library.py").write_text(f"{steps}def step_200(): return len(CACHE)\nCACHE = []\n")
-    (project / "conftest.py").write_text(
-        "import library\nSEEN = []\n"
-        "def pytest_runtest_makereport(call): SEEN.append(library.step_0())\n"
-        "def pytest_terminal_summary(terminalreporter): terminalreporter.write_line(f'seen {SEEN}')\n"
-    )
-    project.tests(
-        """
-    import library
-    @pytest.mark.parametrize("turn", range(2))
-    def test_it(turn): library.CACHE.append(turn)
-    """
-    )
-    project.isolated().expect(0, "seen [0, 1, 1, 0, 1, 1]", passed=2)
-
-
-def test_state_that_a_teardown_puts_back_is_not_called_lost(project):
-    project.conftest("""
-    import os, threading
-    CURRENT = threading.Lock()
-    def pytest_runtest_setup():
-        global CURRENT, BEFORE
-        BEFORE, CURRENT = CURRENT, threading.Lock()
-    def pytest_runtest_teardown():
-        global CURRENT
-        if "KEEP" not in os.environ: CURRENT = BEFORE
-    def pytest_runtest_logreport(): CURRENT.locked()
-    """)
-    project.tests("def test_it(): pass")
-    assert "fork loses" not in project.isolated().expect(0, passed=1).output
-    project.isolated("--isolate-env=KEEP=1").expect(0, "fork loses", passed=1)
