@@ -12,8 +12,8 @@ from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
 from pytest_isolate._session import notices
 from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.finishing import Process, finish_test
 from pytest_isolate._session.touches import Touches
-from pytest_isolate._session.turn import Process, finish_test
 from pytest_isolate._session.verdicts import Death
 from pytest_isolate._standalone.plugin import WorkerCrashes
 

@@ -16,9 +16,10 @@ from pytest_isolate._session import child_handle, fork_hints, notices, repeated_
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_monitor import ChildMonitor
 from pytest_isolate._session.children import Child
+from pytest_isolate._session.finishing import Process, finish_test
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.session_work import SessionWork
-from pytest_isolate._session.turn import Process, Run, Turn, finish_test
+from pytest_isolate._session.turn import Run, Turn
 
 _MAX_REQUESTED_FIXTURES = 100
 

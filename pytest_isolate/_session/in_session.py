@@ -22,10 +22,11 @@ from pytest_isolate._protocol.child_messages import InFixture
 from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session import child_handle, touches
 from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.finishing import Process, finish_test
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.supervision import Supervision
-from pytest_isolate._session.turn import Process, Run, Turn, finish_test
+from pytest_isolate._session.turn import Run, Turn
 
 
 class InSession:
