@@ -10,8 +10,7 @@ from pytest_isolate import Ending, Limits
 from pytest_isolate._model import levels
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol.control_messages import Surroundings
-from pytest_isolate._session.attempt import Attempt, Round, Subject
-from pytest_isolate._session.verdicts import Death
+from pytest_isolate._session.attempt import Attempt, Death, Round, Subject
 
 LOCATION = ("f.py", 1, "t")
 EMPTY = dict.fromkeys(Surroundings._fields, ())

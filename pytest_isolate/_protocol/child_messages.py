@@ -57,7 +57,7 @@ class InFixture(NamedTuple):
 
 
 class Reported(NamedTuple):
-    """A serialised report, and what pytest keeps beside its reports. `excuse` is an xfail's reason."""
+    """A serialised report, and what pytest keeps beside its reports."""
 
     report: Any
     excuse: str | None = None

@@ -16,15 +16,14 @@ from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._model.touched import KINDS, NOTHING, Touched
 from pytest_isolate._protocol.control_messages import Surroundings
-from pytest_isolate._session import verdicts
-from pytest_isolate._session.verdicts import Death
-from pytest_isolate._supervisor.verdicts import by_counters, out_of_memory, out_of_time
+from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
+from pytest_isolate._session.hints import ONLY_FOR_TOUCHING
+from pytest_isolate._supervisor import verdicts
 
 Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 _PREFIX = "isolation."
 _ENTRIES_NAMED = 20
-_SIDE_EFFECT = "isolation_side_effect"
 _TITLES = {
     Ending.COMPLETED: "Side effect",
     Ending.TIMEOUT: "Timeout",
@@ -58,8 +57,20 @@ class Subject(NamedTuple):
         return cls(item.nodeid, item.location, item.keywords, item.user_properties)
 
 
+class Death(NamedTuple):
+    """A process ended before its test had. `output` is what it had printed, by the stream's name.
+
+    `verdict` is the supervisor's, if that has judged it.
+    """
+
+    wait_status: int | None
+    trace: str = ""
+    output: Sequence[tuple[str, str]] = ()
+    verdict: Verdict | None = None
+
+
 class Attempt:
-    """`excuse` is the reason of an xfail that covers an ending. `verdict` is None until `conclude`."""
+    """`excuse` is set if an xfail covers an ending. `verdict` is None until `conclude`."""
 
     def __init__(
         self, subject: Subject, limits: Limits, surroundings: Surroundings | None, now: float
@@ -126,11 +137,11 @@ class Attempt:
             self._forbidden = [kind for kind in KINDS if kind in fail_on and getattr(touched, kind)]
 
     def on_deadline(self) -> None:
-        self._observed = out_of_time(self._limits.timeout_seconds or 0)
+        self._observed = verdicts.out_of_time(self._limits.timeout_seconds or 0)
 
     def on_out_of_memory(self) -> None:
         assert self._surroundings is not None
-        self._observed = out_of_memory(self._limits, self._surroundings.ceilings, Usage())
+        self._observed = verdicts.out_of_memory(self._limits, self._surroundings.ceilings, Usage())
 
     def on_protocol_error(self, cause: str) -> None:
         self._observed = Verdict(
@@ -185,13 +196,18 @@ class Attempt:
         limits, surroundings = self._limits, self._surroundings
         if surroundings is None:
             return COMPLETED
-        verdict = by_counters(limits, surroundings.ceilings, self._counters)
+        verdict = verdicts.by_counters(limits, surroundings.ceilings, self._counters)
         if verdict is COMPLETED:
             verdict = self._observed
-        if verdict is COMPLETED:
-            verdict = verdicts.by_failures(self._entries_that_failed(), limits, surroundings)
-        if verdict is COMPLETED and self._death:
-            verdict = verdicts.by_death(self._death, limits, surroundings)
+        for report in self._entries_that_failed():
+            if verdict is COMPLETED:
+                text = pytest_private.failure_headline(report) + report.capstderr[-STDERR_TAIL_CHARACTERS:]
+                verdict = verdicts.by_error_text(text, limits, surroundings)
+        if verdict is COMPLETED and (death := self._death):
+            stderr = dict(death.output).get("stderr", "")
+            verdict = death.verdict or verdicts.judge_death(
+                limits, surroundings, Usage(), False, death.wait_status, stderr
+            )
         return verdict
 
     def _fail_for_touching(self, now: float) -> None:
@@ -204,7 +220,7 @@ class Attempt:
         else:
             self._is_excusable = False
             self._fail(Verdict(Ending.COMPLETED, explanation), now)
-            self.phases["call"].__dict__[_SIDE_EFFECT] = True
+            self.phases["call"].__dict__[ONLY_FOR_TOUCHING] = True
 
     def _entries_that_failed(self) -> list[pytest.TestReport]:
         return [
@@ -326,10 +342,6 @@ class Attempt:
     def _take(self, end: int) -> list[Entry]:
         due, self._taken = self._entries[self._taken : end], end
         return due
-
-
-def failed_only_for_touching(report: pytest.TestReport) -> bool:
-    return _SIDE_EFFECT in report.__dict__
 
 
 def _explained(verdict: Verdict) -> str:

@@ -17,10 +17,9 @@ from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.outbox import Outbox
-from pytest_isolate._session.attempt import Attempt, Round
+from pytest_isolate._session.attempt import Attempt, Death, Round
 from pytest_isolate._session.child_handle import ChildHandle
 from pytest_isolate._session.deadline import Deadline
-from pytest_isolate._session.verdicts import Death
 
 # A child that is still sending at its deadline gets this long to finish.
 _GRACE_SECONDS = 1.0

@@ -11,10 +11,9 @@ from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
 from pytest_isolate._session import notices
-from pytest_isolate._session.attempt import Attempt, Subject
+from pytest_isolate._session.attempt import Attempt, Death, Subject
 from pytest_isolate._session.finishing import Process, finish_test
 from pytest_isolate._session.touches import Touches
-from pytest_isolate._session.verdicts import Death
 from pytest_isolate._standalone.plugin import WorkerCrashes
 
 

@@ -18,8 +18,8 @@ from pytest_isolate._protocol.control_client import Surroundings
 from pytest_isolate._protocol.layer_link import LAYER
 from pytest_isolate._protocol.touch_log import RefusedChange
 from pytest_isolate._session import file_hints, hidden_summary, touches
-from pytest_isolate._session.attempt import failed_only_for_touching
 
+ONLY_FOR_TOUCHING = "isolation_side_effect"  # on a report that only --isolate-fail-on has failed
 _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
@@ -112,7 +112,7 @@ class Hints:
             rows = _rows(report.__dict__.pop(_SEEN), str, str, str)
             self._of_test += self._confirmed(Request(*row) for row in rows)
         # An xdist worker has seen to its own, and --isolate-fail-on gives its own reason.
-        if report.failed and not hasattr(report, "node") and not failed_only_for_touching(report):
+        if report.failed and not hasattr(report, "node") and ONLY_FOR_TOUCHING not in vars(report):
             if self._surroundings:
                 touches.look_now(report.nodeid)
             self._take_own(test=report.nodeid)
