@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 from pytest_isolate import Ending, Limits
 from pytest_isolate._model import levels
 from pytest_isolate._model.results import Usage
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session.attempt import Attempt, Death, Round, Subject
 
 LOCATION = ("f.py", 1, "t")
-EMPTY = dict.fromkeys(Surroundings._fields, ())
-SURROUNDINGS = Surroundings(
+EMPTY = dict.fromkeys(SandboxFacts._fields, ())
+SANDBOX_FACTS = SandboxFacts(
     **EMPTY | {"achieved": levels.Achieved(levels.nothing("")), "ceilings": Limits(2**30, 99)}
 )
 CAUSES = {
@@ -34,7 +34,7 @@ def report(when, outcome="passed"):
 
 
 def new_attempt():
-    return Attempt(Subject("f.py::t", LOCATION), Limits(timeout_seconds=1), SURROUNDINGS, now=0.0)
+    return Attempt(Subject("f.py::t", LOCATION), Limits(timeout_seconds=1), SANDBOX_FACTS, now=0.0)
 
 
 @st.composite

@@ -17,8 +17,8 @@ from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
 from pytest_isolate._protocol.child_messages import Finalised
-from pytest_isolate._supervisor import control_server
-from pytest_isolate._supervisor.client import Client
+from pytest_isolate._supervisor.control import server as control_server
+from pytest_isolate._supervisor.control.client import Client
 
 scalars = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(st.characters())
 json_values = st.recursive(

@@ -29,7 +29,7 @@ class Host:
         for step in (folder, *folder.parents):
             if step.is_relative_to(self.top):
                 (step / "cgroup.controllers").write_text("" if step.name == "main" else "memory pids")
-        self.found = {discovery.UNIFIED: discovery.Position(str(folder), str(self.top))}
+        self.found = {discovery.UNIFIED: discovery.CgroupPosition(str(folder), str(self.top))}
 
     def _open(self, folder, may_move_processes):
         name = os.path.relpath(folder, self.top)

@@ -352,7 +352,7 @@ def test_the_broker_is_confined_too(container):
     on(
         container,
         """
-        from pytest_isolate._sandbox.file_broker import entries
+        from pytest_isolate._sandbox.broker.files import entries
         answer = entries.Entries.answer
         def misled(self, call):
             if call.name.startswith("mkdir") and "please" in call.read_path(call.arguments[call.name != "mkdir"]):

@@ -393,7 +393,7 @@ def test_a_log_is_replaced_unless_it_is_appended_to(walled):
 # ramfs has no extended attributes, as tmpfs had none before Linux 6.6.
 OLD_TMPFS = """
 from pytest_isolate._linux import libc
-from pytest_isolate._sandbox import layer_storage
+from pytest_isolate._sandbox.files import overlay_storage as layer_storage
 mount = libc.mount
 libc.mount = lambda kind, *rest: mount("ramfs" if kind == "tmpfs" else kind, *rest)
 layer_storage.tmpfs_takes_attributes = lambda: False

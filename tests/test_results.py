@@ -13,7 +13,7 @@ from results import VALIDATOR, by_name, make_own_environment, read_result
 
 from pytest_isolate._model import commands, options, run_result
 from pytest_isolate._model.errors import BadValue
-from pytest_isolate._supervisor import expectations
+from pytest_isolate._supervisor.result import expectations
 
 JSON = "--isolate-json=r.json"
 EVERY_OUTCOME = """

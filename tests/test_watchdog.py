@@ -13,8 +13,8 @@ from pytest_isolate._linux import process_usage, processes
 from pytest_isolate._linux.process_usage import Footprint
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol.watchdog_messages import Forget, Read, Watch
-from pytest_isolate._sandbox.watchdog.memory import AddedMemory
-from pytest_isolate._sandbox.watchdog.patrol import Watchdog
+from pytest_isolate._sandbox.limits.memory import AddedMemory
+from pytest_isolate._sandbox.limits.watchdog import Watchdog
 
 HELPERS = """
 import mmap, threading

@@ -16,7 +16,7 @@ from pytest_isolate._model import run_result
 from pytest_isolate._model.run_result import RunResult
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.job_messages import JobRequest
-from pytest_isolate._supervisor import run_status
+from pytest_isolate._supervisor.result import run_status
 
 OUTPUT_BYTES = 64 * 1024
 _POLL_SECONDS = 0.05

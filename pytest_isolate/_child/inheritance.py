@@ -30,7 +30,7 @@ class Inheritance:
         self.random_state = RandomState()
         self.databases = Databases()
         self._our_descriptors = open_files.targets().keys()
-        self._positions: list[open_files.Position] = []
+        self._positions: list[open_files.FilePosition] = []
         self._has_run_project_code = True
         self._loop_policy: Any = None
         self._loops: object = None

@@ -78,10 +78,10 @@ class Child:
         self._assignment.inheritance.start_child()
         self._garbage, self._mapped_size = shutdown.Garbage(), process_usage.mapped_size()
         items = self._assignment.items
-        while isinstance(order := self._sender.connection.receive(), messages.Run | messages.TearDown):
+        while isinstance(order := self._sender.connection.receive(), messages.RunTest | messages.TearDown):
             item = items[order.position]
             nextitem = None if order.next_position is None else items[order.next_position]
-            if isinstance(order, messages.Run):
+            if isinstance(order, messages.RunTest):
                 self._run(order, item, nextitem)
             else:
                 self._tear_down(order, item, nextitem)
@@ -91,7 +91,7 @@ class Child:
             self._sender.send(messages.Done(self._effects()))
         self._finish(messages.Done)
 
-    def _run(self, order: messages.Run, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+    def _run(self, order: messages.RunTest, item: pytest.Item, nextitem: pytest.Item | None) -> None:
         assignment, is_first = self._assignment, self._item is None
         self._item, self._task = item, assignment.begin(item, self._on_fixture)
         task = self._task
@@ -219,4 +219,4 @@ class Child:
             self._sender.send()
             os.write(2, "".join(traceback.format_exception(error)).encode(errors="replace"))
         else:
-            self._sender.send(messages.Broke("".join(traceback.format_exception(error))))
+            self._sender.send(messages.ChildBroke("".join(traceback.format_exception(error))))

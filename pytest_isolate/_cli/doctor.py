@@ -34,7 +34,7 @@ _LANDLOCK_GAP = (
 def try_a_sandbox(policy: Policy) -> Achieved:
     if not levels.can_fork():
         return levels.WITHOUT_FORK
-    from pytest_isolate._sandbox.layout import Needs
+    from pytest_isolate._sandbox.files.layout import Needs
     from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
     supervisor = Supervisor(policy, Job(Needs(os.getcwd()), kept=(), joinable=False))

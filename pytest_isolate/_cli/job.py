@@ -9,7 +9,7 @@ from pytest_isolate._cli import main, run
 from pytest_isolate._model import options
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.job_messages import JobRequest
-from pytest_isolate._supervisor.result_file import Caller, ResultFile
+from pytest_isolate._supervisor.result.result_file import Caller, ResultFile
 
 
 def serve(descriptor: int) -> int:

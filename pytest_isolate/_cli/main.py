@@ -129,7 +129,7 @@ def _suggest(arguments: list[str]) -> int:
 
 def _run(arguments: list[str]) -> int:
     from pytest_isolate._cli import run
-    from pytest_isolate._supervisor.result_file import ResultFile
+    from pytest_isolate._supervisor.result.result_file import ResultFile
 
     result_file = ResultFile()
     with result_file.covering_failures():

@@ -13,9 +13,10 @@ from pytest_isolate._model.catalogue import OPTIONS, flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
-from pytest_isolate._sandbox import outputs
-from pytest_isolate._supervisor import junit, run_status
-from pytest_isolate._supervisor.result_file import ResultFile
+from pytest_isolate._sandbox.files import outputs
+from pytest_isolate._supervisor import junit
+from pytest_isolate._supervisor.result import run_status
+from pytest_isolate._supervisor.result.result_file import ResultFile
 
 _DEFAULT_DEADLINE = "1h"
 _EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127  # as a shell
@@ -46,8 +47,8 @@ def execute(
 
     from pytest_isolate._linux import processes
     from pytest_isolate._protocol.control_messages import NotStarted
-    from pytest_isolate._sandbox.layout import Needs
-    from pytest_isolate._supervisor import standalone
+    from pytest_isolate._sandbox.files.layout import Needs
+    from pytest_isolate._supervisor.control import standalone
     from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
     found = shutil.which(program[0])

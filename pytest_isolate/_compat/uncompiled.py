@@ -4,7 +4,7 @@ import sys
 
 from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._supervisor import bytecode
+from pytest_isolate._supervisor.outputs import bytecode
 
 
 def since(module_count: int) -> dict[str, bool]:

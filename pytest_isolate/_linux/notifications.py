@@ -167,7 +167,7 @@ def _try_in_a_fork() -> int:
         try:
             libc.drop_privileges()
             os.close(os.open("/proc/self/mem", os.O_RDONLY))
-            seccomp.listen((seccomp.Watch("acct"),))
+            seccomp.listen((seccomp.WatchedCall("acct"),))
             code = 0
         except OSError as error:
             code = error.errno or code

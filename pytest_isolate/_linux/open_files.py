@@ -52,12 +52,12 @@ def is_written(descriptor: int) -> bool:
     return False
 
 
-class Position(NamedTuple):
+class FilePosition(NamedTuple):
     descriptor: int
     offset: int
     content: tuple[int, int, int]
 
-    def restore(self) -> "Position":
+    def restore(self) -> "FilePosition":
         """Unless the file was written to, as the next write then belongs after that one."""
         now = position_of(self.descriptor) or self
         if now.content != self.content:
@@ -75,11 +75,11 @@ class Position(NamedTuple):
             os.close(own)
 
 
-def position_of(descriptor: int) -> Position | None:
+def position_of(descriptor: int) -> FilePosition | None:
     """None for all but a regular file."""
     with contextlib.suppress(OSError):
         status = os.fstat(descriptor)
         if stat.S_ISREG(status.st_mode):
             content = status.st_ino, status.st_size, status.st_mtime_ns
-            return Position(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR), content)
+            return FilePosition(descriptor, os.lseek(descriptor, 0, os.SEEK_CUR), content)
     return None

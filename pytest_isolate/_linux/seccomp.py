@@ -39,7 +39,7 @@ def differs(position: int, value: int) -> Condition:
     return Condition(position, None, value)
 
 
-class Watch(NamedTuple):
+class WatchedCall(NamedTuple):
     """A system call to be notified of. One that the architecture lacks is left out."""
 
     name: str
@@ -135,7 +135,7 @@ class Filter:
         except OSError as error:
             raise Unavailable(f"the kernel refused a seccomp filter: {error.strerror}") from None
 
-    def compile_watches(self, watches: Iterable[Watch]) -> bytes:
+    def compile_watches(self, watches: Iterable[WatchedCall]) -> bytes:
         library, program = self._library, b""
         for name, condition in dict.fromkeys(watches):
             if name in _NEWER_CALLS:
@@ -155,13 +155,13 @@ class Filter:
 
 
 @functools.cache
-def compiled(watches: tuple[Watch, ...]) -> tuple[int, bytes]:
+def compiled(watches: tuple[WatchedCall, ...]) -> tuple[int, bytes]:
     """The number of the call that loads a filter, and the filter. Forks inherit the cached result."""
     library = _binding()
     return library.resolve_syscall(library.Arch.NATIVE, "seccomp"), Filter().compile_watches(watches)
 
 
-def listen(watches: tuple[Watch, ...]) -> int:
+def listen(watches: tuple[WatchedCall, ...]) -> int:
     """Enforce a filter. Returns the descriptor on which the watched calls wait for an answer."""
     number, program = compiled(watches)
     # libseccomp has no word for the flag that keeps a signal from interrupting a call that we hold.

@@ -16,12 +16,12 @@ _ENTRY = struct.Struct("=4x2s2x16s44xI")
 _TCP_LISTEN, _ALL_STATES = 10, 0xFFFFFFFF
 
 
-class Entry(NamedTuple):
+class BoundSocket(NamedTuple):
     address: Internet
     inode: int
 
 
-class Table:
+class SocketTable:
     """Where the sockets are looked up. After `pin`, that stays the network namespace of that moment."""
 
     def __init__(self) -> None:
@@ -56,14 +56,14 @@ class Table:
         return b"".join(iter(lambda: os.read(self._files[name], 65536), b"")).decode()
 
 
-_OWN = Table()
+_OWN = SocketTable()
 
 
 def _connect_to_kernel() -> socket.socket:
     return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG)
 
 
-def receivers(protocol: int, destination: Internet, table: Table = _OWN) -> list[int]:
+def receivers(protocol: int, destination: Internet, table: SocketTable = _OWN) -> list[int]:
     """The inodes of the sockets that could get what is sent there."""
     entries = bound(protocol, destination.port, table)
     ips = (destination.ip, ANY_V4, ANY_V6) if destination.is_v4 else (destination.ip, ANY_V6)
@@ -80,9 +80,9 @@ def has_listener(destination: Internet) -> bool:
     return any(entry.address.ip in ips for entry in bound(socket.IPPROTO_TCP, destination.port))
 
 
-def bound(protocol: int, port: int = 0, table: Table = _OWN) -> list[Entry]:
+def bound(protocol: int, port: int = 0, table: SocketTable = _OWN) -> list[BoundSocket]:
     """TCP listeners or UDP sockets, on one port or on all."""
-    entries: list[Entry] = []
+    entries: list[BoundSocket] = []
     for family in (socket.AF_INET, socket.AF_INET6):
         try:
             entries += list(_from_netlink(table, family, protocol, port))
@@ -91,7 +91,7 @@ def bound(protocol: int, port: int = 0, table: Table = _OWN) -> list[Entry]:
     return [entry for entry in entries if port in (0, entry.address.port)]
 
 
-def _from_netlink(table: Table, family: int, protocol: int, port: int) -> Iterator[Entry]:
+def _from_netlink(table: SocketTable, family: int, protocol: int, port: int) -> Iterator[BoundSocket]:
     states = 1 << _TCP_LISTEN if protocol == socket.IPPROTO_TCP else _ALL_STATES
     request = _REQUEST.pack(family, protocol, states, port.to_bytes(2))
     with table.netlink() as kernel:
@@ -106,11 +106,11 @@ def _from_netlink(table: Table, family: int, protocol: int, port: int) -> Iterat
                     return
                 own_port, ip, inode = _ENTRY.unpack_from(data, start + _HEADER.size)
                 ip = MAPPED + ip[:4] if family == socket.AF_INET else ip
-                yield Entry(Internet(ip, int.from_bytes(own_port)), inode)
+                yield BoundSocket(Internet(ip, int.from_bytes(own_port)), inode)
                 start += (length + 3) & ~3
 
 
-def _from_proc(table: Table, family: int, protocol: int) -> Iterator[Entry]:
+def _from_proc(table: SocketTable, family: int, protocol: int) -> Iterator[BoundSocket]:
     text = table.text(
         ("tcp" if protocol == socket.IPPROTO_TCP else "udp") + "6" * (family == socket.AF_INET6)
     )
@@ -118,7 +118,7 @@ def _from_proc(table: Table, family: int, protocol: int) -> Iterator[Entry]:
         if protocol != socket.IPPROTO_TCP or int(row[3], 16) == _TCP_LISTEN:
             digits, port = row[1].split(":")
             ip = b"".join(struct.pack("I", int(word, 16)) for word in re.findall(".{8}", digits))
-            yield Entry(Internet(MAPPED + ip if len(ip) == 4 else ip, int(port, 16)), int(row[9]))
+            yield BoundSocket(Internet(MAPPED + ip if len(ip) == 4 else ip, int(port, 16)), int(row[9]))
 
 
 def abstract_sockets(name: bytes) -> list[int]:

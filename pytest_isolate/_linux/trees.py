@@ -22,7 +22,7 @@ def closing(descriptor: int) -> Iterator[int]:
         os.close(descriptor)
 
 
-class Entry(NamedTuple):
+class CopiedEntry(NamedTuple):
     """`name` in the folder `source` is to become `path`, which lies in the folder `destination`."""
 
     source: int
@@ -51,7 +51,7 @@ class TreeCopier:
         self._first_copies: dict[tuple[int, ...], str] = {}
 
     def copy(self, source: int, name: str, destination: int, path: str, depth: int = 0) -> None:
-        entry = Entry(source, name, os.lstat(name, dir_fd=source), destination, path)
+        entry = CopiedEntry(source, name, os.lstat(name, dir_fd=source), destination, path)
         if not self.wants(path, entry.status):
             return
         if not stat.S_ISDIR(entry.status.st_mode):
@@ -78,15 +78,15 @@ class TreeCopier:
     def wants(self, path: str, status: os.stat_result) -> bool:
         return True
 
-    def open_original(self, folder: Entry) -> int:
+    def open_original(self, folder: CopiedEntry) -> int:
         if self.unlocks_source:
             return locked_folders.open_folder(folder.name, folder.source)
         return os.open(folder.name, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=folder.source)
 
-    def open_copy(self, folder: Entry, original: int) -> int:
+    def open_copy(self, folder: CopiedEntry, original: int) -> int:
         return enter(folder.destination, folder.new_name, folder.status.st_mode)
 
-    def copy_file(self, entry: Entry) -> None:
+    def copy_file(self, entry: CopiedEntry) -> None:
         """Of anything but a folder."""
         if self.link_to_first_copy(entry):
             return
@@ -112,11 +112,11 @@ class TreeCopier:
             return
         self.note_copy(entry)
 
-    def note_copy(self, entry: Entry) -> None:
+    def note_copy(self, entry: CopiedEntry) -> None:
         if entry.status.st_nlink > 1:
             self._first_copies.setdefault(_identity(entry.status), entry.path)
 
-    def link_to_first_copy(self, entry: Entry) -> bool:
+    def link_to_first_copy(self, entry: CopiedEntry) -> bool:
         """The disk ceiling counts a file once, so its other names must cost no more."""
         first = self._first_copies.get(_identity(entry.status), entry.path)
         if first == entry.path:

@@ -16,7 +16,7 @@ _LIMIT_FIELDS = {"mem": "memory_bytes", "pids": "pids", "cpu": "cpu_cores", "tim
 _ALIASES = {"memory": "mem", "memory_bytes": "mem", "mem_limit": "mem", "ram": "mem", "cpu_limit": "cpu"}
 
 
-class Request(NamedTuple):
+class MarkerRequest(NamedTuple):
     """What a test's markers ask for. None leaves the run's setting alone."""
 
     limits: Limits
@@ -66,7 +66,7 @@ _PARSERS: dict[str, Callable[[object], object]] = {
 
 def read(
     markers: Iterable[tuple[tuple[object, ...], Mapping[str, object]]], defaults: Limits, base: str = "/"
-) -> Request:
+) -> MarkerRequest:
     """`markers` holds each marker's positional and keyword arguments, nearest first.
 
     Relative paths start from `base`.
@@ -95,4 +95,4 @@ def read(
     if isinstance(values.get("network"), tuple):
         values["services"] = _services(values.pop("network"), base)
     overrides = {field: values.pop(name) for name, field in _LIMIT_FIELDS.items() if name in values}
-    return Request(dataclasses.replace(defaults, **overrides), **values)
+    return MarkerRequest(dataclasses.replace(defaults, **overrides), **values)

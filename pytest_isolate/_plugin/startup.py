@@ -17,7 +17,7 @@ from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._session import configuration
 from pytest_isolate._session.summary import Summary
-from pytest_isolate._supervisor.result_file import ResultFile
+from pytest_isolate._supervisor.result.result_file import ResultFile
 
 _mode = pytest.StashKey[str | None]()
 _summary = pytest.StashKey[Summary]()

@@ -17,9 +17,9 @@ from pytest_isolate._linux import processes
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._sandbox.files.layout import Needs
 from pytest_isolate._session import configuration, session
-from pytest_isolate._supervisor.result_file import ResultFile
+from pytest_isolate._supervisor.result.result_file import ResultFile
 from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 from pytest_isolate._model.results import Usage
 
 
-class Run(NamedTuple):
+class RunTest(NamedTuple):
     """Positions are among the session's items. `random_users` is explained in RandomState."""
 
     position: int
@@ -98,7 +98,7 @@ class OutOfMemory(NamedTuple):
     """Our own code met a MemoryError."""
 
 
-class Broke(NamedTuple):
+class ChildBroke(NamedTuple):
     """pytest, a plugin or our own code raised an error that no report holds."""
 
     traceback: str
@@ -149,7 +149,7 @@ class Interrupted(NamedTuple):
     effects: Effects
 
 
-Order = Run | TearDown | Logged
+Order = RunTest | TearDown | Logged
 Conclusion = Done | NeedsFixture | Exited | Interrupted
 ChildEvent = (
     Ready
@@ -163,6 +163,6 @@ ChildEvent = (
     | Finalised
     | Debugging
     | OutOfMemory
-    | Broke
+    | ChildBroke
     | Conclusion
 )

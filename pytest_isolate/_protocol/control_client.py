@@ -15,7 +15,7 @@ from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol import codec, packets
 from pytest_isolate._protocol import control_messages as messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, STARTING, Activity, ActivityFile
-from pytest_isolate._protocol.control_messages import Surroundings as Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts as SandboxFacts
 from pytest_isolate._protocol.packets import PacketSocket
 from pytest_isolate._protocol.touch_log import TouchLog
 
@@ -51,7 +51,7 @@ class ControlClient:
         self._activity = STARTING
         self.pid = os.getpid()
         welcome, descriptors = self._ask(messages.Hello(self.pid, is_worker, report), messages.Welcome)
-        self.surroundings, self.settings = welcome.surroundings, welcome.settings
+        self.sandbox_facts, self.settings = welcome.sandbox_facts, welcome.settings
         self.has_cgroups, self.default_scope = welcome.has_cgroups, welcome.default_scope
         self.takes_report, self.lists_tests = welcome.takes_report, welcome.lists_tests
         self.keeps_report = self.takes_report or self.lists_tests

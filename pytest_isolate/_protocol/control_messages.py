@@ -10,7 +10,7 @@ from pytest_isolate._protocol.activity import Activity, OwnTest
 OWN_TICKET = 0  # of the group in which a pytest runs tests itself
 
 
-class Surroundings(NamedTuple):
+class SandboxFacts(NamedTuple):
     """What a process inside the walls may know of them. It holds names and paths, never a hidden value."""
 
     achieved: Achieved
@@ -35,7 +35,7 @@ class Hello(NamedTuple):
 class Welcome(NamedTuple):
     """The answer to Hello. The descriptors of SharedFiles come with it, and then that of the touch log."""
 
-    surroundings: Surroundings
+    sandbox_facts: SandboxFacts
     settings: list[Setting]
     has_cgroups: bool
     takes_report: bool

@@ -23,7 +23,7 @@ class Built(NamedTuple):
     storages: list[str]
 
 
-class Ready(NamedTuple):
+class SessionReady(NamedTuple):
     """From the session, which is inside the walls and waits to be released."""
 
     pid: int
@@ -44,7 +44,7 @@ class NotOffered(NamedTuple):
     remedy: str
 
 
-class Broke(NamedTuple):
+class LaunchBroke(NamedTuple):
     why: str
 
 
@@ -62,6 +62,6 @@ class Stopped(NamedTuple):
     """The keeper's answer."""
 
 
-Handshake = Unshared | InitStarted | Built | Ready | Ended | NotOffered | Broke | Go
+Handshake = Unshared | InitStarted | Built | SessionReady | Ended | NotOffered | LaunchBroke | Go
 ToKeeper = Stop | watchdog_messages.Request
 FromKeeper = Stopped | watchdog_messages.Reading

@@ -24,7 +24,7 @@ PAGE_BYTES = 3 * 8
 _fcntl = SimpleNamespace(ioctl=fcntl.ioctl)  # out of the reach of fake file systems
 
 
-class Request(IntEnum):
+class LayerRequest(IntEnum):
     """No driver has these numbers."""
 
     PAGE = 0x3F150100
@@ -37,7 +37,7 @@ def sandbox_key(log: int) -> int:
     return os.fstat(log).st_ino % 2**31
 
 
-def _ask(descriptor: int, key: int, request: Request) -> int:
+def _ask(descriptor: int, key: int, request: LayerRequest) -> int:
     while True:
         with contextlib.suppress(InterruptedError):
             return int(_fcntl.ioctl(descriptor, request, key))
@@ -54,7 +54,7 @@ class LayerLink:
     def connect(self, log: int) -> None:
         """`log` is the descriptor of the touch log."""
         with contextlib.suppress(OSError):
-            file = _ask(log, key := sandbox_key(log), Request.PAGE)
+            file = _ask(log, key := sandbox_key(log), LayerRequest.PAGE)
             self._ask = functools.partial(_ask, log, key)
             self._page = memoryview(mmap.mmap(file, PAGE_BYTES)).cast("Q")
             os.close(file)
@@ -63,7 +63,7 @@ class LayerLink:
         """Without this, masks are not watched, and each look walks the layer."""
         if self._page is not None:
             with contextlib.suppress(OSError):
-                self._queue = self._ask(Request.QUEUE)
+                self._queue = self._ask(LayerRequest.QUEUE)
 
     @property
     def do_file_calls_wait(self) -> bool:
@@ -82,7 +82,7 @@ class LayerLink:
             self._page[OWNER] = owner
             with contextlib.suppress(OSError):
                 if not (self._is_queue_empty() and self._page[QUEUE_IS_COMPLETE]):
-                    self._ask(Request.LOOK)
+                    self._ask(LayerRequest.LOOK)
 
     def _is_queue_empty(self) -> bool:
         if self._queue is None:

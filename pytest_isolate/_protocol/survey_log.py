@@ -29,7 +29,7 @@ class Spent(NamedTuple):
     seconds: float
 
 
-class Collected(NamedTuple):
+class CollectedTest(NamedTuple):
     nodeid: str
     fixtures: list[str]
 
@@ -78,7 +78,16 @@ class Reimported(NamedTuple):
 
 
 Entry = (
-    Reimported | Started | Working | Spent | Collected | ReadVariable | UsedPath | LookedUp | Connected | Ran
+    Reimported
+    | Started
+    | Working
+    | Spent
+    | CollectedTest
+    | ReadVariable
+    | UsedPath
+    | LookedUp
+    | Connected
+    | Ran
 )
 
 

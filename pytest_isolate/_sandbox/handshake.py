@@ -43,7 +43,7 @@ def reporting_failure(control: PacketSocket) -> Iterator[None]:
             if isinstance(error, Unavailable):
                 control.send(messages.NotOffered(error.reason, error.remedy))
             elif isinstance(error, OSError) and error.errno in _EXHAUSTED:
-                control.send(messages.Broke(host.explain(error)))
+                control.send(messages.LaunchBroke(host.explain(error)))
             else:
-                control.send(messages.Broke(traceback.format_exc()[-8000:]))
+                control.send(messages.LaunchBroke(traceback.format_exc()[-8000:]))
         processes.exit_now(EXIT_FAULT)

@@ -18,7 +18,7 @@ from pytest_isolate._sandbox import environment, handshake
 from pytest_isolate._sandbox.walls import Walls
 
 
-class Inheritance(NamedTuple):
+class StartingState(NamedTuple):
     """What changes in the variables and descriptors that a sandbox gets from its caller."""
 
     hidden_variables: list[str]
@@ -27,7 +27,7 @@ class Inheritance(NamedTuple):
     first_pid: int | None = None
 
 
-def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
+def run(walls: Walls, inheritance: StartingState, control: PacketSocket) -> None:
     """Returns only in the session, once the supervisor has released it."""
     if host.is_linux():
         libc.set_parent_death_signal(signal.SIGKILL)
@@ -50,7 +50,7 @@ def run(walls: Walls, inheritance: Inheritance, control: PacketSocket) -> None:
     os.setsid()
     with handshake.trying_walls():
         mechanisms = walls.enter()
-    entrances = handshake.exchange(control, messages.Ready(os.getpid(), mechanisms))
+    entrances = handshake.exchange(control, messages.SessionReady(os.getpid(), mechanisms))
     control.close()
     cgroups.enter(entrances)
 

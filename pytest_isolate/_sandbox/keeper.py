@@ -18,7 +18,7 @@ from pytest_isolate._sandbox import handshake
 _PARENT_CHECK_SECONDS = 0.5
 
 
-class Watchdog(Protocol):
+class WatchdogProtocol(Protocol):
     def answer(self, request: object) -> tuple[object, ...]: ...
 
     def patrol(self) -> float: ...
@@ -35,7 +35,7 @@ class KeeperConfig(NamedTuple):
     locks: list[int]
     clean_up: Callable[[], None]
     remove_scratch: Callable[[], None]
-    watchdog: Watchdog | None
+    watchdog: WatchdogProtocol | None
     watching_keeper: int | None = None
 
 

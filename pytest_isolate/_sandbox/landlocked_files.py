@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING
 from pytest_isolate._linux import paths
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._protocol.touch_log import TouchLog
-from pytest_isolate._sandbox import landlock
-from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.layout import OURS, Access
+from pytest_isolate._sandbox.files import landlock
+from pytest_isolate._sandbox.files.layout import OURS, Access
+from pytest_isolate._sandbox.files.preparation import Files
 
 if TYPE_CHECKING:
-    from pytest_isolate._sandbox.broker import Broker
-    from pytest_isolate._sandbox.file_broker.zones import Zones
+    from pytest_isolate._sandbox.broker.dispatch import Broker
+    from pytest_isolate._sandbox.broker.files.zones import Zones
 
 
 class LandlockedFiles:
@@ -48,14 +48,14 @@ class LandlockedFiles:
                 self.variables["COVERAGE_FILE"] = files.redirects[one.path]
 
     def _add_handlers(self, broker: "Broker", private: list[str], log: TouchLog) -> "Zones":
-        from pytest_isolate._sandbox.file_broker import (
+        from pytest_isolate._sandbox.broker.files import (
             attributes,
             entries,
             operations,
             refused_changes,
             zones,
         )
-        from pytest_isolate._sandbox.watchers.recorder import Recorder
+        from pytest_isolate._sandbox.broker.recorder import TouchRecorder
 
         files = self._files
         assert files.scratch.journal is not None
@@ -68,7 +68,7 @@ class LandlockedFiles:
         allowed = zones.Zones(self._layout, outputs, private)
         carrying_out = operations.Operations(allowed, files.scratch.journal)
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
-            broker.add(refused_changes.RefusedChanges(handler, carrying_out, Recorder(log)))
+            broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))
         return allowed
 
     def _stand_in_for_home(self) -> str | None:

@@ -13,14 +13,14 @@ from pytest_isolate._model.levels import Loss, Mechanism
 from pytest_isolate._model.network import NO_LOOPBACK
 from pytest_isolate._model.options import Policy
 from pytest_isolate._protocol.touch_log import TouchLog
-from pytest_isolate._sandbox import landlock, mounts
-from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._sandbox.outputs import Kind
+from pytest_isolate._sandbox.files import landlock, mounts
+from pytest_isolate._sandbox.files.layout import Access
+from pytest_isolate._sandbox.files.outputs import Kind
+from pytest_isolate._sandbox.files.preparation import Files
 
 if TYPE_CHECKING:
-    from pytest_isolate._sandbox.broker import Broker
-    from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.broker.dispatch import Broker
+    from pytest_isolate._sandbox.network.services import Services
     from pytest_isolate._sandbox.watchers.layer_watcher import LayerWatcher
     from pytest_isolate._sandbox.watchers.refusals import Refusals
 
@@ -76,7 +76,7 @@ class Namespaces(Walls):
             self.variables["GIT_DISCOVERY_ACROSS_FILESYSTEM"] = "1"
         self._services, self._service_mounts = services, None
         if services:
-            from pytest_isolate._sandbox.service_mounts import ServiceMounts
+            from pytest_isolate._sandbox.network.service_mounts import ServiceMounts
 
             self._service_mounts = ServiceMounts(services, self._layout, files.scratch.path)
         # Only a call that waits can tell apart the workers that share a layer.
@@ -102,7 +102,7 @@ class Namespaces(Walls):
 
     def _make_broker(self, log: TouchLog, holds_file_calls: bool) -> "Refusals | None":
         """It only watches, unless there are services to close to a test."""
-        from pytest_isolate._sandbox.broker import Broker
+        from pytest_isolate._sandbox.broker.dispatch import Broker
         from pytest_isolate._sandbox.watchers import layer_watcher, refusals, watching
 
         if obstacle := watching.obstacle():
@@ -113,7 +113,7 @@ class Namespaces(Walls):
         self.layer_watcher = layer_watcher.LayerWatcher(self._files, log, finds_changes=not holds_file_calls)
         self.broker.add(self.layer_watcher)
         if services:
-            from pytest_isolate._sandbox.service_handlers import ClosedServices
+            from pytest_isolate._sandbox.network.service_handlers import ClosedServices
 
             self.broker.add(ClosedServices(services, noted))
         if self._private_network:
@@ -227,7 +227,9 @@ class Filters(Walls):
     def _make_broker(self, log: TouchLog) -> Unavailable | None:
         """Returns why there can be none."""
         from pytest_isolate._linux import notifications
-        from pytest_isolate._sandbox import broker, loopback, signal_scope
+        from pytest_isolate._sandbox.broker import dispatch as broker
+        from pytest_isolate._sandbox.broker import signal_scope
+        from pytest_isolate._sandbox.network import loopback
         from pytest_isolate._sandbox.watchers import watching
 
         if obstacle := notifications.obstacle():
@@ -235,7 +237,7 @@ class Filters(Walls):
         self.broker = broker.Broker()
         refusals = watching.add_to(self.broker, log, self._files, self._services)
         if self._services:
-            from pytest_isolate._sandbox.service_handlers import ClosedServices, HostsFile
+            from pytest_isolate._sandbox.network.service_handlers import ClosedServices, HostsFile
 
             self.broker.add(ClosedServices(self._services, refusals))
             if self._services.hosts_file:

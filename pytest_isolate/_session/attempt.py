@@ -15,7 +15,7 @@ from pytest_isolate._compat import pytest_private, serialisation
 from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._model.touched import KINDS, NOTHING, Touched
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
 from pytest_isolate._session.hints import ONLY_FOR_TOUCHING
 from pytest_isolate._supervisor import verdicts
@@ -73,9 +73,9 @@ class Attempt:
     """`excuse` is set if an xfail covers an ending. `verdict` is None until `conclude`."""
 
     def __init__(
-        self, subject: Subject, limits: Limits, surroundings: Surroundings | None, now: float
+        self, subject: Subject, limits: Limits, sandbox_facts: SandboxFacts | None, now: float
     ) -> None:
-        self._subject, self._limits, self._surroundings, self._started = subject, limits, surroundings, now
+        self._subject, self._limits, self._sandbox_facts, self._started = subject, limits, sandbox_facts, now
         self._entries: list[Entry] = []
         self._taken = 0
         self._corrected: list[tuple[pytest.TestReport, str]] = []
@@ -140,8 +140,8 @@ class Attempt:
         self._observed = verdicts.out_of_time(self._limits.timeout_seconds or 0)
 
     def on_out_of_memory(self) -> None:
-        assert self._surroundings is not None
-        self._observed = verdicts.out_of_memory(self._limits, self._surroundings.ceilings, Usage())
+        assert self._sandbox_facts is not None
+        self._observed = verdicts.out_of_memory(self._limits, self._sandbox_facts.ceilings, Usage())
 
     def on_protocol_error(self, cause: str) -> None:
         self._observed = Verdict(
@@ -193,20 +193,20 @@ class Attempt:
         return verdict
 
     def _judge(self) -> Verdict:
-        limits, surroundings = self._limits, self._surroundings
-        if surroundings is None:
+        limits, sandbox_facts = self._limits, self._sandbox_facts
+        if sandbox_facts is None:
             return COMPLETED
-        verdict = verdicts.by_counters(limits, surroundings.ceilings, self._counters)
+        verdict = verdicts.by_counters(limits, sandbox_facts.ceilings, self._counters)
         if verdict is COMPLETED:
             verdict = self._observed
         for report in self._entries_that_failed():
             if verdict is COMPLETED:
                 text = pytest_private.failure_headline(report) + report.capstderr[-STDERR_TAIL_CHARACTERS:]
-                verdict = verdicts.by_error_text(text, limits, surroundings)
+                verdict = verdicts.by_error_text(text, limits, sandbox_facts)
         if verdict is COMPLETED and (death := self._death):
             stderr = dict(death.output).get("stderr", "")
             verdict = death.verdict or verdicts.judge_death(
-                limits, surroundings, Usage(), False, death.wait_status, stderr
+                limits, sandbox_facts, Usage(), False, death.wait_status, stderr
             )
         return verdict
 

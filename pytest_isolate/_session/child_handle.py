@@ -17,7 +17,7 @@ from pytest_isolate._model.results import Limits, Usage, within
 from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
-from pytest_isolate._protocol.control_client import Counters, Surroundings
+from pytest_isolate._protocol.control_client import Counters, SandboxFacts
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.touches import Touches
@@ -56,17 +56,17 @@ def explicit(limits: Limits, ceilings: Limits) -> Limits:
     return Limits(granted.memory_bytes, limits.pids and granted.pids)
 
 
-def with_limits(surroundings: Surroundings, limits: Limits) -> Surroundings:
+def with_limits(sandbox_facts: SandboxFacts, limits: Limits) -> SandboxFacts:
     if not limits.cpu_cores:
-        return surroundings
-    return surroundings._replace(achieved=surroundings.achieved._replace(cpu_limited=True))
+        return sandbox_facts
+    return sandbox_facts._replace(achieved=sandbox_facts.achieved._replace(cpu_limited=True))
 
 
 def soft_rlimits(
-    limits: Limits, surroundings: Surroundings, only_cpu: bool = False
+    limits: Limits, sandbox_facts: SandboxFacts, only_cpu: bool = False
 ) -> contextlib.AbstractContextManager[None]:
     """For one test. With `only_cpu`, its process has had the other limits from the start."""
-    fallbacks, ceilings = by_rlimit(surroundings.achieved), surroundings.ceilings
+    fallbacks, ceilings = by_rlimit(sandbox_facts.achieved), sandbox_facts.ceilings
     cores = limits.cpu_cores or ceilings.cpu_cores
     cpu_seconds = cores * (limits.timeout_seconds or 0) if cores and "cpu" in fallbacks else 0
     guarantees = [] if only_cpu else [name for name in fallbacks if name != "cpu"]
@@ -93,7 +93,7 @@ class ChildHandle(ABC):
     """`status` is its wait status, where that is known."""
 
     channel: Channel[ChildEvent]
-    surroundings: Surroundings
+    sandbox_facts: SandboxFacts
     pid: int
     trace: int
     touches: Touches
@@ -135,7 +135,7 @@ class ChildHandle(ABC):
 class Spawner(ABC):
     """`touches` and `inside` are of the sandbox that this process is in."""
 
-    inside: Surroundings
+    inside: SandboxFacts
 
     def __init__(self, touches: Touches | None = None) -> None:
         self.touches = touches

@@ -125,7 +125,7 @@ class ChildMonitor:
                 self._enter_debugger()
             case messages.OutOfMemory():
                 attempt.on_out_of_memory()
-            case messages.Broke():
+            case messages.ChildBroke():
                 raise Fault(f"in the child that ran {self._item.nodeid}:\n{event.traceback}")
             case _:
                 raise ProtocolError("a message came out of turn")

@@ -222,7 +222,7 @@ class Children:
             child.limits = child.limits or _limits_once_ready(child.handle)
             child.limits.hold(plan.limits, item.nodeid)
             self._keep(child, item, None if is_last else nextitem)
-        order = messages.Run(
+        order = messages.RunTest(
             planner.positions[item], self._position(nextitem), is_last, child.random_state.users
         )
         self._send(child, order)
@@ -327,7 +327,7 @@ class Children:
         self._keep(child, item, None if is_last else nextitem)
         self._supervisor.on_test(item, child.plan)
         self._send(child, messages.TearDown(self._planner.positions[item], self._position(nextitem), is_last))
-        attempt = Attempt(Subject.of(item), child.plan.limits, child.handle.surroundings, time.time())
+        attempt = Attempt(Subject.of(item), child.plan.limits, child.handle.sandbox_facts, time.time())
         monitor = self._follow(child, item, child.plan, attempt, None)
         if attempt.has_died:
             attempt.conclude(time.time())
@@ -362,7 +362,7 @@ def _limits_once_ready(handle: ChildHandle) -> SharedLimits:
     match handle.channel.receive():
         case messages.Ready(grant):
             handle.on_ready(grant)
-        case messages.Broke(traceback):
+        case messages.ChildBroke(traceback):
             raise Fault(f"in a new child:\n{traceback}")
     return handle.shared_limits()
 

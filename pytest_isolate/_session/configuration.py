@@ -15,8 +15,8 @@ from pytest_isolate._model import catalogue, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
-from pytest_isolate._sandbox import outputs
-from pytest_isolate._sandbox.outputs import Kind, Output
+from pytest_isolate._sandbox.files import outputs
+from pytest_isolate._sandbox.files.outputs import Kind, Output
 
 _COVERAGE_OUTPUTS = ("html:directory", "xml:output", "json:output", "lcov:output")
 

@@ -3,7 +3,7 @@
 import itertools
 from typing import Protocol
 
-from pytest_isolate._supervisor.event_loop import Clock
+from pytest_isolate._supervisor.loop import Clock
 
 
 class Deadline(Protocol):

@@ -9,7 +9,7 @@ from pytest_isolate._linux import owner_tags
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._protocol.control_messages import DeathFacts, Surroundings
+from pytest_isolate._protocol.control_messages import DeathFacts, SandboxFacts
 from pytest_isolate._session import notices
 from pytest_isolate._session.attempt import Attempt, Death, Subject
 from pytest_isolate._session.finishing import Process, finish_test
@@ -29,16 +29,16 @@ def subject_named(nodeid: str) -> Subject:
 def attempt_that_died(
     subject: Subject,
     facts: DeathFacts,
-    surroundings: Surroundings,
+    sandbox_facts: SandboxFacts,
     touches: Touches,
     output: Sequence[tuple[str, str]] = (),
 ) -> Attempt:
-    attempt = Attempt(subject, facts.test.limits, surroundings, facts.test.started)
+    attempt = Attempt(subject, facts.test.limits, sandbox_facts, facts.test.started)
     attempt.excuse = facts.test.excuse
     attempt.on_death(Death(None, facts.trace, output, facts.verdict))
     found = touches.of(owner_tags.owner_named(subject.nodeid))
     finish_test(
-        attempt, Process(0, "session", surroundings, touches), Usage(facts.usage.peak_memory_bytes), found
+        attempt, Process(0, "session", sandbox_facts, touches), Usage(facts.usage.peak_memory_bytes), found
     )
     snapshot_guard.mark_as_unseen(attempt.phases["teardown"])
     return attempt
@@ -53,7 +53,7 @@ class WorkerDeaths(WorkerCrashes):
         facts = self._link.ask_about_death(nodeid, wait_status)
         if facts is None:
             return []
-        attempt = attempt_that_died(subject_named(nodeid), facts, self._link.surroundings, self._touches)
+        attempt = attempt_that_died(subject_named(nodeid), facts, self._link.sandbox_facts, self._touches)
         if is_repeated:
             attempt.turn_into_rerun()
         notices.attach(attempt.phases["teardown"], [notices.WORKER_REPLACED])

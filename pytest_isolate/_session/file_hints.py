@@ -9,18 +9,18 @@ from pytest_isolate._child.lookups.hidden import SEMAPHORE, FileError
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.files import NO_MOVES
-from pytest_isolate._protocol.control_client import Surroundings
+from pytest_isolate._protocol.control_client import SandboxFacts
 
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW)
 _MOST_TRIED = 20
 
 
-def find(errors: list[FileError], surroundings: Surroundings, logged: Collection[str] = ()) -> str | None:
+def find(errors: list[FileError], sandbox_facts: SandboxFacts, logged: Collection[str] = ()) -> str | None:
     """`logged` are the files that the broker is known to have kept from a change."""
-    if surroundings.achieved.mechanisms["filesystem"].name == "none":
+    if sandbox_facts.achieved.mechanisms["filesystem"].name == "none":
         return None
     refused = (one for one in errors if one.code in _REFUSALS and _is_path(one.path))
-    return next(filter(None, (_hint(*one, surroundings, errors, logged) for one in refused)), None)
+    return next(filter(None, (_hint(*one, sandbox_facts, errors, logged) for one in refused)), None)
 
 
 def _is_path(text: str) -> bool:
@@ -30,26 +30,26 @@ def _is_path(text: str) -> bool:
         return False
 
 
-def of_subprocess(refused: list[str], surroundings: Surroundings) -> str | None:
+def of_subprocess(refused: list[str], sandbox_facts: SandboxFacts) -> str | None:
     """The last is the likeliest to be the one that it gave up on."""
     latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED]]
-    hint = find(latest, surroundings, refused)
+    hint = find(latest, sandbox_facts, refused)
     return hint and f"a subprocess was refused: {hint}"
 
 
 def _hint(
-    code: int, path: str, surroundings: Surroundings, errors: list[FileError], logged: Collection[str]
+    code: int, path: str, sandbox_facts: SandboxFacts, errors: list[FileError], logged: Collection[str]
 ) -> str | None:
-    held = surroundings.achieved.mechanisms["filesystem"]
+    held = sandbox_facts.achieved.mechanisms["filesystem"]
     if path == SEMAPHORE:
         is_closed = "new_files" in held.losses
         return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None
     is_mounted_file = code == errno.EBUSY and held.name != "landlock" and os.path.isfile(path)
-    if is_mounted_file and path in surroundings.hidden_paths:
+    if is_mounted_file and path in sandbox_facts.hidden_paths:
         return f"{path} is hidden, so it cannot be replaced; show it with --isolate-read={shlex.quote(path)}"
-    if paths.is_within_any(path, surroundings.hidden_paths):
+    if paths.is_within_any(path, sandbox_facts.hidden_paths):
         return f"{path} is hidden from tests; allow changes to it with {_write_flag(path)}"
-    if paths.is_within_any(path, surroundings.protected_paths):
+    if paths.is_within_any(path, sandbox_facts.protected_paths):
         return (
             f"{path} is protected from writes by --isolate-protect, which covers .git and the pytest config"
         )

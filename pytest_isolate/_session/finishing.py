@@ -7,7 +7,7 @@ import pytest
 
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result, Usage
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session import hints, network_hints, notices, report_log
 from pytest_isolate._session.attempt import Attempt
 from pytest_isolate._session.touches import Findings, Touches
@@ -18,7 +18,7 @@ class Process(NamedTuple):
 
     pid: int
     scope: str
-    surroundings: Surroundings
+    sandbox_facts: SandboxFacts
     touches: Touches
 
 
@@ -32,17 +32,17 @@ def finish_test(
     is_repeated: bool = False,
 ) -> Result:
     """Decide its ending and complete its reports, whether it ran in a child, ran in the session or died."""
-    surroundings, touches = process.surroundings, process.touches
+    sandbox_facts, touches = process.sandbox_facts, process.touches
     attempt.on_touched(found.touched, fail_on)
     ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
     peak, seconds = used.peak_memory_bytes or 0, max(0.0, used.cpu_seconds or 0.0)
-    result = Result(surroundings.achieved.level, ending, peak, seconds)
+    result = Result(sandbox_facts.achieved.level, ending, peak, seconds)
     attempt.stamp(report_log.properties_of(result, process.scope))
     if item is not None:
         for report in attempt.own_failures:
-            hints.add(report, surroundings, found.refused_changes, process.pid)
+            hints.add(report, sandbox_facts, found.refused_changes, process.pid)
             refused = touches.refusals_behind(item, report, found)
-            network_hints.add(report, refused, touches.dialled_behind(item, report, found), surroundings)
+            network_hints.add(report, refused, touches.dialled_behind(item, report, found), sandbox_facts)
     if fail_on:
-        notices.attach(attempt.phases["teardown"], notices.unchecked(fail_on, surroundings.unwatched))
+        notices.attach(attempt.phases["teardown"], notices.unchecked(fail_on, sandbox_facts.unwatched))
     return result

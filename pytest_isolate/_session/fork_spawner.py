@@ -17,7 +17,7 @@ from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
-from pytest_isolate._protocol.child_messages import Broke, Order, Ready
+from pytest_isolate._protocol.child_messages import ChildBroke, Order, Ready
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session import child_handle
@@ -46,7 +46,7 @@ class _Forked(ChildHandle):
         self.request = link.request_admission(self.ticket, limits, item.nodeid) if link.has_cgroups else b""
         self.tag = 0 if self.request else processes.new_tag()
         self.channel, self.theirs = channel.pair()
-        self.trace, self.surroundings, self.touches = link.trace, link.surroundings, spawner.touches
+        self.trace, self.sandbox_facts, self.touches = link.trace, link.sandbox_facts, spawner.touches
         self.pid, self._is_reaped = 0, False
 
     def on_forked(self, pid: int) -> None:
@@ -111,17 +111,17 @@ class ForkSpawner(Spawner):
 
     def __init__(self, link: ControlClient, foreign: set[int], touches: Touches) -> None:
         super().__init__(touches)
-        self.link, self.inside, self._foreign = link, link.surroundings, foreign
+        self.link, self.inside, self._foreign = link, link.sandbox_facts, foreign
         self.tickets = itertools.count(OWN_TICKET + 1)
         self.open: list[_Forked] = []
         self.exiting: list[_Forked] = []
         self._retiring: list[int] = []
         self._server: ForkServer | None = None
         self._spare: tuple[pytest.Item, _Forked] | None = None
-        self._fallbacks = child_handle.by_rlimit(link.surroundings.achieved)
+        self._fallbacks = child_handle.by_rlimit(link.sandbox_facts.achieved)
         # An rlimit on tasks is counted from the fork.
         self._has_room = (
-            child_handle.room_for_spares(link.surroundings.ceilings) and "pids" not in self._fallbacks
+            child_handle.room_for_spares(link.sandbox_facts.ceilings) and "pids" not in self._fallbacks
         )
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
@@ -143,7 +143,7 @@ class ForkSpawner(Spawner):
         return child
 
     def _prepare_for(self, plan: Plan) -> None:
-        if plan.network is False and self.link.surroundings.achieved.mechanisms["network"].name == "none":
+        if plan.network is False and self.link.sandbox_facts.achieved.mechanisms["network"].name == "none":
             seccomp.prepare()
 
     def start_server(self, planner: Planner, prepare_main: Callable[[], Main]) -> None:
@@ -209,7 +209,7 @@ class ForkSpawner(Spawner):
     def _become_child(
         self, main: Main, plan: Plan, item: pytest.Item, connection: Channel[Order], request: bytes, tag: int
     ) -> NoReturn:
-        link, (achieved, ceilings, *_) = self.link, self.link.surroundings
+        link, (achieved, ceilings, *_) = self.link, self.link.sandbox_facts
         try:
             # Its own group, so that a test which signals its group does not end the session.
             os.setpgid(0, 0)
@@ -230,7 +230,7 @@ class ForkSpawner(Spawner):
             connection.send(Ready(grant))
             main(connection, reserve)
         except Exception:
-            connection.send(Broke(traceback.format_exc()))
+            connection.send(ChildBroke(traceback.format_exc()))
         finally:
             processes.exit_now(EXIT_FAULT)
 
@@ -270,6 +270,6 @@ def _close_network(network: Mechanism) -> None:
         rules.deny_network()
         rules.enforce()
     elif network.allowed:
-        from pytest_isolate._sandbox.service_handlers import close_services
+        from pytest_isolate._sandbox.network.service_handlers import close_services
 
         close_services(network.allowed)

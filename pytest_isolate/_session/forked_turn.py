@@ -11,7 +11,7 @@ from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.results import Ending, Result, Usage
 from pytest_isolate._protocol import child_messages as messages
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session import child_handle, fork_hints, notices, repeated_imports, touches
 from pytest_isolate._session.attempt import Attempt, Subject
 from pytest_isolate._session.child_monitor import ChildMonitor
@@ -33,7 +33,7 @@ class ForkedTurn(Turn):
         super().__init__(run, item, nextitem, plan)
         self._work = SessionWork(self._children, self._supervisor, item, plan)
         self._result: Result | None = None
-        self._surroundings: Surroundings | None = None
+        self._sandbox_facts: SandboxFacts | None = None
         self._notes: dict[str, object] = {}
         self._notices: list[str] = []
         self._keeps_snapshots = False
@@ -57,7 +57,7 @@ class ForkedTurn(Turn):
         if attempt.has_died and not self._plan.by_rule:
             self._late_teardowns += self._work.clean_up_after_death()
         self._work.undo_set_up_hooks()
-        self._complete(attempt, self._result, self._surroundings)
+        self._complete(attempt, self._result, self._sandbox_facts)
         teardown = attempt.phases["teardown"]
         vars(teardown).update(self._notes)
         notices.attach(teardown, self._notices)
@@ -79,7 +79,7 @@ class ForkedTurn(Turn):
         attempt = Attempt(Subject.of(self._item), self._plan.limits, None, time.time())
         attempt.on_not_run(outcome, why)
         attempt.conclude(time.time())
-        self._result = self._surroundings = None
+        self._result = self._sandbox_facts = None
         return attempt
 
     def _check(self, achieved: Achieved) -> None:
@@ -137,14 +137,14 @@ class ForkedTurn(Turn):
     def _attempt(self, child: Child) -> tuple[Attempt, messages.Conclusion | None]:
         __tracebackhide__ = True
         item, plan, handle = self._item, self._plan, child.handle
-        self._surroundings = surroundings = child_handle.with_limits(handle.surroundings, plan.limits)
+        self._sandbox_facts = sandbox_facts = child_handle.with_limits(handle.sandbox_facts, plan.limits)
         try:
-            self._check(surroundings.achieved)
+            self._check(sandbox_facts.achieved)
         except _BelowRequirement:
             if child is not self._children.shared_by(plan):
                 handle.close()
             raise
-        attempt = Attempt(Subject.of(item), plan.limits, surroundings, time.time())
+        attempt = Attempt(Subject.of(item), plan.limits, sandbox_facts, time.time())
         if self._work.done:
             attempt.on_session_set_up(self._work.done.seconds, pytest_private.take_sections(item))
 
@@ -174,7 +174,7 @@ class ForkedTurn(Turn):
         is_alone = counters.tasks == 1 and conclusion is not None
         left = () if is_alone and not handle.has_own_sandbox else handle.touches.left_by(owner, handle.pid)
         found = handle.touches.of(owner, left)
-        process = Process(handle.pid, plan.scope, surroundings, handle.touches)
+        process = Process(handle.pid, plan.scope, sandbox_facts, handle.touches)
         self._result = finish_test(attempt, process, used, found, self._policy.fail_on, item)
         if not isinstance(conclusion, messages.NeedsFixture):
             handle.touches.log.forget(owner)

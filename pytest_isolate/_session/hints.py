@@ -14,7 +14,7 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, Request
-from pytest_isolate._protocol.control_client import Surroundings
+from pytest_isolate._protocol.control_client import SandboxFacts
 from pytest_isolate._protocol.layer_link import LAYER
 from pytest_isolate._protocol.touch_log import RefusedChange
 from pytest_isolate._session import file_hints, hidden_summary, touches
@@ -25,16 +25,16 @@ _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
 
 def add(
-    report: pytest.TestReport, surroundings: Surroundings, logged: Sequence[RefusedChange], runner: int
+    report: pytest.TestReport, sandbox_facts: SandboxFacts, logged: Sequence[RefusedChange], runner: int
 ) -> None:
     """The hints that depend on the walls which this test had. `runner` is the process that ran it."""
     errors = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
     if DATABASE in errors:
         errors += [DATABASE._replace(path=one.path) for one in logged]
-    own = file_hints.find(errors, surroundings, {one.path for one in logged})
+    own = file_hints.find(errors, sandbox_facts, {one.path for one in logged})
     # What was refused to the test itself shows in its exception, unless it coped.
     others = [*dict.fromkeys(one.path for one in logged if one.pid != runner)]
-    _append(report, [own or file_hints.of_subprocess(others, surroundings)])
+    _append(report, [own or file_hints.of_subprocess(others, sandbox_facts)])
 
 
 def _append(report: Any, lines: Iterable[str | None]) -> None:
@@ -62,15 +62,15 @@ class Hints:
         self._config, self._is_on_host = config, functools.lru_cache(4096)(is_on_host)
         self._hidden: Hidden | None = None
         self._pid = 0
-        self._surroundings: Surroundings | None = None
+        self._sandbox_facts: SandboxFacts | None = None
         self._of_test: list[Request] = []
         # What imports and wide fixtures asked for, with the test file that it concerns alone, if any.
         self._earlier: dict[Request, str] = {}
         self._unsent: list[Request] = []
 
-    def watch_session(self, surroundings: Surroundings) -> None:
-        self._surroundings = surroundings
-        self.watch(surroundings.hidden_variables, surroundings.hidden_paths, surroundings.homes)
+    def watch_session(self, sandbox_facts: SandboxFacts) -> None:
+        self._sandbox_facts = sandbox_facts
+        self.watch(sandbox_facts.hidden_variables, sandbox_facts.hidden_paths, sandbox_facts.homes)
         self._config.add_cleanup(self._on_exit)
 
     def watch(self, variables: list[str], paths: list[str], homes: list[str]) -> None:
@@ -79,7 +79,7 @@ class Hints:
         self._hidden.watch()
         self._pid = os.getpid()
         # For one test, a walk of the layer costs less than a queue.
-        if paths or self._surroundings:
+        if paths or self._sandbox_facts:
             LAYER.listen()
 
     @pytest.hookimpl(wrapper=True)
@@ -89,7 +89,7 @@ class Hints:
             if call.excinfo and report.failed and (refused := watcher.on_failure(call.excinfo.value)):
                 report.__dict__[_REFUSED] = [*map(list, refused)]
             requests = watcher.take()
-            if self._surroundings is None:
+            if self._sandbox_facts is None:
                 requests += self._look_in_own_sandbox(report)
             if requests:
                 report.__dict__[_SEEN] = [*map(list, requests)]
@@ -113,7 +113,7 @@ class Hints:
             self._of_test += self._confirmed(Request(*row) for row in rows)
         # An xdist worker has seen to its own, and --isolate-fail-on gives its own reason.
         if report.failed and not hasattr(report, "node") and ONLY_FOR_TOUCHING not in vars(report):
-            if self._surroundings:
+            if self._sandbox_facts:
                 touches.look_now(report.nodeid)
             self._take_own(test=report.nodeid)
             _append(report, self._lines(self._of_test, report.nodeid))
@@ -138,12 +138,12 @@ class Hints:
         return report
 
     def _explain(self, error: BaseException) -> str | None:
-        if self._hidden is None or self._surroundings is None:
+        if self._hidden is None or self._sandbox_facts is None:
             return None
-        return file_hints.find(self._hidden.on_failure(error), self._surroundings)
+        return file_hints.find(self._hidden.on_failure(error), self._sandbox_facts)
 
     def _look_now(self) -> None:
-        if self._surroundings:
+        if self._sandbox_facts:
             touches.look_now()
 
     def _take_own(self, concerns: str = "", test: str = "") -> list[Request]:
@@ -151,7 +151,7 @@ class Hints:
         if self._hidden is None:
             return []
         requests = self._hidden.take()
-        if self._surroundings and self._pid == os.getpid():
+        if self._sandbox_facts and self._pid == os.getpid():
             own, others = touches.take_opened_masks(test)
             self._of_test += _masks(own)
             requests += _masks(others)

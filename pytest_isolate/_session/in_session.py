@@ -38,7 +38,7 @@ class InSession:
     def __init__(self, config: pytest.Config, supervisor: Supervision, seen: touches.Touches) -> None:
         link, hook = supervisor.link, config.hook
         self.supervisor, self.meter = supervisor, UsageMeter()
-        self.process = Process(os.getpid(), "session", link.surroundings, seen)
+        self.process = Process(os.getpid(), "session", link.sandbox_facts, seen)
         regroup = functools.partial(link.regroup, OWN_TICKET) if link.has_cgroups else None
         self.limits = SharedLimits(None, regroup, os.getpid())
         self.turn: SessionTurn | None = None
@@ -84,8 +84,8 @@ class SessionTurn(Turn):
         super().__init__(run, item, nextitem, plan)
         self._session, self._process = session, session.process
         if plan.limits.cpu_cores:
-            limited = child_handle.with_limits(self._process.surroundings, plan.limits)
-            self._process = self._process._replace(surroundings=limited)
+            limited = child_handle.with_limits(self._process.sandbox_facts, plan.limits)
+            self._process = self._process._replace(sandbox_facts=limited)
         # With that scope named, the run's limits are the session's, as they would be a shared child's.
         policy = self._policy
         self._is_cumulative = (
@@ -119,7 +119,7 @@ class SessionTurn(Turn):
     def _hold_limits(self) -> None:
         limits = self._plan.limits
         self._session.limits.hold(limits, self._item.nodeid, self._is_cumulative)
-        self._rlimits.enter_context(child_handle.soft_rlimits(limits, self._process.surroundings))
+        self._rlimits.enter_context(child_handle.soft_rlimits(limits, self._process.sandbox_facts))
 
     def _on_fixture(self, event: InFixture) -> None:
         """A test's limits are not meant for its wide fixtures, and nor is what they use its own."""
@@ -151,7 +151,7 @@ class SessionTurn(Turn):
             return
         if self._attempt is None:
             self._attempt = Attempt(
-                Subject.of(item), self._plan.limits, self._process.surroundings, time.time()
+                Subject.of(item), self._plan.limits, self._process.sandbox_facts, time.time()
             )
             self._log.hold_back_recorders()
         attempt = self._attempt
@@ -185,5 +185,5 @@ class SessionTurn(Turn):
             seen.log.forget(self._owner)
             touches.start_test(item.nodeid)
         self._is_overdue = False
-        self._complete(attempt, result, process.surroundings, is_last_round=not is_repeated)
+        self._complete(attempt, result, process.sandbox_facts, is_last_round=not is_repeated)
         self._log.release_recorders()

@@ -11,7 +11,7 @@ from pytest_isolate._model.display import printable
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._protocol import touch_log
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.touch_log import Refused
 
 _UNRESOLVED = "Temporary failure in name resolution|Name or service not known"
@@ -34,17 +34,17 @@ def add(
     report: pytest.TestReport,
     refusals: Sequence[Refused],
     dialled: Collection[str],
-    surroundings: Surroundings,
+    sandbox_facts: SandboxFacts,
 ) -> None:
     """`dialled` are the allowed services that the test was seen to need."""
-    network = surroundings.achieved.mechanisms["network"]
+    network = sandbox_facts.achieved.mechanisms["network"]
     refusal = for_refusals(refusals)
-    if surroundings.unwatched and network.name != "none" and has_loopback(network):
+    if sandbox_facts.unwatched and network.name != "none" and has_loopback(network):
         refusal = _without_watching(pytest_private.failure_headline(report), network)
     cause = None
     if not has_loopback(network) and _was_denied_a_socket(report):
         cause = _NO_SOCKETS
-    elif outages := _outages(_suspects(report, dialled, network.allowed, bool(surroundings.unwatched))):
+    elif outages := _outages(_suspects(report, dialled, network.allowed, bool(sandbox_facts.unwatched))):
         cause = "; ".join(outages) + " (isolation is not the cause)" * (not refusals)
     for line in filter(None, (cause and printable(f"pytest-isolate: {cause}"), refusal)):
         pytest_private.append_to_failure(report, line)
@@ -115,6 +115,6 @@ def _outages(services: Sequence[str]) -> list[str]:
     if not services:
         return []
     from pytest_isolate._model import endpoints
-    from pytest_isolate._sandbox.services import Services, describe_outages
+    from pytest_isolate._sandbox.network.services import Services, describe_outages
 
     return describe_outages(Services(endpoints.parse(text, "/") for text in services))

@@ -68,7 +68,7 @@ class Planner:
     """`vet` raises BadValue for a request that the session cannot grant. It is None without a session."""
 
     def __init__(
-        self, config: pytest.Config, policy: Policy, vet: Callable[[marker.Request], None] | None
+        self, config: pytest.Config, policy: Policy, vet: Callable[[marker.MarkerRequest], None] | None
     ) -> None:
         self._config, self._policy, self._vet = config, policy, vet
         self._defaults = policy.limits
@@ -115,7 +115,7 @@ class Planner:
         markers = [(mark.args, mark.kwargs) for mark in item.iter_markers("isolated")]
         if not markers and policy.mode is None:
             return None
-        request = marker.Request(self._defaults)
+        request = marker.MarkerRequest(self._defaults)
         if markers:
             request = marker.read(markers, self._defaults, str(item.config.rootpath))
         if markers and self._vet:
@@ -231,7 +231,7 @@ class Planner:
 
 
 def vet_against_session(
-    policy: Policy, hidden: list[str], has_network: bool, request: marker.Request
+    policy: Policy, hidden: list[str], has_network: bool, request: marker.MarkerRequest
 ) -> None:
     """A marker cannot widen the walls, so asking for more is an error that names the flag."""
     if request.network and not has_network:

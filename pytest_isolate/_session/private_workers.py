@@ -15,7 +15,7 @@ from pytest_isolate._model import display
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._protocol import packets
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session import configuration
 
 # -P keeps the project's modules from standing in for ours.
@@ -23,8 +23,8 @@ _LAUNCHER = ("-P", "-m", "pytest_isolate._cli.worker_launcher")
 
 
 class PrivateWorkers:
-    def __init__(self, config: pytest.Config, surroundings: Surroundings) -> None:
-        self._config, self._achieved = config, surroundings.achieved
+    def __init__(self, config: pytest.Config, sandbox_facts: SandboxFacts) -> None:
+        self._config, self._achieved = config, sandbox_facts.achieved
         self._socket = os.path.join(os.path.dirname(os.environ[SUPERVISOR_VARIABLE]), WORKERS_SOCKET)
         self._has_workers = False
 

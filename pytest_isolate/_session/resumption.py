@@ -18,7 +18,7 @@ from pytest_isolate._compat import (
     syrupy,
 )
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session import deaths, notices, progress
 from pytest_isolate._session.attempt import Subject
 from pytest_isolate._session.planning import Planner
@@ -36,13 +36,13 @@ class Resumption:
         config: pytest.Config,
         succession: Succession,
         planner: Planner,
-        surroundings: Surroundings,
+        sandbox_facts: SandboxFacts,
         has_seen_them: Callable[[object], bool],
         touches: Touches,
     ) -> None:
         assert succession.death is not None
         self._config, self._succession, self._death = config, succession, succession.death
-        self._planner, self._surroundings, self._has_seen_them = planner, surroundings, has_seen_them
+        self._planner, self._sandbox_facts, self._has_seen_them = planner, sandbox_facts, has_seen_them
         self._touches = touches
         self._entries = progress.read(succession.progress)
         self._output = [
@@ -154,7 +154,7 @@ class Resumption:
         attempt = deaths.attempt_that_died(
             subject,
             self._death,
-            self._surroundings,
+            self._sandbox_facts,
             self._touches,
             self._output,
         )

@@ -18,15 +18,16 @@ from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
 from pytest_isolate._protocol.touch_log import Changing
-from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._sandbox.files.layout import Needs
 from pytest_isolate._session import child_handle, configuration
 from pytest_isolate._session.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.hints import Hints
 from pytest_isolate._session.planning import Plan
 from pytest_isolate._session.touches import Touches
-from pytest_isolate._supervisor import changes, control_server
-from pytest_isolate._supervisor.kept_outputs import KeptOutputs
-from pytest_isolate._supervisor.resources import Resources
+from pytest_isolate._supervisor.control import server
+from pytest_isolate._supervisor.outputs import changes
+from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.resources import ResourceLimits
 from pytest_isolate._supervisor.sandbox import Sandbox
 
 _MOST_BYTES_FREED_LATER = 2**20
@@ -55,7 +56,7 @@ class _Sandboxed(ChildHandle):
         self._spawner = spawner
         self._sandbox, self.channel, self.trace = sandbox, connection, trace
         self.pid, self.cgroup, self.touches = sandbox.pid, sandbox.cgroup, _touches_in(sandbox)
-        self.surroundings = control_server.surroundings(sandbox, cpu_limited)
+        self.sandbox_facts = server.sandbox_facts(sandbox, cpu_limited)
 
     def has_ended(self) -> bool:
         self.status, self.final_usage = self._sandbox.poll(), self._sandbox.usage
@@ -100,7 +101,7 @@ class SandboxSpawner(Spawner):
     def __init__(self, config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
         super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
-        self._resources: Resources | None = None
+        self._resources: ResourceLimits | None = None
         self._ending: Sandbox | None = None
         self._ending_descriptors: set[int] = set()
         self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
@@ -108,7 +109,7 @@ class SandboxSpawner(Spawner):
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         config = self._config
-        self._resources = self._resources or Resources(self._policy)
+        self._resources = self._resources or ResourceLimits(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
         shared = tuple(map(str, filter(None, [pytest_private.base_temp(config, create=False)])))
         allow = () if plan.network is False else self._policy.allow + plan.services
@@ -162,7 +163,7 @@ class SandboxSpawner(Spawner):
             try:
                 ours.close()
                 self.touches = _touches_in(sandbox)
-                self.inside = control_server.surroundings(sandbox, cpu_limited=False)
+                self.inside = server.sandbox_facts(sandbox, cpu_limited=False)
                 self.touches.log_failed_lookups()
                 interrupted_calls.repeat_once_signals_are_handled()
                 child_handle.trace_into(trace)

@@ -53,22 +53,22 @@ class Session:
     ) -> None:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
-        surroundings = link.surroundings
+        sandbox_facts = link.sandbox_facts
         link.send(
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
         child_handle.trace_into(link.trace)
         self._supervision = Supervision(config, policy, link, succession)
-        has_network = surroundings.achieved.mechanisms["network"].name == "none"
+        has_network = sandbox_facts.achieved.mechanisms["network"].name == "none"
         vet = functools.partial(
-            planning.vet_against_session, policy, surroundings.hidden_variables, has_network
+            planning.vet_against_session, policy, sandbox_facts.hidden_variables, has_network
         )
         self._planner = planning.Planner(config, policy, vet)
-        notices = [*notices, *surroundings.notices, *filter(None, [known_plugins.ide_notice()])]
-        self._summary = Summary(config, policy, surroundings.achieved, notices)
+        notices = [*notices, *sandbox_facts.notices, *filter(None, [known_plugins.ide_notice()])]
+        self._summary = Summary(config, policy, sandbox_facts.achieved, notices)
         self._summary.ask_discarded = link.discarded
-        touches = Touches(link.touch_log, os.path.realpath(config.rootpath), surroundings.homes)
-        if not surroundings.unwatched:
+        touches = Touches(link.touch_log, os.path.realpath(config.rootpath), sandbox_facts.homes)
+        if not sandbox_facts.unwatched:
             interrupted_calls.repeat_once_signals_are_handled()
             touches.log_failed_lookups()
         self._summary.touched.ask_others = touches.of_others
@@ -78,17 +78,17 @@ class Session:
             config.pluginmanager.register(plugin)
         hints = Hints(config, link.is_on_host)
         config.pluginmanager.register(hints)
-        hints.watch_session(surroundings)
+        hints.watch_session(sandbox_facts)
         if succession and succession.death:
             has_seen = self._supervision.has_seen_earlier_tests
             config.pluginmanager.register(
-                Resumption(config, succession, self._planner, surroundings, has_seen, touches)
+                Resumption(config, succession, self._planner, sandbox_facts, has_seen, touches)
             )
         if configuration.has_workers(config):
             if policy.workers == "private" and not pytest_private.is_xdist_worker():
                 from pytest_isolate._session.private_workers import PrivateWorkers
 
-                config.pluginmanager.register(PrivateWorkers(config, surroundings))
+                config.pluginmanager.register(PrivateWorkers(config, sandbox_facts))
             config.pluginmanager.register(WorkerDeaths(config, link, touches))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -97,10 +97,10 @@ class Session:
         self._summary.has_own_sandbox = is_remote or "isolate_private" in getattr(config, "workerinput", ())
         if is_remote:
             config.option.basetemp = None  # the controller's is outside our walls
-        if is_remote or not has_loopback(self._link.surroundings.achieved.mechanisms["network"]):
+        if is_remote or not has_loopback(self._link.sandbox_facts.achieved.mechanisms["network"]):
             rerunfailures.do_without_loopback(config)
         given = config.option.basetemp and os.path.realpath(config.option.basetemp)
-        config.option.basetemp = self._link.surroundings.redirects.get(given, config.option.basetemp)
+        config.option.basetemp = self._link.sandbox_facts.redirects.get(given, config.option.basetemp)
         return (yield)
 
     @pytest.hookimpl(trylast=True)
@@ -117,7 +117,7 @@ class Session:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtestloop(self, session: pytest.Session) -> bool | None:
         """Run nothing if it is known already that a test would fall short."""
-        achieved, required = self._link.surroundings.achieved, self._policy.required
+        achieved, required = self._link.sandbox_facts.achieved, self._policy.required
         limited = achieved._replace(cpu_limited=True)
         if hasattr(self._config, "workerinput") or not required.unmet(limited):
             return None

@@ -139,7 +139,7 @@ class Survey:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         for item in session.items:
-            self._append(log.Collected(item.nodeid, [*pytest_private.fixture_names(item)]))
+            self._append(log.CollectedTest(item.nodeid, [*pytest_private.fixture_names(item)]))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.when == "teardown":

@@ -8,7 +8,7 @@ import pytest
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Result
 from pytest_isolate._model.touched import Touched
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session import summary, touch_summary
 from pytest_isolate._session.attempt import Attempt
 from pytest_isolate._session.child_monitor import ChildMonitor
@@ -61,7 +61,7 @@ class Turn:
         self,
         attempt: Attempt,
         result: Result | None,
-        surroundings: Surroundings | None,
+        sandbox_facts: SandboxFacts | None,
         is_last_round: bool = True,
     ) -> None:
         """Plain pytest finalises all fixtures in one teardown, whichever processes hold them here."""
@@ -73,7 +73,7 @@ class Turn:
         if result and self._item.config.hook.pytest_isolate_result.get_hookimpls():
             self._item.ihook.pytest_isolate_result(item=self._item, result=result)
         teardown = attempt.phases["teardown"]
-        if surroundings:
-            vars(teardown).update(self._supervisor.notes(surroundings.achieved, self._discarded))
+        if sandbox_facts:
+            vars(teardown).update(self._supervisor.notes(sandbox_facts.achieved, self._discarded))
         touch_summary.attach(teardown, self._touched_by_others)
         summary.attach_reason(teardown, self._plan.reason)

@@ -19,8 +19,9 @@ from pytest_isolate._model.run_result import RunUsage, Status
 from pytest_isolate._protocol import journal
 from pytest_isolate._session.summary import Summary
 from pytest_isolate._standalone.plugin import Journal
-from pytest_isolate._supervisor import junit, run_status
-from pytest_isolate._supervisor.result_file import ResultFile
+from pytest_isolate._supervisor import junit
+from pytest_isolate._supervisor.result import run_status
+from pytest_isolate._supervisor.result.result_file import ResultFile
 
 UNMARKED = Achieved(levels.nothing("unmarked tests run in pytest's own process", "pass --isolate"))
 

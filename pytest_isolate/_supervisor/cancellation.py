@@ -8,7 +8,7 @@ from pytest_isolate._linux import processes
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending, Verdict
 from pytest_isolate._protocol.activity import POLL_SECONDS
-from pytest_isolate._supervisor.result_file import Caller
+from pytest_isolate._supervisor.result.result_file import Caller
 from pytest_isolate._supervisor.run import Intervention, Run
 from pytest_isolate._supervisor.signals import Signals
 

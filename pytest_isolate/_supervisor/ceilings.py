@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending, Verdict
 from pytest_isolate._protocol.activity import POLL_SECONDS
-from pytest_isolate._supervisor import changes
+from pytest_isolate._supervisor.outputs import changes
 from pytest_isolate._supervisor.run import Intervention, Run
 
 _DISK_POLL_SECONDS = 0.1

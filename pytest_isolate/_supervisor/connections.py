@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pytest_isolate._protocol import control_client, packets
 from pytest_isolate._protocol.control_messages import Request
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._supervisor.client import Client
+from pytest_isolate._supervisor.control.client import Client
 from pytest_isolate._supervisor.run import Run
 
 MAX_CONNECTIONS = 512

@@ -9,7 +9,7 @@ from pytest_isolate._protocol import endings
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.control_messages import Overdue
 from pytest_isolate._supervisor import verdicts
-from pytest_isolate._supervisor.client import Client
+from pytest_isolate._supervisor.control.client import Client
 from pytest_isolate._supervisor.run import Intervention, Run
 
 # For a test that runs in the session: how long after its deadline each signal is sent. The last two end

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_isolate._model.outputs import Output
-from pytest_isolate._sandbox.layout import Needs
+from pytest_isolate._sandbox.files.layout import Needs
 
 
 class Job(NamedTuple):

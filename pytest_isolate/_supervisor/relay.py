@@ -18,8 +18,8 @@ from select import EPOLLERR, EPOLLHUP, EPOLLIN, EPOLLOUT
 from pytest_isolate._linux import descriptors, libc, processes
 from pytest_isolate._linux.addresses import Internet
 from pytest_isolate._linux.unpatched import os, select, socket, time
-from pytest_isolate._sandbox import services
-from pytest_isolate._sandbox.service_mounts import BACKLOG, MAX_LISTENERS_PER_MESSAGE
+from pytest_isolate._sandbox.network import services
+from pytest_isolate._sandbox.network.service_mounts import BACKLOG, MAX_LISTENERS_PER_MESSAGE
 
 _CHUNK_BYTES = 64 * 1024
 _RETRY_SECONDS, _REMOTE_RETRY_SECONDS = 0.05, 0.5

@@ -16,7 +16,7 @@ from pytest_isolate._model.results import Limits
 DEFAULT_MEMORY_SHARE = 0.8
 
 
-class Resources:
+class ResourceLimits:
     def __init__(self, policy: Policy) -> None:
         positions = discovery.positions() if host.is_linux() else {}
         usable = min(

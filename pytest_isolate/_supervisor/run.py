@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from pytest_isolate._model.results import Verdict
-from pytest_isolate._supervisor.client import Client
-from pytest_isolate._supervisor.control_server import ControlServer
-from pytest_isolate._supervisor.event_loop import EventLoop
+from pytest_isolate._supervisor.control.client import Client
+from pytest_isolate._supervisor.control.server import ControlServer
+from pytest_isolate._supervisor.loop import EventLoop
 from pytest_isolate._supervisor.sandbox import Sandbox
 
 

@@ -20,12 +20,12 @@ from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
-from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.scratch import Scratch
-from pytest_isolate._supervisor.resources import Resources
+from pytest_isolate._sandbox.files.preparation import Files
+from pytest_isolate._sandbox.files.scratch import Scratch
+from pytest_isolate._supervisor.resources import ResourceLimits
 
 if TYPE_CHECKING:
-    from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.network.services import Services
 
 _STEP_PATIENCE_SECONDS = 120
 SOCKET_NAME = "supervisor"
@@ -38,7 +38,7 @@ class Sandbox:
     A private worker's is made `beside` the controller's, whose group, watchdog, services and socket it uses.
     """
 
-    def __init__(self, spec: SandboxSpec, resources: Resources, beside: "Sandbox | None" = None) -> None:
+    def __init__(self, spec: SandboxSpec, resources: ResourceLimits, beside: "Sandbox | None" = None) -> None:
         self.spec, self.resources, self._beside = spec, resources, beside
         self.workers: list[Sandbox] = []
         self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env)
@@ -198,11 +198,11 @@ class Sandbox:
             else None
         )
 
-    def _watchdog_maker(self) -> Callable[[], keeper.Watchdog | None]:
+    def _watchdog_maker(self) -> Callable[[], keeper.WatchdogProtocol | None]:
         """The import is made here, so that the keepers of later sandboxes inherit it."""
         if self._beside or not self.resources.needs_watchdog():
             return lambda: None
-        from pytest_isolate._sandbox.watchdog.patrol import Watchdog
+        from pytest_isolate._sandbox.limits.watchdog import Watchdog
 
         return lambda: Watchdog(self.resources.held_by("watchdog", self.resources.ceilings))
 
@@ -214,7 +214,7 @@ class Sandbox:
         forking.callback(theirs.close)
         return ours, theirs
 
-    def _inheritance(self, chosen: walls.Walls) -> init.Inheritance:
+    def _inheritance(self, chosen: walls.Walls) -> init.StartingState:
         variables = chosen.variables | environment.assignments(self.spec.policy.env)
         if self.control_folder:
             variables[SUPERVISOR_VARIABLE] = f"{chosen.control_folder(self.control_folder)}/{SOCKET_NAME}"
@@ -222,7 +222,7 @@ class Sandbox:
         def keeps(descriptor: int) -> bool:
             return descriptor == self.touch_log.descriptor or self.spec.keeps_descriptor(descriptor)
 
-        return init.Inheritance(self.hidden_variables, variables, keeps, self.spec.first_pid)
+        return init.StartingState(self.hidden_variables, variables, keeps, self.spec.first_pid)
 
     def _guide(self, chosen: walls.Walls) -> None:
         """Our half of the handshake. No project code has run yet, so what we hear is true."""
@@ -239,7 +239,7 @@ class Sandbox:
             from pytest_isolate._supervisor.relay import Relay
 
             self._relay_cleanup.callback(Relay(listeners).close)
-        ready, packet = self._expect(messages.Ready)
+        ready, packet = self._expect(messages.SessionReady)
         self.pid = packet.pid or ready.pid
         self.mechanisms = {
             "environment": environment.mechanism(self.spec.policy.env),
@@ -265,7 +265,9 @@ class Sandbox:
             return message, packet
         if isinstance(message, messages.NotOffered):
             raise Unavailable(*message)
-        raise self._set_up_fault(message.why if isinstance(message, messages.Broke) else "it ended early")
+        raise self._set_up_fault(
+            message.why if isinstance(message, messages.LaunchBroke) else "it ended early"
+        )
 
     def _set_up_fault(self, why: str) -> Fault:
         usage = self._init_cgroup.usage() if self._init_cgroup else Usage()
@@ -331,7 +333,7 @@ def _find_services(policy: Policy) -> "Services | None":
     """None where there are none, or no wall to let them through."""
     if not policy.allow or policy.network == "host" or policy.mode == "process" or not host.is_linux():
         return None
-    from pytest_isolate._sandbox.services import Services
+    from pytest_isolate._sandbox.network.services import Services
 
     return Services(policy.allow)
 

@@ -3,7 +3,7 @@
 from pytest_isolate._model import display
 from pytest_isolate._model.levels import Mechanism
 from pytest_isolate._model.network import has_loopback
-from pytest_isolate._sandbox.services import Services, describe_outages
+from pytest_isolate._sandbox.network.services import Services, describe_outages
 
 # With the marker alone there is a sandbox for each test, and once is enough.
 _said: set[str] = set()

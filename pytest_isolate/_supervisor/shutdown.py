@@ -10,14 +10,16 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
-from pytest_isolate._supervisor import bytecode, junit, run_errors
+from pytest_isolate._supervisor import junit
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections
 from pytest_isolate._supervisor.job import Job
-from pytest_isolate._supervisor.kept_outputs import KeptOutputs
-from pytest_isolate._supervisor.record import JUnitReports
+from pytest_isolate._supervisor.outputs import bytecode
+from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.result import run_errors
+from pytest_isolate._supervisor.result.junit_files import JUnitReports
+from pytest_isolate._supervisor.result.run_status import Facts, Refusal
 from pytest_isolate._supervisor.run import Run
-from pytest_isolate._supervisor.run_status import Facts, Refusal
 
 _TESTS_FAILED = 1 << 8  # as a wait status
 
@@ -70,7 +72,7 @@ class Shutdown:
             disk.measure(has_stopped=True)
         usage = self._usage(wall_seconds, disk.peak_bytes)
         if job.needs.kept_runs and sandbox.status == _TESTS_FAILED:
-            from pytest_isolate._supervisor import failed_temp
+            from pytest_isolate._supervisor.outputs import failed_temp
 
             self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
         self.lines += self.outputs.collect(self._changes_folder)

@@ -15,17 +15,19 @@ from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._supervisor import run_status, shutdown, standalone
+from pytest_isolate._supervisor import shutdown
 from pytest_isolate._supervisor.cancellation import Cancellation
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections, listening
-from pytest_isolate._supervisor.control_server import ControlServer
+from pytest_isolate._supervisor.control import standalone
+from pytest_isolate._supervisor.control.server import ControlServer
 from pytest_isolate._supervisor.deadlines import Deadlines
-from pytest_isolate._supervisor.event_loop import EventLoop
 from pytest_isolate._supervisor.job import Job as Job
-from pytest_isolate._supervisor.record import JUnitReports
-from pytest_isolate._supervisor.resources import Resources
-from pytest_isolate._supervisor.result_file import ResultFile, Writer, replace_file
+from pytest_isolate._supervisor.loop import EventLoop
+from pytest_isolate._supervisor.resources import ResourceLimits
+from pytest_isolate._supervisor.result import run_status
+from pytest_isolate._supervisor.result.junit_files import JUnitReports
+from pytest_isolate._supervisor.result.result_file import ResultFile, Writer, replace_file
 from pytest_isolate._supervisor.run import Run
 from pytest_isolate._supervisor.sandbox import SOCKET_NAME, Sandbox
 from pytest_isolate._supervisor.signals import Signals
@@ -110,7 +112,7 @@ class Supervisor:
         def keeps(descriptor: int) -> bool:
             return descriptor in kept_open or (descriptor <= 2 and not descriptors.is_folder(descriptor))
 
-        job, resources = self._job, Resources(self._policy)
+        job, resources = self._job, ResourceLimits(self._policy)
         cleanup.callback(resources.close)
         spec = SandboxSpec(
             policy=self._policy,
@@ -168,9 +170,9 @@ class Supervisor:
 
     def _serve_private_workers(self, listener: socket.socket, disk: DiskMeter) -> None:
         """From the first request on, as a pytest may choose them once it is inside."""
-        from pytest_isolate._supervisor.private_workers import PrivateWorkers
+        from pytest_isolate._supervisor.workers.private_workers import WorkerSandboxes
 
-        workers = PrivateWorkers(self._run, self._changes_folder, disk)
+        workers = WorkerSandboxes(self._run, self._changes_folder, disk)
         self._run.end_workers = workers.close
         self._sandbox_cleanup.callback(workers.close)
         self._run.loop.unwatch(listener)

@@ -6,7 +6,7 @@ import signal
 
 from pytest_isolate._model import display
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict, within
-from pytest_isolate._protocol.control_messages import Surroundings
+from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
 
 _OUT_OF_MEMORY = r"MemoryError|Cannot allocate memory|bad_alloc|memory allocation of \d+ bytes"
@@ -15,23 +15,23 @@ _OUT_OF_TASKS = r"\[Errno 11\] Resource temporarily unavailable|can't start new 
 
 def judge_death(
     limits: Limits,
-    surroundings: Surroundings,
+    sandbox_facts: SandboxFacts,
     usage: Usage,
     is_overdue: bool,
     wait_status: int | None,
     stderr: str,
 ) -> Verdict:
     """`usage` is what was counted during the test, and only the end of `stderr` is read."""
-    if (verdict := by_limits(limits, surroundings.ceilings, usage, is_overdue)) is not COMPLETED:
+    if (verdict := by_limits(limits, sandbox_facts.ceilings, usage, is_overdue)) is not COMPLETED:
         return verdict
     had_sigxcpu = wait_status is not None and os.waitstatus_to_exitcode(wait_status) == -signal.SIGXCPU
-    if had_sigxcpu and limits.cpu_cores and _is_by_rlimit("cpu", surroundings):
+    if had_sigxcpu and limits.cpu_cores and _is_by_rlimit("cpu", sandbox_facts):
         return Verdict(
             Ending.TIMEOUT,
             f"used up the CPU time of {limits.cpu_cores:g} cores over its timeout; an rlimit can "
             "cap only that.\nRaise it with @pytest.mark.isolated(cpu=...) or --isolate-cpu.",
         )
-    verdict = by_error_text(stderr[-STDERR_TAIL_CHARACTERS:], limits, surroundings)
+    verdict = by_error_text(stderr[-STDERR_TAIL_CHARACTERS:], limits, sandbox_facts)
     return by_status(wait_status) if verdict is COMPLETED else verdict
 
 
@@ -41,12 +41,12 @@ def by_limits(limits: Limits, ceilings: Limits, usage: Usage, is_overdue: bool) 
     return out_of_time(limits.timeout_seconds or 0) if is_overdue and verdict is COMPLETED else verdict
 
 
-def by_error_text(text: str, limits: Limits, surroundings: Surroundings) -> Verdict:
+def by_error_text(text: str, limits: Limits, sandbox_facts: SandboxFacts) -> Verdict:
     """An rlimit keeps no count of what it refused. All that shows is an error in the test."""
-    if _is_by_rlimit("memory", surroundings) and re.search(_OUT_OF_MEMORY, text):
-        return out_of_memory(limits, surroundings.ceilings, Usage())
-    if _is_by_rlimit("pids", surroundings) and re.search(_OUT_OF_TASKS, text):
-        return out_of_pids(limits, surroundings.ceilings, refusals=0)
+    if _is_by_rlimit("memory", sandbox_facts) and re.search(_OUT_OF_MEMORY, text):
+        return out_of_memory(limits, sandbox_facts.ceilings, Usage())
+    if _is_by_rlimit("pids", sandbox_facts) and re.search(_OUT_OF_TASKS, text):
+        return out_of_pids(limits, sandbox_facts.ceilings, refusals=0)
     return COMPLETED
 
 
@@ -114,5 +114,5 @@ def by_status(status: int | None) -> Verdict:
     return Verdict(Ending.EXIT, f"exited{code} before it had reported a result.")
 
 
-def _is_by_rlimit(guarantee: str, surroundings: Surroundings) -> bool:
-    return surroundings.achieved.mechanisms[guarantee].name == "rlimit"
+def _is_by_rlimit(guarantee: str, sandbox_facts: SandboxFacts) -> bool:
+    return sandbox_facts.achieved.mechanisms[guarantee].name == "rlimit"

@@ -14,7 +14,7 @@ from pytest_isolate._child.lookups.removals import Purpose
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, VARIABLE, Request
-from pytest_isolate._sandbox import scratch
+from pytest_isolate._sandbox.files import scratch
 
 SEMAPHORE = "/dev/shm/sem."
 _SHARED_FOLDERS = ("/run", "/tmp", "/var/tmp", "/dev")

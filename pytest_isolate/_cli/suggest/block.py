@@ -26,17 +26,17 @@ class Value(NamedTuple):
     is_set: bool = True
 
 
-class Setting(NamedTuple):
+class SuggestedSetting(NamedTuple):
     name: str
     values: list[Value]
 
 
-class Findings:
+class SurveyFindings:
     def __init__(self, entries: list[log.Entry]) -> None:
         self.entries = entries
         self.project, self.named_scope = next(iter(self.of(log.Started)), (os.getcwd(), ""))
         self._first_users: dict[log.Work, str] = {}
-        for test in self.of(log.Collected):
+        for test in self.of(log.CollectedTest):
             parents = [test.nodeid[: found.start()] for found in re.finditer("/|::", test.nodeid)]
             for name in ("", *parents):
                 self._first_users.setdefault(log.Work("collection", name), test.nodeid)
@@ -68,26 +68,26 @@ def looks_secret(name: str) -> bool:
     return bool(_SECRET_NAME.search(name))
 
 
-def variables(findings: Findings) -> Setting:
+def variables(findings: SurveyFindings) -> SuggestedSetting:
     values: dict[str, Value] = {}
     for work, place, name in findings.of(log.ReadVariable):
         is_secret = looks_secret(name) or _URL_WITH_PASSWORD.search(os.environ.get(name, ""))
         values.setdefault(
             name, Value(name, findings.who(work, place), "looks like a secret" * bool(is_secret))
         )
-    return Setting("env", sorted(values.values()))
+    return SuggestedSetting("env", sorted(values.values()))
 
 
-def imports(findings: Findings) -> Setting:
+def imports(findings: SurveyFindings) -> SuggestedSetting:
     """Advice that no setting can carry out."""
     advice = (
         f"Worth importing in a conftest: {module}. {children} children imported it, wasting {seconds:.1f}s."
         for seconds, module, children in findings.of(log.Reimported)
     )
-    return Setting("", [Value("", line) for line in advice])
+    return SuggestedSetting("", [Value("", line) for line in advice])
 
 
-def render(settings: list[Setting]) -> str:
+def render(settings: list[SuggestedSetting]) -> str:
     lines = ["[tool.pytest.ini_options]", 'isolate = "auto"']
     for name, values in settings:
         if name not in LISTS:

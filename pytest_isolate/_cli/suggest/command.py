@@ -7,7 +7,7 @@ import tempfile
 
 from pytest_isolate._cli import doctor
 from pytest_isolate._cli.suggest import block, connections, limits, paths, services
-from pytest_isolate._cli.suggest.block import Findings
+from pytest_isolate._cli.suggest.block import SurveyFindings
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, ini_key, variable
 from pytest_isolate._model.errors import BadValue
@@ -32,7 +32,7 @@ def execute(arguments: list[str]) -> int:
         os.close(os.open(log_path, os.O_CREAT | os.O_RDONLY, 0o600))
         host = services.Host.now(os.stat(folder).st_ctime_ns)
         status = _run_pytest(arguments, log_path)
-        findings = Findings(survey_log.read(log_path))
+        findings = SurveyFindings(survey_log.read(log_path))
     if status not in (0, 1) or not findings.of(survey_log.Ran):
         display.say(f"pytest did not run the tests (exit status {status}), so there is nothing to suggest")
         return status if status > 0 else 1

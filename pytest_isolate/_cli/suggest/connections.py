@@ -28,7 +28,7 @@ class Watcher(contextlib.ExitStack):
     def attach(self) -> None:
         if not self.obstacle:
             libc.forbid_new_privileges()
-            socket.send_fds(self._theirs, [b"."], [seccomp.listen((seccomp.Watch("connect"),))])
+            socket.send_fds(self._theirs, [b"."], [seccomp.listen((seccomp.WatchedCall("connect"),))])
 
     def serve(self, process: "subprocess.Popen[bytes]") -> None:
         poller = select.poll()

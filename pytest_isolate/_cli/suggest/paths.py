@@ -4,13 +4,13 @@ import os
 import tempfile
 from collections import defaultdict
 
-from pytest_isolate._cli.suggest.block import Findings, Setting, Value, looks_secret
+from pytest_isolate._cli.suggest.block import SuggestedSetting, SurveyFindings, Value, looks_secret
 from pytest_isolate._linux import paths
 from pytest_isolate._model import options
 from pytest_isolate._model.needs import Needs
 from pytest_isolate._protocol.survey_log import UsedPath
-from pytest_isolate._sandbox import secrets
-from pytest_isolate._sandbox.layout import OURS, Access, Layout
+from pytest_isolate._sandbox.files import secrets
+from pytest_isolate._sandbox.files.layout import OURS, Access, Layout
 
 _MAX_FILES_OF_A_FOLDER = 5
 _MAX_GUESSES = 10
@@ -20,13 +20,13 @@ _NO_LAYER = "this host has no layer, so the changes are real"
 _SHARED_IN_HOME = (".cache", ".config", ".local", ".local/share", ".local/state")
 
 
-def settings(findings: Findings, has_layers: bool) -> list[Setting]:
+def settings(findings: SurveyFindings, has_layers: bool) -> list[SuggestedSetting]:
     layout = Layout(options.resolve([]), Needs(findings.project), tempfile.gettempdir(), [])
     return _Grants(findings, layout, has_layers).settings()
 
 
 class _Grants:
-    def __init__(self, findings: Findings, layout: Layout, has_layers: bool) -> None:
+    def __init__(self, findings: SurveyFindings, layout: Layout, has_layers: bool) -> None:
         self._findings, self._layout, self._has_layers = findings, layout, has_layers
         self._credentials = list(secrets.credentials(layout.homes))
         self._roots = {"/", "/dev", "/run", *layout.homes, *layout.temp_folders}
@@ -37,7 +37,7 @@ class _Grants:
         ]
         self._made = {one.path for one in self._uses if one.use == "mkdir"}
 
-    def settings(self) -> list[Setting]:
+    def settings(self) -> list[SuggestedSetting]:
         asked = [one for one in self._uses if one.is_asked]
         read = self._readable(asked)
         layer, write = self._writable(asked, read)
@@ -53,9 +53,11 @@ class _Grants:
             if not paths.is_within_any(path, granted)
         ]
         return [
-            Setting("read", [*(self._value(*pair) for pair in read.items()), *guesses[:_MAX_GUESSES]]),
-            Setting("layer", [self._value(*pair) for pair in layer.items()]),
-            Setting("write", [self._written_value(*pair) for pair in write.items()]),
+            SuggestedSetting(
+                "read", [*(self._value(*pair) for pair in read.items()), *guesses[:_MAX_GUESSES]]
+            ),
+            SuggestedSetting("layer", [self._value(*pair) for pair in layer.items()]),
+            SuggestedSetting("write", [self._written_value(*pair) for pair in write.items()]),
         ]
 
     def _is_opened_by(self, path: str, folders: list[str]) -> bool:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from pytest_isolate._cli.suggest.block import Findings, Setting, Value
+from pytest_isolate._cli.suggest.block import SuggestedSetting, SurveyFindings, Value
 from pytest_isolate._linux import host, socket_table
 from pytest_isolate._model import endpoints
 from pytest_isolate._model.endpoints import Endpoint
@@ -36,7 +36,7 @@ class Host(NamedTuple):
         return cls(started_ns, {one.address.port for one in listeners}, own)
 
 
-def setting(findings: Findings, before: Host) -> Setting:
+def setting(findings: SurveyFindings, before: Host) -> SuggestedSetting:
     values: dict[str, Value] = {}
     works: dict[int, log.Work] = {}
     names = _names_in_variables(findings)
@@ -51,7 +51,7 @@ def setting(findings: Findings, before: Host) -> Setting:
             found = _service(entry, names, before) if entry.port else _socket(entry.address, before)
             if work and found:
                 values.setdefault(found[0], Value(found[0], findings.who(work), found[1]))
-    return Setting("allow", sorted(values.values()))
+    return SuggestedSetting("allow", sorted(values.values()))
 
 
 def _socket(path: str, before: Host) -> tuple[str, str] | None:
@@ -101,7 +101,7 @@ def _addresses_of(name: str) -> frozenset[str]:
     return frozenset()
 
 
-def _names_in_variables(findings: Findings) -> dict[int, list[str]]:
+def _names_in_variables(findings: SurveyFindings) -> dict[int, list[str]]:
     """A C library's lookups are not seen, but it usually got the name from a URL."""
     names: dict[int, list[str]] = {}
     for entry in findings.of(log.ReadVariable):

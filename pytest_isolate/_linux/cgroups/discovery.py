@@ -17,7 +17,7 @@ _CONTAINER_REMEDY = (
 )
 
 
-class Position(NamedTuple):
+class CgroupPosition(NamedTuple):
     """Our cgroup's folder in one hierarchy, and where that hierarchy is mounted."""
 
     folder: str
@@ -28,7 +28,9 @@ class Position(NamedTuple):
         return [folder for folder in folders if paths.is_within(folder, self.top)]
 
 
-def positions(membership: str | None = None, mounts: list[host.Mount] | None = None) -> dict[str, Position]:
+def positions(
+    membership: str | None = None, mounts: list[host.Mount] | None = None
+) -> dict[str, CgroupPosition]:
     """By controller name. The arguments default to what the kernel says of this process."""
     membership = host.read_or("/proc/self/cgroup", "") if membership is None else membership
     mounts = host.mounts() if mounts is None else mounts
@@ -40,11 +42,11 @@ def positions(membership: str | None = None, mounts: list[host.Mount] | None = N
                 carries = mount.kind == "cgroup" and controller in mount.options
                 if (carries if controller else mount.kind == "cgroup2") and paths.is_within(path, mount.root):
                     folder = os.path.normpath(os.path.join(mount.point, os.path.relpath(path, mount.root)))
-                    found[controller] = Position(folder, mount.point)
+                    found[controller] = CgroupPosition(folder, mount.point)
     return found
 
 
-def inherited_limits(found: dict[str, Position]) -> Limits:
+def inherited_limits(found: dict[str, CgroupPosition]) -> Limits:
     """The tightest limits on our own cgroup and its ancestors."""
 
     def tightest(controller: str, file: str) -> float | None:
@@ -61,7 +63,7 @@ def inherited_limits(found: dict[str, Position]) -> Limits:
     )
 
 
-def open_tree(configured: str, found: dict[str, Position]) -> Tree:
+def open_tree(configured: str, found: dict[str, CgroupPosition]) -> Tree:
     """`configured` is the value of --isolate-cgroup."""
     if configured == "off":
         raise Unavailable("--isolate-cgroup=off turns cgroups off", "leave --isolate-cgroup at auto")
@@ -76,7 +78,7 @@ def open_tree(configured: str, found: dict[str, Position]) -> Tree:
     return _open_unified(found)
 
 
-def _open_configured(path: str, found: dict[str, Position]) -> Tree:
+def _open_configured(path: str, found: dict[str, CgroupPosition]) -> Tree:
     remedy = "give --isolate-cgroup a cgroup that is delegated to you, or leave it at auto"
     folder = os.path.realpath(path)
     try:
@@ -98,7 +100,7 @@ def _why(error: OSError | Unavailable) -> str:
     return host.explain(error) if isinstance(error, OSError) else error.reason
 
 
-def _open_unified(found: dict[str, Position]) -> Tree:
+def _open_unified(found: dict[str, CgroupPosition]) -> Tree:
     position = found[UNIFIED]
     try:
         return _open_in_own_unit(position)
@@ -113,7 +115,7 @@ def _open_unified(found: dict[str, Position]) -> Tree:
         raise Unavailable(f"{_why(failure)}, and {_why(error)}", remedy) from None
 
 
-def unit_folder(position: Position) -> str | None:
+def unit_folder(position: CgroupPosition) -> str | None:
     """The innermost systemd unit around us. Above it, nothing is ours to change."""
     return next((folder for folder in position.lineage() if folder.endswith((".service", ".scope"))), None)
 
@@ -135,7 +137,7 @@ def is_delegated(folder: str) -> bool:
     return systemd.is_delegated(name, is_user_unit(folder))
 
 
-def _open_in_own_unit(position: Position) -> Tree:
+def _open_in_own_unit(position: CgroupPosition) -> Tree:
     own = position.folder.removesuffix(f"/{parent.LEAF}")
     unit = unit_folder(position)
     if unit is not None and not is_delegated(unit):
@@ -145,7 +147,7 @@ def _open_in_own_unit(position: Position) -> Tree:
     if unit is None and boundary == own == position.top and systemd.is_running():
         raise Unavailable("our cgroup is the root, which belongs to systemd")
     # Staying beneath our own cgroup keeps its limits. Failing that, go beside it, up to the boundary.
-    candidates = Position(own, boundary).lineage()
+    candidates = CgroupPosition(own, boundary).lineage()
     for folder in candidates[:-1]:
         with contextlib.suppress(OSError, Unavailable):
             if "memory" in host.read(f"{folder}/cgroup.controllers").split():
@@ -153,7 +155,7 @@ def _open_in_own_unit(position: Position) -> Tree:
     return parent.open_tree(boundary, may_move_processes=True)
 
 
-def _open_in_new_scope(position: Position, limits: Limits) -> Tree:
+def _open_in_new_scope(position: CgroupPosition, limits: Limits) -> Tree:
     unit = unit_folder(position)
     user = os.geteuid() != 0
     # A unit can only be bound to one of the same manager.
@@ -199,7 +201,7 @@ def _leave_a_placeholder() -> int:
     return holding
 
 
-def _systemd_remedy(position: Position) -> str:
+def _systemd_remedy(position: CgroupPosition) -> str:
     import pwd
 
     unit = unit_folder(position) or ""

@@ -9,14 +9,14 @@ import stat
 from collections.abc import Iterator
 
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._linux.seccomp import Watch, bits
+from pytest_isolate._linux.seccomp import WatchedCall, bits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.touch_log import Changing
-from pytest_isolate._sandbox.file_broker import lookup
-from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.layout import Access
-from pytest_isolate._sandbox.watchers.recorder import Recorder
+from pytest_isolate._sandbox.broker.files import lookup
+from pytest_isolate._sandbox.broker.recorder import TouchRecorder
+from pytest_isolate._sandbox.files.layout import Access
+from pytest_isolate._sandbox.files.preparation import Files
 
 _WRITING = (os.O_WRONLY, os.O_RDWR, os.O_CREAT, os.O_TRUNC)
 _ANY_WRITING = sum(_WRITING)
@@ -41,16 +41,16 @@ class FileChanges:
     """A handler that passes every call on."""
 
     watches = (
-        *(Watch(name) for name in _NAMES if name not in ("open", "openat", "unlinkat")),
+        *(WatchedCall(name) for name in _NAMES if name not in ("open", "openat", "unlinkat")),
         *(
-            Watch(name, bits(at, flag, flag))
+            WatchedCall(name, bits(at, flag, flag))
             for name, at in (("open", 1), ("openat", 2))
             for flag in _WRITING
         ),
-        Watch("unlinkat", bits(2, _AT_REMOVEDIR, 0)),
+        WatchedCall("unlinkat", bits(2, _AT_REMOVEDIR, 0)),
     )
 
-    def __init__(self, files: Files, recorder: Recorder) -> None:
+    def __init__(self, files: Files, recorder: TouchRecorder) -> None:
         assert files.layout is not None
         self._files, self._layout, self._recorder = files, files.layout, recorder
         self._stand_in_for_home = f"{files.scratch.path}/shared/home/"
@@ -125,7 +125,7 @@ def _real_path(call: Call, folder_position: int | None, position: int | None) ->
                 return file.path
         except FileNotFoundError:
             path = lookup.end_of_symlinks(call, path)
-    with lookup.Entry(path) as entry:
+    with lookup.FolderEntry(path) as entry:
         return entry.path
 
 

@@ -9,8 +9,8 @@ from pytest_isolate._linux import inotify
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.touch_log import Changing, Version
-from pytest_isolate._sandbox.files import Files
-from pytest_isolate._sandbox.layout import Access
+from pytest_isolate._sandbox.files.layout import Access
+from pytest_isolate._sandbox.files.preparation import Files
 from pytest_isolate._sandbox.watchers.file_changes import is_listed
 
 _NAMING = inotify.CREATE | inotify.DELETE | inotify.MOVED_FROM | inotify.MOVED_TO

@@ -5,13 +5,13 @@ import struct
 
 from pytest_isolate._linux import inotify, libc, owner_tags
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._linux.seccomp import INT_MASK, Watch, bits
+from pytest_isolate._linux.seccomp import INT_MASK, WatchedCall, bits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import layer_link
-from pytest_isolate._protocol.layer_link import Request
+from pytest_isolate._protocol.layer_link import LayerRequest
 from pytest_isolate._protocol.touch_log import Named, OpenedMask, TouchLog
-from pytest_isolate._sandbox.broker import Answer, Descriptor
-from pytest_isolate._sandbox.files import Files
+from pytest_isolate._sandbox.broker.dispatch import Answer, Descriptor
+from pytest_isolate._sandbox.files.preparation import Files
 from pytest_isolate._sandbox.watchers.layer_changes import LayerChanges
 
 _WORD = struct.Struct("Q")
@@ -20,7 +20,7 @@ _WORD = struct.Struct("Q")
 class LayerWatcher:
     """A handler. Without `finds_changes`, another one logs them, and this sees to the masks alone."""
 
-    watches = tuple(Watch("ioctl", bits(1, INT_MASK, request)) for request in Request)
+    watches = tuple(WatchedCall("ioctl", bits(1, INT_MASK, request)) for request in LayerRequest)
 
     def __init__(self, files: Files, log: TouchLog, finds_changes: bool) -> None:
         self._files, self._log, self._finds_changes = files, log, finds_changes
@@ -45,9 +45,9 @@ class LayerWatcher:
         if call.integer(2) != self._key:
             return None
         self.look()
-        if call.integer(1) == Request.PAGE:
+        if call.integer(1) == LayerRequest.PAGE:
             return Descriptor(os.dup(self._admit(call.pid)), close_on_exec=True)
-        if call.integer(1) == Request.QUEUE:
+        if call.integer(1) == LayerRequest.QUEUE:
             return Descriptor(os.dup(self._listen()), close_on_exec=True)
         return 0
 

@@ -12,7 +12,7 @@ from pytest_isolate._linux import host
 from pytest_isolate._linux.addresses import Internet
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.unpatched import os, socket
-from pytest_isolate._sandbox.broker import Broker
+from pytest_isolate._sandbox.broker.dispatch import Broker
 
 DNS_PORT = 53
 _HEADER_BYTES, _MAX_QUERY_BYTES = 12, 512

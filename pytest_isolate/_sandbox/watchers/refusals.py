@@ -8,12 +8,12 @@ from typing import Literal
 from pytest_isolate._linux import addresses, host, socket_table
 from pytest_isolate._linux.addresses import Address, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._linux.seccomp import Watch, differs
+from pytest_isolate._linux.seccomp import WatchedCall, differs
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._protocol.touch_log import Refused
-from pytest_isolate._sandbox.broker import Answer, Broker
+from pytest_isolate._sandbox.broker.dispatch import Answer, Broker
+from pytest_isolate._sandbox.broker.recorder import TouchRecorder
 from pytest_isolate._sandbox.watchers.name_lookups import NameLookups
-from pytest_isolate._sandbox.watchers.recorder import Recorder
 
 # The C library tries these by itself, and does without them.
 _OPTIONAL_SOCKETS = ("/run/nscd/", "/var/run/nscd/", "/run/systemd/", "/var/lib/sss/", "/dev/log")
@@ -23,9 +23,9 @@ _MAX_QUERY_BYTES = 512
 class Refusals:
     """`host_sockets` is the table of the host's network."""
 
-    def __init__(self, broker: Broker, recorder: Recorder, allowed_names: Iterable[str]) -> None:
+    def __init__(self, broker: Broker, recorder: TouchRecorder, allowed_names: Iterable[str]) -> None:
         self._recorder, self._lookups = recorder, NameLookups(broker, allowed_names)
-        self.host_sockets = socket_table.Table()
+        self.host_sockets = socket_table.SocketTable()
 
     def note(self, call: Call, destination: Address) -> Answer:
         """For a call that cannot get through. An answer stands in for the refusal."""
@@ -72,7 +72,7 @@ class Refusals:
 class NamespaceRefusals:
     """A handler for a network namespace. There the kernel refuses, so this foresees what it will."""
 
-    watches = (Watch("connect"), Watch("sendto", differs(4, 0)))
+    watches = (WatchedCall("connect"), WatchedCall("sendto", differs(4, 0)))
 
     def __init__(self, refusals: Refusals, allowed: set[Internet]) -> None:
         self._refusals, self._allowed = refusals, allowed

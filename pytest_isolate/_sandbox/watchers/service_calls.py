@@ -5,20 +5,20 @@ import contextlib
 from pytest_isolate._linux import addresses
 from pytest_isolate._linux.addresses import Address, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._linux.seccomp import Watch
+from pytest_isolate._linux.seccomp import WatchedCall
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.endpoints import Endpoint
 from pytest_isolate._protocol.touch_log import Dialled
-from pytest_isolate._sandbox.services import Services
-from pytest_isolate._sandbox.watchers.recorder import Recorder
+from pytest_isolate._sandbox.broker.recorder import TouchRecorder
+from pytest_isolate._sandbox.network.services import Services
 
 
 class ServiceCalls:
     """A handler that passes every call on."""
 
-    watches = (Watch("connect"),)
+    watches = (WatchedCall("connect"),)
 
-    def __init__(self, services: Services, recorder: Recorder) -> None:
+    def __init__(self, services: Services, recorder: TouchRecorder) -> None:
         self._services, self._recorder = services, recorder
 
     def answer(self, call: Call) -> None:

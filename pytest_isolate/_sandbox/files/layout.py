@@ -1,0 +1,293 @@
+"""Which access the sandbox has to each part of the files. Mounts or Landlock then carry it out."""
+
+import contextlib
+import os
+import pwd
+import sys
+import tempfile
+from collections.abc import Iterator
+from enum import Enum, auto
+
+from pytest_isolate._linux import host, paths
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.needs import Needs as Needs
+from pytest_isolate._model.options import Policy
+from pytest_isolate._sandbox.files import linked_tools, repository, secrets
+
+
+class Access(Enum):
+    READ = auto()  # the host's files, read-only
+    WRITE = auto()  # the host's files, writable
+    LAYER = auto()  # the host's files, under a throwaway layer
+    SPLIT = auto()  # the same, pieced together because overlayfs refuses a folder with mounts beneath it
+    PRIVATE = auto()  # an empty, writable folder of our own
+    MEMORY = auto()  # the same, held in memory
+    HIDE = auto()  # empty and read-only
+
+
+OURS = (Access.PRIVATE, Access.MEMORY, Access.HIDE)
+_CHANGEABLE = (Access.WRITE, Access.LAYER)
+_FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP", "PWD")
+_DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+
+
+class Layout:
+    """`places` maps real paths to their access. The nearest one above a path decides for it."""
+
+    def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
+        self.project = os.path.realpath(needs.project)
+        self.homes = _home_folders()
+        self._credentials = list(secrets.credentials(self.homes))
+        self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
+        self.notices: list[str] = []
+        self.links: dict[str, str] = {}
+        self.hidden: list[str] = []
+        self.protected: list[str] = []
+        self.write = [os.path.realpath(path) for path in policy.write]
+        self.revealed = [os.path.realpath(path) for path in policy.read]
+
+        if self.project in self.homes:
+            self.notices.append("the project is the home folder, so tests can read most of it")
+        self.temp_folders = [*map(os.path.realpath, ("/tmp", "/var/tmp", temp_folder)), "/dev/shm"]
+        for folder in (*self.temp_folders, *map(os.path.realpath, ("/run", "/var/run")), *self.homes):
+            if os.path.isdir(folder) and folder not in self.revealed:
+                self.places.setdefault(folder, Access.PRIVATE)
+        for name in _FOLDER_VARIABLES:
+            if os.path.isabs(given := os.environ.get(name, "")):
+                self.links |= paths.symlinks_on_the_way(given)
+        for given in (needs.project, *_given_homes(), os.path.abspath(tempfile.gettempdir())):
+            self.links |= paths.symlinks_on_the_way(given)
+        self._add_working_folders()
+        self._add_layers(policy)
+        self._open_the_way_for_root()
+        for device in _DEVICES:
+            self._keep_readable(f"/dev/{device}")
+        for path in sorted({*needs.readable, *_runtime_paths(needs.programs, policy.network == "host")}):
+            # The tree's own symlinks reveal nothing, but for the Python of a virtual environment in it.
+            if not (needs.is_unread and paths.link_within(path, self.project)) or _is_python(path):
+                self._keep_readable(path)
+        self._add_linked_tools(needs)
+        self.is_below_repository = False
+        self._add_repository(needs)
+        for path in outputs:
+            self.links |= paths.symlinks_on_the_way(path)
+        for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in outputs} - {"/"}):
+            self._make_room_for_outputs(folder)
+        self._reveal(policy)
+        self._add_writable(policy)
+        # Last, as what is in a folder only needs hiding once that folder is visible.
+        self._hide_secrets(policy, needs)
+        self._reveal(policy)
+        self._merge_files_into_writable_folders()
+        self._protect(policy, needs)
+
+    def access(self, path: str) -> Access:
+        return self.places[self.place_of(path)]
+
+    def place_of(self, path: str) -> str:
+        return paths.nearest(path, self.places) or "/"
+
+    def hide(self, path: str) -> None:
+        if os.path.lexists(path) and self.access(path) not in OURS:
+            self.places[path] = Access.HIDE
+
+    def hide_host_sockets(self) -> None:
+        """A read-only mount does not stop connect()."""
+        for path in map(os.path.realpath, host.socket_paths()):
+            if path not in self.revealed and path not in self.write and not os.path.isdir(path):
+                self.hide(path)
+
+    def _add_working_folders(self) -> None:
+        here = os.getcwd()
+        if self.project != "/":
+            self.places[self.project] = Access.LAYER
+        if not paths.is_within_any(here, ("/proc", "/sys")) and self.access(here) is not Access.LAYER:
+            self.places.setdefault(here, Access.LAYER)
+
+    def _add_layers(self, policy: Policy) -> None:
+        for given in policy.layer:
+            real = os.path.realpath(given)
+            if real == "/" or not os.path.isdir(real):
+                raise BadValue(f"--isolate-layer={given} must be a folder that exists, other than /")
+            self.links |= paths.symlinks_on_the_way(given)
+            if self.access(real) is not Access.LAYER:
+                self.places[real] = Access.LAYER
+
+    def _open_the_way_for_root(self) -> None:
+        """Without capabilities, root cannot cross another user's closed folder, so ours stands in."""
+        if os.geteuid() == 0:
+            for folder in {*paths.ancestors(self.project), *paths.ancestors(os.path.realpath(sys.prefix))}:
+                status = os.stat(folder)
+                if status.st_uid and not status.st_mode & 0o001:
+                    self.places.setdefault(folder, Access.PRIVATE)
+
+    def _holds_secrets(self, path: str) -> bool:
+        real = paths.resolve(path)[0]
+        return secrets.is_dotenv(os.path.basename(real)) or paths.is_within_any(real, self._credentials)
+
+    def _add_linked_tools(self, needs: Needs) -> None:
+        for path in sorted(set(linked_tools.needed_paths(self.project if needs.is_unread else None))):
+            if not self._holds_secrets(path):
+                self._keep_readable(path)
+
+    def _add_repository(self, needs: Needs) -> None:
+        found = repository.find(self.project, needs.is_unread, {*self.homes, *self.temp_folders})
+        if found is None:
+            return
+        self.is_below_repository = found.top != self.project
+        for path in repository.files_of_working_tree(self.project, found.top):
+            self._keep_readable(path)
+        for folder in found.folders:
+            if not self._holds_secrets(folder):
+                self.links |= paths.symlinks_on_the_way(folder)
+                if self.access(real := os.path.realpath(folder)) in OURS:
+                    for git_folder in repository.with_submodules(real):
+                        self._add_git_folder(git_folder)
+
+    def _add_git_folder(self, folder: str) -> None:
+        for path in repository.needed_parts(folder):
+            if os.path.realpath(path) == path:
+                self._keep_readable(path)
+            elif os.path.islink(path):  # it may lead anywhere, so only the link is shown
+                self.links[path] = os.readlink(path)
+        # These stay hidden even if an option shows a folder above them.
+        for config in repository.configs_with_credentials(folder):
+            if config not in self.revealed and not os.path.islink(config):
+                self.places[config] = Access.HIDE
+
+    def _reveal(self, policy: Policy) -> None:
+        for path in policy.read:
+            self._keep_readable(path, whole=True)
+
+    def _keep_readable(self, path: str, whole: bool = False) -> None:
+        if not os.path.exists(path):
+            return
+        real, links = paths.resolve(os.path.abspath(path))
+        if ".." in path:  # which abspath resolves by the letter
+            real = os.path.realpath(path)
+        self.links |= links
+        if self.access(real) not in OURS:
+            return
+        if real not in self.places or (whole and real not in self.hidden):
+            self.places[real] = Access.READ
+        elif self.places[real] is Access.PRIVATE:
+            # `python -m pytest` in the home folder puts it on sys.path. That is no reason to show it all.
+            for entry in _runnable_entries(real):
+                self.places.setdefault(entry, Access.READ)
+
+    def _make_room_for_outputs(self, folder: str) -> None:
+        if self.access(folder) is Access.READ and not paths.is_within_any(folder, ("/proc", "/sys")):
+            with contextlib.suppress(OSError):
+                os.makedirs(folder, exist_ok=True)
+                self.places[folder] = Access.LAYER
+
+    def _hide_secrets(self, policy: Policy, needs: Needs) -> None:
+        named = {*self.revealed, *self.write}
+        trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
+        above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
+        for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
+            self.hide(path)
+        for path in map(os.path.realpath, policy.hide):
+            if path in ("/", self.project):
+                raise BadValue(f"--isolate-hide={path} would hide the project itself")
+            beneath = list(self.places) if os.path.isdir(path) else self.places.keys() & {path}
+            for place in [place for place in beneath if paths.is_within(place, path) and place not in named]:
+                if self.places[place] is Access.READ:
+                    del self.places[place]
+                elif self.places[place] is Access.LAYER and not paths.is_within(place, self.project):
+                    self.places[place] = Access.PRIVATE
+            self.hide(path)
+        self.hidden = [path for path, access in self.places.items() if access is Access.HIDE]
+
+    def _add_writable(self, policy: Policy) -> None:
+        for given, real in zip(policy.write, self.write, strict=True):
+            if real == "/":
+                raise BadValue("--isolate-write=/ leaves no file guarded; use --isolate=process for that")
+            if os.path.exists(real):
+                self.links |= paths.symlinks_on_the_way(given)
+                self.places[real] = Access.WRITE
+        for place, access in self.places.items():
+            if access is Access.LAYER and paths.is_within_any(place, self.write):
+                self.places[place] = Access.WRITE
+
+    def _merge_files_into_writable_folders(self) -> None:
+        """A file that is a mount of its own could not be replaced or removed."""
+        for path in filter(os.path.isfile, self.write):
+            if self.places.get(path) is Access.WRITE and self.access(os.path.dirname(path)) is Access.WRITE:
+                del self.places[path]
+
+    def _protect(self, policy: Policy, needs: Needs) -> None:
+        repositories = [os.path.join(folder, ".git") for folder in (self.project, *self.write)]
+        for given in (*policy.protect, *filter(os.path.exists, (*repositories, *needs.config_files))):
+            real = os.path.realpath(given)
+            self.protected.append(real)
+            if not os.path.exists(real):
+                if self.access(real) is Access.WRITE:
+                    raise BadValue(f"--isolate-protect={given} does not exist; create it, even if empty")
+                continue
+            for place, access in self.places.items() if os.path.isdir(real) else ():
+                if access in _CHANGEABLE and paths.is_within(place, real):
+                    self.places[place] = Access.READ
+            for path in (real, *paths.symlinks_on_the_way(given)):
+                if self.access(path) in _CHANGEABLE:
+                    self.places[path] = Access.READ
+                # A mount point cannot be renamed, so this keeps the path from being moved aside.
+                for folder in paths.ancestors(path):
+                    if self.access(folder) is Access.WRITE:
+                        self.places[folder] = Access.WRITE
+
+
+def _given_homes() -> list[str]:
+    homes = [os.environ.get("HOME", "")]
+    with contextlib.suppress(KeyError):
+        homes.append(pwd.getpwuid(os.geteuid()).pw_dir)
+    return [home for home in homes if os.path.isabs(home)]
+
+
+def _home_folders() -> list[str]:
+    real = map(os.path.realpath, _given_homes())
+    return [home for home in dict.fromkeys(real) if home != "/"]
+
+
+def _is_python(path: str) -> bool:
+    folder, name = os.path.split(os.path.realpath(path))
+    return name.startswith("python") and os.path.basename(folder) == "bin" and os.path.isfile(path)
+
+
+def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[str]:
+    """The interpreter, and wherever it finds modules, programs and libraries."""
+    yield from (sys.executable, sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)
+    yield from map(os.path.abspath, sys.path)
+    yield os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
+    for name in ("PATH", "LD_LIBRARY_PATH", "COVERAGE_RCFILE", "COVERAGE_PROCESS_START"):
+        for path in filter(os.path.isabs, os.environ.get(name, "").split(os.pathsep)):
+            # The shims of pyenv and its kind run programs from their parent folder.
+            yield os.path.dirname(path) if os.path.basename(path) == "shims" else path
+    yield from programs
+    for folder in {*map(os.path.dirname, programs), *os.environ.get("PATH", "").split(os.pathsep)}:
+        # The programs of a virtual environment need all of it, and the Python that it was made from.
+        python = f"{folder}/python"
+        if os.path.isabs(folder) and os.path.exists(f"{folder}/../pyvenv.cfg") and _is_python(python):
+            yield from (
+                os.path.dirname(folder),
+                python,
+                os.path.dirname(os.path.dirname(os.path.realpath(python))),
+            )
+    for name, module in list(sys.modules.items()):
+        if name.startswith("__editable__"):
+            for path in getattr(module, "MAPPING", {}).values():
+                yield from (path, f"{path}.py")
+    if host_network:
+        yield "/etc/resolv.conf"
+
+
+def _runnable_entries(folder: str) -> Iterator[str]:
+    with contextlib.suppress(OSError), os.scandir(folder) as listing:
+        for entry in listing:
+            if entry.is_dir(follow_symlinks=False):
+                if os.path.exists(f"{entry.path}/__init__.py"):
+                    yield entry.path
+            elif entry.is_file(follow_symlinks=False) and (
+                entry.name.endswith(".py") or entry.stat().st_mode & 0o111
+            ):
+                yield entry.path

@@ -1,0 +1,203 @@
+"""Preparing one sandbox's files: its layout, and the place where each kept output is written."""
+
+import contextlib
+import functools
+import os
+import shutil
+from collections.abc import Iterator
+
+from pytest_isolate._linux import paths
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.needs import Needs
+from pytest_isolate._model.options import Policy
+from pytest_isolate._model.outputs import Kind, Output, names_folder
+from pytest_isolate._sandbox.files import overlay_storage, patterns
+from pytest_isolate._sandbox.files.base_temp import Reservation
+from pytest_isolate._sandbox.files.layout import OURS, Access, Layout
+from pytest_isolate._sandbox.files.mounts import MAX_COPIED_BYTES, View
+from pytest_isolate._sandbox.files.scratch import Scratch
+
+_SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
+
+
+def check_destination(path: str) -> None:
+    """Refuse now what could only fail after the run."""
+    if os.path.isdir(path):
+        raise BadValue(f"--junitxml must be a file name, but {path} is a folder")
+    existing = next(place for place in paths.ancestors(path) if os.path.exists(place))
+    if not os.path.isdir(existing):
+        raise BadValue(f"cannot write the report {path}: {existing} is not a folder")
+    if not os.access(path, os.W_OK) and not os.access(existing, os.W_OK):
+        raise BadValue(f"cannot write the report {path}: {existing} is not writable")
+
+
+class Files:
+    """Without a call to `use_mounts` or `use_landlock`, the host's files are left open."""
+
+    def __init__(self, policy: Policy, needs: Needs, kept: tuple[Output, ...], scratch: Scratch) -> None:
+        self.scratch = scratch
+        self.kept = kept
+        self.layout: Layout | None = None
+        self.view: View | None = None
+        self.reservation: Reservation | None = None
+        self._kept_runs = needs.kept_runs
+        self.storages: dict[str, int] = {}
+        self.redirects: dict[str, str] = {}
+        # Without mounts: the outputs that are written in place, and the links in the stand-in for home.
+        self.direct: list[str] = []
+        self.home_links: set[str] = set()
+        self.started_ns = os.stat(scratch.path).st_ctime_ns  # by the clock that stamps files
+        # The modification time and size of each file that the sandbox starts with a copy of.
+        self.originals: dict[str, tuple[int, int]] = {}
+        self._new_caches: list[str] = []
+        self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
+        policy, self._unmatched = patterns.expand(policy, needs.project if needs.is_unread else None)
+        self.kept += tuple(_create_write_paths(policy))
+        if policy.mode != "process":
+            copied = [
+                one.given or one.path
+                for one in self.kept
+                if one.kind is not Kind.JUNIT and one.path not in self.streams
+            ]
+            self.layout = Layout(policy, needs, scratch.parent, copied)
+            self.layout.hide(scratch.path)
+        for one in kept:
+            if one.kind in (Kind.COVERAGE, Kind.LOG) or (
+                one.kind is Kind.CACHE and self.layout and self.layout.access(one.path) in OURS
+            ):
+                self.originals |= _versions(one.path)
+            if one.kind is Kind.JUNIT:
+                check_destination(one.path)
+                if self.layout and paths.is_within_any(one.path, self.layout.protected):
+                    raise BadValue(f"cannot write the report {one.path}: --isolate-protect covers it")
+
+    def use_mounts(self) -> View:
+        assert self.layout is not None
+        storage = overlay_storage.choose(self.scratch)
+        if storage.folder:
+            self.layout.hide(storage.folder)
+        self.view = View(self.layout, self.scratch.path, storage)
+        for one in self.kept:
+            # pytest removes its base temp folder, which it cannot do to a mount point or the way to one.
+            if one.kind is Kind.BASETEMP and any(
+                paths.is_within(place, one.path) for place in self.view.places
+            ):
+                self.redirects[one.path] = _SPARE_BASETEMP
+        # With a higher number, pytest would clear away an old folder that holds the project or an open path.
+        is_free = not any(place.startswith(f"{self.scratch.parent}/pytest-of-") for place in self.view.places)
+        if self._kept_runs and is_free and self.layout.access(self.scratch.parent) is Access.PRIVATE:
+            with contextlib.suppress(OSError):  # pytest could not use it either
+                self.reservation = Reservation(self.scratch.parent)
+        return self.view
+
+    def use_landlock(self) -> None:
+        """With no layer, each output is either written in place or sent to a folder of ours."""
+        assert self.layout is not None
+        self.view, self.redirects = None, {}
+        self.scratch.start_journal()
+        for number, one in enumerate(self.kept):
+            guarded = (*self.layout.protected, *self.layout.hidden)
+            if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
+                continue
+            if one.kind in (Kind.BASETEMP, Kind.COVERAGE):
+                # These are removed and made anew, which would take rights over their whole parent.
+                self.redirects[one.path] = (
+                    f"{self.scratch.folder(f'shared/{number}')}/{os.path.basename(one.path)}"
+                )
+                if one.kind is Kind.COVERAGE:
+                    with contextlib.suppress(OSError):
+                        shutil.copy2(one.path, self.redirects[one.path])
+                continue
+            with contextlib.suppress(OSError):
+                if one.kind is not Kind.STATE:  # an empty one would be read
+                    self._add_placeholder(one)
+                self.direct.append(one.path)
+        self.storages = {"scratch": os.open(self.scratch.path, os.O_RDONLY)}
+        self.storages["temp"] = os.open(self.temp_folder, os.O_RDONLY)
+
+    @functools.cached_property
+    def temp_folder(self) -> str:
+        """The temp folder of a sandbox without mounts."""
+        return self.scratch.short_folder()
+
+    def _add_placeholder(self, one: Output) -> None:
+        missing = [path for path in (one.path, *paths.ancestors(one.path)) if not os.path.exists(path)]
+        if missing:
+            from pytest_isolate._sandbox.files import made_files
+
+            if one.kind is not Kind.LOG:  # another run may have opened it, and be yet to write
+                made_files.note_placeholders(self.scratch.journal_path, missing)
+            self._new_caches += [one.path] * (os.path.basename(one.path) == ".pytest_cache")
+            os.makedirs(one.path if one.is_folder() else os.path.dirname(one.path), exist_ok=True)
+            if not one.is_folder():
+                os.close(os.open(one.path, os.O_CREAT | os.O_RDONLY, 0o666))
+
+    def notices(self) -> list[str]:
+        """What the header should say about these files."""
+        lines = [*self.layout.notices, *self._unmatched] if self.layout else []
+        if self.view and self.view.storage.notice:
+            lines.append(self.view.storage.notice)
+        if self.view and (too_large := self.view.too_large):
+            named = too_large[0] + (f" and {len(too_large) - 1} more" if too_large[1:] else "")
+            lines.append(
+                f"read-only, as the files beside a mount are copied and only {MAX_COPIED_BYTES >> 20} MiB of"
+                f" them: {named} (move large files into a subfolder)"
+            )
+        return lines
+
+    def store_of(self, one: Output) -> tuple[str, str] | None:
+        """The storage and the path within it where an output lands, unless it is written in place."""
+        if self.view:
+            return self.view.store(self.redirects.get(one.path, one.path))
+        if one.path in self.redirects:
+            return "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
+        return None
+
+    def settle_placeholders(self) -> list[str]:
+        """Remove what was made on the host for the run alone. Returns a line if some had to stay."""
+        if self.reservation:
+            self.reservation.release()
+        coverage = [one for one in self.kept if one.kind is Kind.COVERAGE]
+        problems = self.scratch.remove_made_files(lambda path: any(one.covers(path) for one in coverage))
+        while self._new_caches:
+            # pytest adds this only to a cache folder that it has made itself.
+            with contextlib.suppress(OSError), open(f"{self._new_caches.pop()}/.gitignore", "x") as ignored:
+                ignored.write("*\n")
+        return problems
+
+    def close(self) -> None:
+        self.settle_placeholders()
+        while self.storages:
+            os.close(self.storages.popitem()[1])
+
+
+def version(status: os.stat_result) -> tuple[int, int]:
+    return status.st_mtime_ns, status.st_size
+
+
+def _versions(top: str) -> dict[str, tuple[int, int]]:
+    found = {}
+    for path in (top, *(f"{folder}/{name}" for folder, _, names in os.walk(top) for name in names)):
+        with contextlib.suppress(OSError):
+            found[path] = version(os.lstat(path))
+    return found
+
+
+def _is_stream(path: str) -> bool:
+    return path.startswith(("/dev/std", "/dev/fd/", "/proc/")) or not (
+        os.path.isfile(path) or os.path.isdir(path)
+    )
+
+
+def _create_write_paths(policy: Policy) -> Iterator[Output]:
+    """Only what exists can be mounted. A file that does not is copied out instead."""
+    for path in policy.write:
+        if os.path.exists(path):
+            continue
+        if not names_folder(path):
+            yield Output(os.path.realpath(path), Kind.REPORT)
+            continue
+        try:
+            os.makedirs(path, exist_ok=True)
+        except OSError as error:
+            raise BadValue(f"cannot create --isolate-write={path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""A sandbox's own loopback, and the services that it is allowed."""

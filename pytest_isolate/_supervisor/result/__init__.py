@@ -1,0 +1,1 @@
+"""Judging a run, and writing its JUnit and JSON results."""

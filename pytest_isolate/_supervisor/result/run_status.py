@@ -1,0 +1,241 @@
+"""Judging a run, with no I/O. The reports, the closing lines and the exit status all come from here."""
+
+import contextlib
+import json
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from pytest_isolate._model import display, errors, levels, run_result, touched
+from pytest_isolate._model.results import Ending
+from pytest_isolate._model.run_result import ReportedTest, RunResult, RunUsage, Status
+from pytest_isolate._protocol import journal
+from pytest_isolate._protocol.journal import Case
+from pytest_isolate._supervisor import junit
+from pytest_isolate._supervisor.result import expectations
+
+_RUNAWAYS = (Ending.TIMEOUT, Ending.MEMORY, Ending.PIDS, Ending.DISK, Ending.OUTPUT)
+_NO_TESTS_COLLECTED = 5  # pytest's exit status
+_NAMES_SHOWN = 3
+
+
+class RunError(NamedTuple):
+    """How a run ended if it did not complete. `name` is the test or file that the error is put down to."""
+
+    ending: Ending
+    name: str
+    text: str
+
+
+class Refusal(NamedTuple):
+    """Why a run did not go ahead."""
+
+    status: Status
+    text: str
+    exit_status: int
+
+
+class Facts(NamedTuple):
+    """What is known of a run once it is over.
+
+    `code` is the exit code, minus a signal's number, or None if the process never ran or we killed it.
+    `signal_number` is of the first signal that told us to stop, and `fault` says why a report is missing.
+    """
+
+    stamp: junit.Stamp
+    code: int | None = None
+    is_command: bool = False
+    ran_pytest: bool = True
+    was_ended_by_us: bool = False
+    signal_number: int = 0
+    run_error: RunError | None = None
+    refusal: Refusal | None = None
+    fault: str = ""
+    entries: Sequence[journal.Entry] = ()
+    expected: Sequence[str] = ()
+    usage: RunUsage = RunUsage()
+    changed_files: Sequence[str] = ()
+    refused_connections: Sequence[str] = ()
+
+
+class Conclusion(NamedTuple):
+    """`errors` are the entries that a JUnit report gets on top of pytest's own."""
+
+    result: RunResult
+    stamp: junit.Stamp
+    errors: tuple[Case, ...]
+    lines: tuple[str, ...]
+    exit_status: int
+
+
+def conclude(facts: Facts) -> Conclusion:
+    run_error = facts.run_error or _error_of_a_living_session(facts)
+    stamp = facts.stamp._replace(ending=run_error.ending if run_error else facts.stamp.ending)
+    own_errors = _errors(facts, run_error)
+    tests = _tests(facts, own_errors)
+    outcomes = _outcomes(facts.entries, tests)
+    unmet = [] if facts.refusal else expectations.unmet(facts.expected, outcomes)
+    shortfall = f"expected tests did not pass: {_listed(unmet)}" if unmet else ""
+    status, reason = _status(facts, stamp.ending, run_error, tests)
+    if status == "passed" and (reason := _failure(facts, tests, outcomes, shortfall)):
+        status = "failed"
+    refused = (
+        one for test in tests for one in touched.without_count(test.properties.get("refused_connections", ()))
+    )
+    result = RunResult(
+        status=status,
+        reason=_sentence(reason) if reason else None,
+        exit_code=None if facts.code is None or facts.code < 0 else facts.code,
+        ending=stamp.ending,
+        level=levels.lowest(
+            stamp.achieved.level, *(test.level for test in tests if "level" in test.properties)
+        ),
+        guarantees=run_result.guarantees_of(stamp.achieved),
+        usage=facts.usage,
+        tests=tests,
+        changed_files=tuple(facts.changed_files),
+        refused_connections=tuple(sorted({*facts.refused_connections, *refused})),
+    )
+    lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall])
+    return Conclusion(result, stamp, own_errors, tuple(lines), _exit_status(facts, stamp.ending, bool(unmet)))
+
+
+def without_a_run(status: Status, reason: str) -> Conclusion:
+    """For a run that ended before it had a sandbox."""
+    nothing = levels.Achieved(levels.nothing("no sandbox was built"))
+    none = levels.Level.NONE
+    stamp = junit.Stamp(nothing, levels.Requirement(), "test", "host", True, none, none)
+    run_error = RunError(Ending.SIGNAL if status == "cancelled" else Ending.EXIT, "session", reason)
+    return conclude(Facts(stamp, run_error=run_error, refusal=Refusal(status, reason, errors.EXIT_FAULT)))
+
+
+def _error_of_a_living_session(facts: Facts) -> RunError | None:
+    unfinished = [entry.nodeid for entry in facts.entries if isinstance(entry, journal.Unfinished)]
+    name, place = (unfinished[0], f", while running {unfinished[0]}") if unfinished else ("session", "")
+    broke = next((entry for entry in facts.entries if isinstance(entry, journal.Broke)), None)
+    if facts.signal_number or (broke and broke.was_interrupted):
+        subject = "session" if facts.ran_pytest else "command"
+        return RunError(Ending.SIGNAL, name, f"the {subject} was interrupted{place}.")
+    return RunError(Ending.EXIT, name, f"the session broke{place}: {broke.why}") if broke else None
+
+
+def _errors(facts: Facts, run_error: RunError | None) -> tuple[Case, ...]:
+    found = {
+        entry.nodeid: Case(entry.nodeid, "error", "the session ended before this test had finished")
+        for entry in facts.entries
+        if isinstance(entry, journal.Unfinished)
+    }
+    if run_error:
+        headline, ending = (
+            run_error.text.partition("\n")[0],
+            ((f"{junit.PREFIX}ending", run_error.ending.value),),
+        )
+        found[run_error.name] = Case(run_error.name, "error", headline, run_error.text, properties=ending)
+    return tuple(found.values())
+
+
+def _tests(facts: Facts, own_errors: tuple[Case, ...]) -> tuple[ReportedTest, ...]:
+    blamed = {case.nodeid: case for case in own_errors if case.nodeid not in ("session", "command")}
+    cases = [entry for entry in facts.entries if isinstance(entry, Case) and entry.nodeid not in blamed]
+    return tuple(
+        ReportedTest(
+            case.nodeid, case.outcome, case.message or None, case.seconds, _properties(facts.stamp, case)
+        )
+        for case in (*cases, *blamed.values())
+    )
+
+
+def _properties(stamp: junit.Stamp, case: Case) -> dict[str, Any]:
+    claimed = [(name, text) for name, text in case.properties if name.startswith(junit.PREFIX)]
+    recorded = dict(_typed(claimed))
+    if claimed or case.outcome != "skipped":
+        recorded["level"] = stamp.level_of(junit.address(case.nodeid), claimed)
+    return recorded
+
+
+def _typed(claimed: list[tuple[str, str]]) -> Iterator[tuple[str, object]]:
+    """JUnit holds only text. What a test has garbled is left out."""
+    for prefixed, text in claimed:
+        name = prefixed.removeprefix(junit.PREFIX)
+        with contextlib.suppress(ValueError, RecursionError):
+            if name == "ending":
+                yield name, Ending(text)
+            elif name.endswith("_bytes"):
+                yield name, int(text)
+            elif name.endswith("_seconds"):
+                yield from [(name, float(text))] if math.isfinite(float(text)) else ()
+            elif text.startswith("[") or name in touched.KINDS.values():
+                entries = json.loads(text)
+                yield from [(name, [*map(str, entries)])] if isinstance(entries, list) else ()
+            else:
+                yield name, text
+
+
+def _outcomes(entries: Sequence[journal.Entry], tests: tuple[ReportedTest, ...]) -> dict[str, str]:
+    """A word for each test that was collected. One that ran twice has passed only if it did both times."""
+    collections = [entry for entry in entries if isinstance(entry, journal.Collected)]
+    outcomes = {nodeid: "deselected" for one in collections for nodeid in one.deselected}
+    outcomes |= {nodeid: "not run" for one in collections for nodeid in one.selected}
+    outcomes |= {test.id: test.outcome for test in tests}
+    return outcomes | {test.id: test.outcome for test in tests if test.outcome != "passed"}
+
+
+def _status(
+    facts: Facts, ending: Ending, run_error: RunError | None, tests: tuple[ReportedTest, ...]
+) -> tuple[Status, str]:
+    """Whatever outweighs the tests' outcomes."""
+    if facts.refusal:
+        return facts.refusal.status, facts.refusal.text
+    text = run_error.text if run_error else f"the run had the ending {ending}"
+    if ending in _RUNAWAYS:
+        return "ran_away", text
+    if facts.signal_number:
+        return "cancelled", text
+    for test in tests:
+        if test.properties.get("ending") in _RUNAWAYS:
+            return "ran_away", f"the test {test.id} was stopped by its {test.ending} limit"
+    if run_error or facts.fault:
+        return "failed", text if run_error else facts.fault
+    return "passed", ""
+
+
+def _failure(facts: Facts, tests: tuple[ReportedTest, ...], outcomes: dict[str, str], shortfall: str) -> str:
+    if failed := [test.id for test in tests if test.outcome in ("failed", "error")]:
+        return f"{display.counted(len(failed), 'test')} failed: {_listed(failed)}"
+    if facts.code == _NO_TESTS_COLLECTED and facts.ran_pytest:
+        return "pytest selected no tests"
+    if facts.code != 0:
+        return f"{'the command' if facts.is_command else 'pytest'} exited with status {facts.code}"
+    if left := [nodeid for nodeid, outcome in outcomes.items() if outcome == "not run"]:
+        return f"{display.counted(len(left), 'selected test')} did not run: {_listed(left)}"
+    if facts.ran_pytest and not facts.entries:
+        return "pytest reported no tests: it collected none, or our plugin was kept from loading"
+    if facts.ran_pytest and not any(test.outcome == "passed" for test in tests):
+        return "no test passed"
+    return shortfall
+
+
+def _exit_status(facts: Facts, ending: Ending, misses_expected: bool) -> int:
+    code = facts.code or 0
+    if facts.refusal:
+        return facts.refusal.exit_status
+    if facts.is_command and facts.was_ended_by_us and ending in (Ending.SIGNAL, Ending.TIMEOUT):
+        return errors.EXIT_DEADLINE if ending is Ending.TIMEOUT else 128 + facts.signal_number
+    if misses_expected and code == _NO_TESTS_COLLECTED and facts.ran_pytest and ending is Ending.COMPLETED:
+        return errors.EXIT_TESTS_FAILED
+    if facts.is_command and code and ending not in (Ending.DISK, Ending.OUTPUT):
+        return code if code > 0 else 128 - code
+    if facts.run_error or ending is Ending.SIGNAL:
+        return errors.EXIT_SESSION_ENDED
+    if facts.fault or ending is Ending.EXIT:
+        return errors.EXIT_FAULT
+    return code or errors.EXIT_TESTS_FAILED * misses_expected
+
+
+def _listed(names: list[str]) -> str:
+    more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+    return ", ".join(name[:200] for name in names[:_NAMES_SHOWN]) + more
+
+
+def _sentence(text: str) -> str:
+    return display.printable(text.partition("\n")[0]).removesuffix(".") + "."
