@@ -10,7 +10,7 @@ from pytest_isolate import Ending, Limits
 from pytest_isolate._model import levels
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol.control_messages import SandboxFacts
-from pytest_isolate._session.attempt import Attempt, Death, Round, Subject
+from pytest_isolate._session.reporting.attempt import Attempt, Death, Round, Subject
 
 LOCATION = ("f.py", 1, "t")
 EMPTY = dict.fromkeys(SandboxFacts._fields, ())
@@ -49,14 +49,14 @@ def histories(draw):
     return phases if ending is Ending.COMPLETED else phases[: draw(st.integers(0, 3))], ending
 
 
-def play(phases, ending, excuse, shown_after):
+def play(phases, ending, xfail_reason, shown_after):
     """Returns the verdict, and what a reader of the log believes at the end."""
     attempt, believed = new_attempt(), {}
 
     def read(entries):
         believed.update({entry.when: entry.outcome for entry in entries if not isinstance(entry, Round)})
 
-    attempt.excuse = excuse
+    attempt.xfail_reason = xfail_reason
     for position, phase in enumerate(phases):
         attempt.on_report(report(*phase))
         if position in shown_after:
@@ -69,18 +69,22 @@ def play(phases, ending, excuse, shown_after):
 
 
 @given(histories(), st.none() | st.just("known"), st.sets(st.integers(0, 2)))
-def test_when_reports_are_shown_never_changes_what_they_say(history, excuse, shown_after):
-    assert play(*history, excuse, shown_after) == play(*history, excuse, ())
+def test_when_reports_are_shown_never_changes_what_they_say(history, xfail_reason, shown_after):
+    assert play(*history, xfail_reason, shown_after) == play(*history, xfail_reason, ())
 
 
 @given(histories(), st.none() | st.just("known"))
-def test_an_ending_is_one_failure_of_the_call_and_nothing_else_is_changed(history, excuse):
+def test_an_ending_is_one_failure_of_the_call_and_nothing_else_is_changed(history, xfail_reason):
     phases, ending = history
     expected = phases
     if ending is not Ending.COMPLETED:
         teardown = dict(phases).get("teardown", "passed")
-        expected = [("setup", "passed"), ("call", "skipped" if excuse else "failed"), ("teardown", teardown)]
-    assert play(phases, ending, excuse, ()) == (ending, expected)
+        expected = [
+            ("setup", "passed"),
+            ("call", "skipped" if xfail_reason else "failed"),
+            ("teardown", teardown),
+        ]
+    assert play(phases, ending, xfail_reason, ()) == (ending, expected)
 
 
 @pytest.mark.parametrize("phases", [[], ["setup"], ["setup", "call"], ["setup", "teardown"]])

@@ -12,11 +12,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pytest_isolate._compat import serialisation
 from pytest_isolate._model import levels, options
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
 from pytest_isolate._protocol.child_messages import Finalised
+from pytest_isolate._pytest_api import serialisation
 from pytest_isolate._supervisor.control import server as control_server
 from pytest_isolate._supervisor.control.client import Client
 

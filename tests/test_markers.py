@@ -36,7 +36,7 @@ def test_only_marked_tests_are_isolated_without_the_flag(sandboxed):
 def test_no_test_can_tell_that_the_last_sandbox_is_taken_down_meanwhile(strict, overlaps):
     strict.conftest(f"""
     import glob, tempfile
-    from pytest_isolate._session import sandbox_spawner as spawner
+    from pytest_isolate._session.forking import sandbox_spawner as spawner
     if not {overlaps}: spawner._may_overlap = lambda _: False
     real = spawner.SandboxSpawner.close_later
     spawner.SandboxSpawner.close_later = lambda *given: (print(" ends later"), real(*given))

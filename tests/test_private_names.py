@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 import pytest_isolate
-from pytest_isolate._compat.pytest_private import required
+from pytest_isolate._pytest_api.pytest_private import required
 
 PACKAGE = Path(pytest_isolate.__file__).parent
-PRIVATE = PACKAGE / "_compat/pytest_private"
+PRIVATE = PACKAGE / "_pytest_api/pytest_private"
 CHECKED = set(re.findall(r"\w+", " ".join(required.REQUIRED.values())))
 # pytest 8.4 has this one in place of _inicfg, and the code asks which is there.
 OPTIONAL = {"_get_override_ini_value"}

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate._child.inheritance import Inheritance
-from pytest_isolate._compat.pytest_private import Impl
+from pytest_isolate._child.after_fork.inheritance import Inheritance
 from pytest_isolate._protocol.child_messages import InFixture
 from pytest_isolate._protocol.outbox import Outbox
+from pytest_isolate._pytest_api.pytest_private import Impl
 
 Wanted = tuple[str, int]  # a fixture's name, and its position among the definitions of that name
 

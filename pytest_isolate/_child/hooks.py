@@ -8,10 +8,11 @@ import pytest
 
 from pytest_isolate._child.assignment import Assignment, Wanted
 from pytest_isolate._child.sender import Sender
-from pytest_isolate._compat import plugin_table, pytest_private, serialisation, stdlib_repair
-from pytest_isolate._compat.pytest_private import Impl
+from pytest_isolate._plugins import plugin_table
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol import child_messages as messages
+from pytest_isolate._pytest_api import pytest_private, serialisation, stdlib_repair
+from pytest_isolate._pytest_api.pytest_private import Impl
 
 _SHORT_TEXT_CHARACTERS = 2**20
 

@@ -10,32 +10,30 @@ from typing import NoReturn
 import pytest
 
 from pytest_isolate._child import shutdown
+from pytest_isolate._child.after_fork import fixture_files, process_exit
+from pytest_isolate._child.after_fork.finalizers import Finalizers
 from pytest_isolate._child.assignment import Assignment, Task, Wanted
-from pytest_isolate._child.finalizers import Finalizers
 from pytest_isolate._child.hooks import ChildHooks
 from pytest_isolate._child.import_timer import ImportTimer
 from pytest_isolate._child.sender import Sender
-from pytest_isolate._compat import (
-    coverage,
-    fixture_files,
-    large_output,
-    phases,
-    process_exit,
-    pytest_private,
-    serialisation,
-    stdlib_repair,
-    syrupy,
-    uncompiled,
-)
 from pytest_isolate._linux import process_usage, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._linux.usage_meter import UsageMeter
+from pytest_isolate._plugins import coverage, syrupy
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.channel import Channel
+from pytest_isolate._pytest_api import (
+    large_output,
+    phases,
+    pytest_private,
+    serialisation,
+    stdlib_repair,
+    uncompiled,
+)
 from pytest_isolate._sandbox import environment
 
 
-class Child:
+class ChildProgram:
     """Making it is the work that is the same for every child. The fork server does that once."""
 
     _task: Task

@@ -2,13 +2,13 @@
 
 import pytest
 
-from pytest_isolate._compat import pytest_private
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Order
 from pytest_isolate._protocol.outbox import Outbox
+from pytest_isolate._pytest_api import pytest_private
 
 
 class Sender:

@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from pytest_isolate._compat import log_handlers
+from pytest_isolate._child.after_fork import log_handlers
 from pytest_isolate._linux import descriptors, open_files
 
 

@@ -4,9 +4,10 @@ import os
 
 import pytest
 
-from pytest_isolate._compat import pytest_private, rerunfailures
 from pytest_isolate._linux import descriptors
 from pytest_isolate._model.catalogue import CONNECTION_VARIABLE
+from pytest_isolate._plugins import rerunfailures
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session import session
 
 

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 import pytest
 
 from pytest_isolate._model.options import Policy
-from pytest_isolate._session import planning
+from pytest_isolate._session.forking.sandbox_spawner import SandboxSpawner
+from pytest_isolate._session.placement import planning
 from pytest_isolate._session.runner import Runner
-from pytest_isolate._session.sandbox_spawner import SandboxSpawner
 from pytest_isolate._session.supervision import NoSupervisor
 
 

@@ -16,7 +16,7 @@ from pytest_isolate._model.catalogue import PATH_LISTS, WORKER_PROTOCOL, flag
 from pytest_isolate._model.levels import GUARANTEES, Achieved, Mechanism, Requirement
 from pytest_isolate._model.options import OF_RESULT, Policy, Setting
 from pytest_isolate._model.results import Ending
-from pytest_isolate._session.summary import Summary
+from pytest_isolate._session.reporting.summary import Summary
 
 _CHECKS_AT_ONCE = 8  # sshd drops connections beyond ten that have yet to log in
 _CHECK_PATIENCE_SECONDS = 300

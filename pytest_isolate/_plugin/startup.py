@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterator, Mapping
 import pytest
 
 from pytest_isolate import _unrewritten
-from pytest_isolate._compat import known_plugins, pytest_private
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
+from pytest_isolate._plugins import known_plugins, xdist
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session import configuration
-from pytest_isolate._session.summary import Summary
+from pytest_isolate._session.reporting.summary import Summary
 from pytest_isolate._supervisor.result.result_file import ResultFile
 
 _mode = pytest.StashKey[str | None]()
@@ -97,7 +98,7 @@ def before_conftests(
                 return None
             _refuse_misfits()
             known_plugins.refuse_marker_rival(config)
-            if configuration.has_remote_workers(config):
+            if xdist.has_remote_workers(config):
                 _control_remote_workers(config, policy, result_file)
                 return None
             if (problem := known_plugins.ide_problem()) and not is_informational:
@@ -129,7 +130,7 @@ def _recorder(
     can_isolate: bool = True,
 ) -> object:
     with _unrewritten():
-        from pytest_isolate._session.unsupervised import Recorder
+        from pytest_isolate._session.reporting.unsupervised import Recorder
     return Recorder(config, policy, summary, result_file, can_isolate)
 
 
@@ -153,7 +154,7 @@ def _stay_on_host(
     config: pytest.Config, policy: Policy, inherited: Mapping[str, str], result_file: ResultFile
 ) -> None:
     _refuse_changes(policy)
-    is_controller = configuration.has_workers(config) and not pytest_private.is_xdist_worker()
+    is_controller = xdist.has_workers(config) and not pytest_private.is_xdist_worker()
     if policy.workers == "private" and is_controller and not hasattr(config, "workerinput"):
         raise BadValue(
             "--isolate-workers=private needs the whole run in namespaces: pass --isolate, on Linux"
@@ -179,7 +180,7 @@ def _control_remote_workers(config: pytest.Config, policy: Policy, result_file: 
     from pytest_isolate._plugin.remote_workers import RemoteWorkers
 
     _refuse_changes(policy)
-    if "socket" in configuration.gateway_kinds(config):
+    if "socket" in xdist.gateway_kinds(config):
         raise BadValue(
             "a --tx socket= worker is running already, so it cannot be started inside a sandbox. "
             "Use --tx ssh=HOST, or -n for local workers"

@@ -11,12 +11,13 @@ from typing import IO, Any
 import pytest
 
 from pytest_isolate import _unrewritten
-from pytest_isolate._child import inheritance
-from pytest_isolate._compat import coverage, pytest_private
+from pytest_isolate._child.after_fork import inheritance
 from pytest_isolate._linux import processes
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
+from pytest_isolate._plugins import coverage, xdist
 from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files.layout import Needs
 from pytest_isolate._session import configuration, session
 from pytest_isolate._supervisor.result.result_file import ResultFile
@@ -37,7 +38,7 @@ def supervise(
             kept_runs=configuration.kept_runs(config),
         ),
         configuration.kept_outputs(config, arguments),
-        joinable=configuration.has_workers(config),
+        joinable=xdist.has_workers(config),
         is_whole_program=pytest_private.is_whole_program(),
         collection="host" if configuration.has_imported_project(config) else "sandbox",
         open_descriptors=tuple(number for number in map(_descriptor, streams) if number is not None),

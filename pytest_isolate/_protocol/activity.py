@@ -17,7 +17,7 @@ class OwnTest(NamedTuple):
     """A test that a pytest runs in its own process, and that a new pytest can report if this one dies."""
 
     limits: Limits
-    excuse: str | None
+    xfail_reason: str | None
     started: float
 
 

@@ -60,7 +60,7 @@ class Reported(NamedTuple):
     """A serialised report, and what pytest keeps beside its reports."""
 
     report: Any
-    excuse: str | None = None
+    xfail_reason: str | None = None
     failed_subtests: int = 0
     junit_attributes: tuple[tuple[str, str], ...] = ()
     suite_properties: tuple[tuple[str, str], ...] = ()

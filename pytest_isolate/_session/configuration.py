@@ -10,11 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from pytest_isolate._compat import coverage, pytest_private
 from pytest_isolate._model import catalogue, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
+from pytest_isolate._plugins import coverage
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._sandbox.files.outputs import Kind, Output
 
@@ -159,25 +160,6 @@ def _configured_coverage_outputs(config_file: str) -> list[Output]:
         return []  # pytest-cov will report it
     reports = [outputs.output(str(measurer.get_option(name)), Kind.REPORT) for name in _COVERAGE_OUTPUTS]
     return [outputs.output(str(measurer.get_option("run:data_file")), Kind.COVERAGE), *reports]
-
-
-def has_workers(config: pytest.Config) -> bool:
-    known = config.known_args_namespace
-    return bool(getattr(known, "numprocesses", None) or getattr(known, "tx", None))
-
-
-def has_remote_workers(config: pytest.Config) -> bool:
-    known = config.known_args_namespace
-    if getattr(known, "numprocesses", None) is not None or known.collectonly:
-        return False
-    distributes = getattr(known, "distload", False) or getattr(known, "dist", "no") != "no"
-    return distributes and bool(gateway_kinds(config) & {"ssh", "vagrant_ssh", "socket", "via"})
-
-
-def gateway_kinds(config: pytest.Config) -> set[str]:
-    parts = (part for spec in getattr(config.known_args_namespace, "tx", ()) for part in spec.split("//"))
-    # A specification may start with a count, as in 2*ssh=host.
-    return {part.partition("=")[0].rpartition("*")[2] for part in parts}
 
 
 def has_imported_project(config: pytest.Config) -> bool:

@@ -4,22 +4,26 @@ from typing import Literal
 
 import pytest
 
-from pytest_isolate._compat import pytest_private, rerunfailures, snapshot_guard, syrupy
+from pytest_isolate._explain import touches
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import BadValue, Fault, Unavailable
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.results import Ending, Result, Usage
+from pytest_isolate._plugins import rerunfailures, snapshot_guard, syrupy
 from pytest_isolate._protocol import child_messages as messages
 from pytest_isolate._protocol.control_messages import SandboxFacts
-from pytest_isolate._session import child_handle, fork_hints, notices, repeated_imports, touches
-from pytest_isolate._session.attempt import Attempt, Subject
-from pytest_isolate._session.child_monitor import ChildMonitor
-from pytest_isolate._session.children import Child
-from pytest_isolate._session.finishing import Process, finish_test
-from pytest_isolate._session.planning import Plan
-from pytest_isolate._session.session_work import SessionWork
-from pytest_isolate._session.turn import Run, Turn
+from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._session import repeated_imports
+from pytest_isolate._session.forking import child_handle, fork_hints
+from pytest_isolate._session.forking.child_monitor import ChildMonitor
+from pytest_isolate._session.forking.children import Child
+from pytest_isolate._session.forking.session_work import SessionWork
+from pytest_isolate._session.placement.planning import Plan
+from pytest_isolate._session.reporting import notices
+from pytest_isolate._session.reporting.attempt import Attempt, Subject
+from pytest_isolate._session.reporting.finishing import Process, finish_test
+from pytest_isolate._session.turn import Turn, TurnContext
 
 _MAX_REQUESTED_FIXTURES = 100
 
@@ -29,7 +33,7 @@ class _BelowRequirement(Exception):
 
 
 class ForkedTurn(Turn):
-    def __init__(self, run: Run, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
+    def __init__(self, run: TurnContext, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
         super().__init__(run, item, nextitem, plan)
         self._work = SessionWork(self._children, self._supervisor, item, plan)
         self._result: Result | None = None

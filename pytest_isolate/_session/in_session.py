@@ -12,21 +12,23 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import known_plugins, pytest_private, rerunfailures, stdlib_repair, syrupy
-from pytest_isolate._compat.pytest_private import Impl
+from pytest_isolate._explain import touches
 from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._linux.unpatched import os, time
 from pytest_isolate._linux.usage_meter import UsageMeter
-from pytest_isolate._protocol import endings
+from pytest_isolate._plugins import known_plugins, rerunfailures, syrupy
+from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.child_messages import InFixture
 from pytest_isolate._protocol.control_messages import OWN_TICKET
-from pytest_isolate._session import child_handle, touches
-from pytest_isolate._session.attempt import Attempt, Subject
-from pytest_isolate._session.finishing import Process, finish_test
-from pytest_isolate._session.planning import Plan
+from pytest_isolate._pytest_api import pytest_private, stdlib_repair
+from pytest_isolate._pytest_api.pytest_private import Impl
+from pytest_isolate._session.forking import child_handle
+from pytest_isolate._session.placement.planning import Plan
+from pytest_isolate._session.reporting.attempt import Attempt, Subject
+from pytest_isolate._session.reporting.finishing import Process, finish_test
 from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.supervision import Supervision
-from pytest_isolate._session.turn import Run, Turn
+from pytest_isolate._session.turn import Turn, TurnContext
 
 
 class InSession:
@@ -46,7 +48,7 @@ class InSession:
         pytest_private.intercept(hook.pytest_runtest_makereport, self._on_outcome)
         pytest_private.intercept(hook.pytest_runtest_logreport, self._on_report)
         if threading.current_thread() is threading.main_thread():
-            signal.signal(endings.INTERRUPT_SIGNAL, self._on_deadline)
+            signal.signal(traces.INTERRUPT_SIGNAL, self._on_deadline)
 
     def _on_deadline(self, number: int, frame: FrameType | None) -> None:
         """If this does not end the test, the supervisor ends the session."""
@@ -79,7 +81,12 @@ class InSession:
 
 class SessionTurn(Turn):
     def __init__(
-        self, run: Run, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan, session: InSession
+        self,
+        run: TurnContext,
+        item: pytest.Item,
+        nextitem: pytest.Item | None,
+        plan: Plan,
+        session: InSession,
     ) -> None:
         super().__init__(run, item, nextitem, plan)
         self._session, self._process = session, session.process
@@ -173,7 +180,7 @@ class SessionTurn(Turn):
         if self._is_overdue:
             attempt.on_deadline()
         if self._is_overdue or attempt.has_failed or counters.memory_kills or counters.refused_forks:
-            attempt.excuse = pytest_private.expected_failure(item)
+            attempt.xfail_reason = pytest_private.expected_failure(item)
         found = seen.of(self._owner, seen.left_by(self._owner, process.pid))
         result = finish_test(attempt, process, used, found, self._policy.fail_on, item, is_repeated)
         if is_repeated:  # with all of its time and memory, as in a new child

@@ -10,12 +10,13 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import pytest_private, rerunfailures, xdist
 from pytest_isolate._model import display
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.outputs import Kind
+from pytest_isolate._plugins import rerunfailures, xdist
 from pytest_isolate._protocol import packets
 from pytest_isolate._protocol.control_messages import SandboxFacts
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session import configuration
 
 # -P keeps the project's modules from standing in for ours.

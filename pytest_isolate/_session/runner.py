@@ -5,20 +5,21 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._compat import known_plugins, pytest_private, snapshot_guard
-from pytest_isolate._compat.coverage import SessionCoverage
-from pytest_isolate._compat.pytest_private import Impl
 from pytest_isolate._model.options import Policy
-from pytest_isolate._session import child_handle
-from pytest_isolate._session.child_handle import Spawner
-from pytest_isolate._session.children import Children
+from pytest_isolate._plugins import known_plugins, snapshot_guard
+from pytest_isolate._plugins.coverage import SessionCoverage
+from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._pytest_api.pytest_private import Impl
 from pytest_isolate._session.forked_turn import ForkedTurn
+from pytest_isolate._session.forking import child_handle
+from pytest_isolate._session.forking.child_handle import Spawner
+from pytest_isolate._session.forking.children import Children
 from pytest_isolate._session.in_session import InSession, SessionTurn
-from pytest_isolate._session.notices import Notices
-from pytest_isolate._session.planning import Plan, Planner
-from pytest_isolate._session.report_log import ReportLog
+from pytest_isolate._session.placement.planning import Plan, Planner
+from pytest_isolate._session.reporting.notices import Notices
+from pytest_isolate._session.reporting.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor, Supervision
-from pytest_isolate._session.turn import Run
+from pytest_isolate._session.turn import TurnContext
 
 
 class Runner:
@@ -35,7 +36,7 @@ class Runner:
         self._coverage = SessionCoverage()
         self._children = Children(config, planner, spawner, supervisor, self._coverage)
         self._children.wide.tell = lambda event: supervisor.on_fixture(event.words)
-        self._run = Run(policy, planner, supervisor, self._children, ReportLog(config))
+        self._run = TurnContext(policy, planner, supervisor, self._children, ReportLog(config))
         self._in_session: InSession | None = None
         config.pluginmanager.register(Notices())
         if snapshot_guard.is_needed():

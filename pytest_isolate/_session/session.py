@@ -10,33 +10,32 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_isolate._child import interrupted_calls
+from pytest_isolate._child.after_fork import process_exit
 from pytest_isolate._child.shutdown import Garbage
-from pytest_isolate._compat import (
-    coverage,
-    interrupted_calls,
-    known_plugins,
-    process_exit,
-    pytest_private,
-    rerunfailures,
-)
+from pytest_isolate._explain.hints import Hints
+from pytest_isolate._explain.touches import Imports, Touches
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
+from pytest_isolate._plugins import coverage, known_plugins, rerunfailures, xdist
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
-from pytest_isolate._session import child_handle, configuration, planning, restarter
-from pytest_isolate._session.deaths import WorkerDeaths
-from pytest_isolate._session.fork_spawner import ForkSpawner
-from pytest_isolate._session.hints import Hints
-from pytest_isolate._session.restarter import Succession
-from pytest_isolate._session.resumption import Resumption
+from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._session import configuration
+from pytest_isolate._session.forking import child_handle
+from pytest_isolate._session.forking.fork_spawner import ForkSpawner
+from pytest_isolate._session.placement import planning
+from pytest_isolate._session.reporting.summary import Summary
+from pytest_isolate._session.restart import restarter
+from pytest_isolate._session.restart.dead_tests import WorkerDeaths
+from pytest_isolate._session.restart.restarter import RestartState
+from pytest_isolate._session.restart.resumption import Resumption
 from pytest_isolate._session.runner import Runner
-from pytest_isolate._session.summary import Summary
 from pytest_isolate._session.supervision import Supervision
-from pytest_isolate._session.touches import Imports, Touches
 
 
 class Session:
@@ -49,7 +48,7 @@ class Session:
         link: ControlClient,
         foreign: set[int],
         notices: list[str],
-        succession: Succession | None,
+        restart_state: RestartState | None,
     ) -> None:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
@@ -58,7 +57,7 @@ class Session:
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
         child_handle.trace_into(link.trace)
-        self._supervision = Supervision(config, policy, link, succession)
+        self._supervision = Supervision(config, policy, link, restart_state)
         has_network = sandbox_facts.achieved.mechanisms["network"].name == "none"
         vet = functools.partial(
             planning.vet_against_session, policy, sandbox_facts.hidden_variables, has_network
@@ -79,12 +78,12 @@ class Session:
         hints = Hints(config, link.is_on_host)
         config.pluginmanager.register(hints)
         hints.watch_session(sandbox_facts)
-        if succession and succession.death:
+        if restart_state and restart_state.death:
             has_seen = self._supervision.has_seen_earlier_tests
             config.pluginmanager.register(
-                Resumption(config, succession, self._planner, sandbox_facts, has_seen, touches)
+                Resumption(config, restart_state, self._planner, sandbox_facts, has_seen, touches)
             )
-        if configuration.has_workers(config):
+        if xdist.has_workers(config):
             if policy.workers == "private" and not pytest_private.is_xdist_worker():
                 from pytest_isolate._session.private_workers import PrivateWorkers
 
@@ -154,11 +153,11 @@ class ForkedSession(Session):
 
     def __init__(self, config: pytest.Config, policy: Policy, link: ControlClient) -> None:
         process_exit.disown_handlers()
-        succession = None if configuration.has_workers(config) else restarter.fork_sessions(link)
+        restart_state = None if xdist.has_workers(config) else restarter.fork_sessions(link)
         self._coverage, self._garbage = coverage.Diversion(), Garbage()
         self._has_started = False
         config.add_cleanup(self._leave_if_start_failed)
-        super().__init__(config, policy, link, set(), [], succession)
+        super().__init__(config, policy, link, set(), [], restart_state)
 
     def _leave_if_start_failed(self) -> None:
         if not self._has_started:
@@ -237,10 +236,10 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
         [f"{', '.join(sorted(ignored))}: ignored here, give it to `pytest-isolate run`"] if ignored else []
     )
     # A program that calls pytest.main() would lose its threads in a fork, and must get only one return.
-    can_restart = pytest_private.is_whole_program() and not configuration.has_workers(config)
-    succession = restarter.fork_sessions(link) if can_restart else None
+    can_restart = pytest_private.is_whole_program() and not xdist.has_workers(config)
+    restart_state = restarter.fork_sessions(link) if can_restart else None
     policy = policy._replace(required=required, mode=policy.mode or "auto")
     if not policy.gives("scope"):
         policy = policy._replace(scope=link.default_scope)
-    session = Session(config, policy, link, foreign, notices, succession)
+    session = Session(config, policy, link, foreign, notices, restart_state)
     config.add_cleanup(session.part)

@@ -8,19 +8,19 @@ from pathlib import Path
 
 import pytest
 
-from pytest_isolate._compat import pytest_private, uncompiled
-from pytest_isolate._compat.coverage import SessionCoverage
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
+from pytest_isolate._plugins.coverage import SessionCoverage
 from pytest_isolate._protocol import codec, control_messages
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, Activity, OwnTest
 from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._pytest_api import pytest_private, uncompiled
 from pytest_isolate._session.deadline import OwnDeadline
-from pytest_isolate._session.planning import Plan
-from pytest_isolate._session.progress import Covered, Progress
-from pytest_isolate._session.restarter import Succession
-from pytest_isolate._session.results import Results
+from pytest_isolate._session.placement.planning import Plan
+from pytest_isolate._session.reporting.results import Results
+from pytest_isolate._session.restart.progress import Covered, Progress
+from pytest_isolate._session.restart.restarter import RestartState
 
 # A worker or controller may wait any time for the others.
 _WAITING_FOR_XDIST = Activity("session", "waiting for xdist", None)
@@ -73,10 +73,10 @@ class NoSupervisor:
 
 
 class Supervision(NoSupervisor):
-    """Without a `succession`, only xdist can replace this pytest when a test ends it."""
+    """Without a `restart_state`, only xdist can replace this pytest when a test ends it."""
 
     def __init__(
-        self, config: pytest.Config, policy: Policy, link: ControlClient, succession: Succession | None
+        self, config: pytest.Config, policy: Policy, link: ControlClient, restart_state: RestartState | None
     ) -> None:
         module_count = len(sys.modules)
         self._config, self.link, self._module_count = config, link, module_count
@@ -90,11 +90,11 @@ class Supervision(NoSupervisor):
         self._current = self._between
         self._unmet: dict[bool, Requirement | None] = {}
         self._sources: dict[str, bool] = {}
-        self._succession = succession
-        self._progress = Progress(config, succession.progress) if succession else None
+        self._restart_state = restart_state
+        self._progress = Progress(config, restart_state.progress) if restart_state else None
         self._has_run_own_test = False
         self._results = (
-            Results(config, link, bool(succession and succession.death)) if link.keeps_report else None
+            Results(config, link, bool(restart_state and restart_state.death)) if link.keeps_report else None
         )
         if self._progress:
             config.pluginmanager.register(self._progress)
@@ -181,17 +181,17 @@ class Supervision(NoSupervisor):
 
     def before_own_tests(self) -> None:
         """And before the fork server is made, as its children print into the same files."""
-        if self._succession and not self._has_run_own_test:
+        if self._restart_state and not self._has_run_own_test:
             self._has_run_own_test = True
-            pytest_private.capture_into(self._config, self._succession.capture)
+            pytest_private.capture_into(self._config, self._restart_state.capture)
             if self._progress:
                 self._progress.start_writing()
 
     def on_own_test(self, item: pytest.Item, plan: Plan) -> None:
         test = None
-        if self._succession or hasattr(self._config, "workerinput"):
-            excuse = pytest_private.expected_failure(item)
-            test = OwnTest(plan.limits, excuse and excuse[:MAX_NAME_CHARACTERS], time.time())
+        if self._restart_state or hasattr(self._config, "workerinput"):
+            xfail_reason = pytest_private.expected_failure(item)
+            test = OwnTest(plan.limits, xfail_reason and xfail_reason[:MAX_NAME_CHARACTERS], time.time())
         self._announce(
             Activity(item.nodeid, f"running {item.nodeid}", plan.limits.timeout_seconds or None, test)
         )

@@ -8,15 +8,15 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._child.lookups import files, removals, variables
-from pytest_isolate._child.lookups.callers import Callers, absolute, text_of
-from pytest_isolate._child.lookups.removals import Purpose
-from pytest_isolate._compat import pytest_private
+from pytest_isolate._explain.lookups import files, removals, variables
+from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
+from pytest_isolate._explain.lookups.removals import Purpose
 from pytest_isolate._linux.unpatched import os, socket, time
 from pytest_isolate._model import options
 from pytest_isolate._protocol import packets
 from pytest_isolate._protocol import survey_log as log
 from pytest_isolate._protocol.survey_log import Work
+from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox import environment
 from pytest_isolate._session import configuration, repeated_imports
 

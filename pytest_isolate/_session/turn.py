@@ -5,20 +5,21 @@ from typing import NamedTuple
 
 import pytest
 
+from pytest_isolate._explain import touch_summary
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Result
 from pytest_isolate._model.touched import Touched
 from pytest_isolate._protocol.control_messages import SandboxFacts
-from pytest_isolate._session import summary, touch_summary
-from pytest_isolate._session.attempt import Attempt
-from pytest_isolate._session.child_monitor import ChildMonitor
-from pytest_isolate._session.children import Child, Children
-from pytest_isolate._session.planning import Plan, Planner
-from pytest_isolate._session.report_log import ReportLog
+from pytest_isolate._session.forking.child_monitor import ChildMonitor
+from pytest_isolate._session.forking.children import Child, Children
+from pytest_isolate._session.placement.planning import Plan, Planner
+from pytest_isolate._session.reporting import summary
+from pytest_isolate._session.reporting.attempt import Attempt
+from pytest_isolate._session.reporting.report_log import ReportLog
 from pytest_isolate._session.supervision import NoSupervisor
 
 
-class Run(NamedTuple):
+class TurnContext(NamedTuple):
     """What all turns of a session have in common."""
 
     policy: Policy
@@ -29,7 +30,7 @@ class Run(NamedTuple):
 
 
 class Turn:
-    def __init__(self, run: Run, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
+    def __init__(self, run: TurnContext, item: pytest.Item, nextitem: pytest.Item | None, plan: Plan) -> None:
         self._policy, self._planner, self._supervisor, self._children, self._log = run
         self._item, self._nextitem, self._plan = item, nextitem, plan
         self._late_teardowns: list[pytest.TestReport] = []

@@ -5,7 +5,7 @@ import selectors
 import signal
 
 from pytest_isolate._linux import processes
-from pytest_isolate._protocol import endings
+from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.control_messages import Overdue
 from pytest_isolate._supervisor import verdicts
@@ -14,7 +14,7 @@ from pytest_isolate._supervisor.run import Intervention, Run
 
 # For a test that runs in the session: how long after its deadline each signal is sent. The last two end
 # the session, and a new one goes on.
-_ESCALATION = ((0.0, endings.INTERRUPT_SIGNAL), (2.0, endings.TRACE_SIGNAL), (2.5, signal.SIGKILL))
+_ESCALATION = ((0.0, traces.INTERRUPT_SIGNAL), (2.0, traces.TRACE_SIGNAL), (2.5, signal.SIGKILL))
 # A session that is told of an overdue child has this long to end it.
 _SESSION_PATIENCE_SECONDS = 15
 
@@ -60,8 +60,8 @@ class Deadlines:
         if self._run.intervention is None:
             for client in traced:
                 client.is_being_stopped = True
-                processes.send(client.session_pid, endings.TRACE_SIGNAL)
-            self._run.end(intervention, endings.TRACE_PATIENCE_SECONDS)
+                processes.send(client.session_pid, traces.TRACE_SIGNAL)
+            self._run.end(intervention, traces.TRACE_PATIENCE_SECONDS)
 
 
 def _interrupt(client: Client, overdue_seconds: float) -> None:

@@ -7,7 +7,7 @@ import signal
 from pytest_isolate._model import display
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict, within
 from pytest_isolate._protocol.control_messages import SandboxFacts
-from pytest_isolate._protocol.endings import STDERR_TAIL_CHARACTERS
+from pytest_isolate._protocol.traces import STDERR_TAIL_CHARACTERS
 
 _OUT_OF_MEMORY = r"MemoryError|Cannot allocate memory|bad_alloc|memory allocation of \d+ bytes"
 _OUT_OF_TASKS = r"\[Errno 11\] Resource temporarily unavailable|can't start new thread"

@@ -3,7 +3,7 @@
 import os
 
 from pytest_isolate._model.results import Limits, Usage
-from pytest_isolate._protocol import endings
+from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.activity import STARTING
 from pytest_isolate._protocol.control_messages import AskAboutDeath, DeathFacts, PhaseAnswer, SandboxFacts
 from pytest_isolate._supervisor import verdicts
@@ -33,7 +33,7 @@ def after_death(
     verdict = verdicts.judge_death(
         test.limits, sandbox_facts, usage, client.interruptions > 0, question.wait_status, question.stderr
     )
-    trace = endings.read_trace(client.files.trace)[:_MAX_TRACE_CHARACTERS]
+    trace = traces.read_trace(client.files.trace)[:_MAX_TRACE_CHARACTERS]
     while client.children:
         client.children.popitem()[1].destroy()
     os.ftruncate(client.files.trace, 0)

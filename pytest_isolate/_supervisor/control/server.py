@@ -13,7 +13,7 @@ from pytest_isolate._model.options import PER_CHILD, Setting, resolve
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import control_messages as messages
-from pytest_isolate._protocol import endings, journal
+from pytest_isolate._protocol import journal, traces
 from pytest_isolate._protocol.activity import ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_messages import OWN_TICKET, SandboxFacts, SharedFiles
@@ -225,7 +225,7 @@ class ControlServer:
             self.achieved.level,
             has_cgroups=sandbox.cgroup is not None,
             takes_report=client.report_path is not None,
-            fatal_signals=(endings.INTERRUPT_SIGNAL, endings.TRACE_SIGNAL),
+            fatal_signals=(traces.INTERRUPT_SIGNAL, traces.TRACE_SIGNAL),
         )
         client.connection.send(terms)
 

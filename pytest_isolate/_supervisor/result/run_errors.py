@@ -4,7 +4,7 @@ import os
 
 from pytest_isolate._model import display
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
-from pytest_isolate._protocol import endings
+from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._supervisor import verdicts
 from pytest_isolate._supervisor.control.client import Client
@@ -54,7 +54,7 @@ def find(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bool
     lines = [
         f"the session {first.removesuffix('.')}, while {display.printable(culprit.activity.words)}.",
         rest,
-        endings.read_trace(culprit.files.trace) if culprit.files else "",
+        traces.read_trace(culprit.files.trace) if culprit.files else "",
     ]
     return RunError(verdict.ending, culprit.activity.name, "\n".join(filter(None, lines)))
 

@@ -1,1 +1,0 @@
-"""The session and its children: pytest's private API, and plugins and libraries that need care."""

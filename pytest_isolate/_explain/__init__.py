@@ -1,0 +1,1 @@
+"""Why a wall broke a test, and what tests touched."""

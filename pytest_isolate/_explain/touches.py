@@ -1,0 +1,269 @@
+"""Putting what was touched down to the test, wide fixture or import that did it."""
+
+import _socket
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Generator, Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pytest
+
+from pytest_isolate._explain import leaked_processes, network_hints
+from pytest_isolate._linux import owner_tags
+from pytest_isolate._linux.unpatched import os
+from pytest_isolate._model import options
+from pytest_isolate._model.touched import NOTHING, Touched
+from pytest_isolate._protocol import touch_log
+from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
+from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
+from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._session import configuration
+
+_OUTSIDE_TESTS = "a hook or a plugin"
+_WIDE_SCOPES = ("class", "module", "package", "session")
+
+
+class Findings(NamedTuple):
+    touched: Touched = NOTHING
+    refusals: Sequence[Refused] = ()
+    dialled: Collection[str] = ()
+    refused_changes: Sequence[touch_log.RefusedChange] = ()
+
+
+_NO_FINDINGS = Findings()
+_log: TouchLog | None = None  # that of the sandbox which this process is in
+
+
+def start_test(nodeid: str, pid: int = 0) -> int:
+    """Returns the test's number as an owner. Without `pid`, this process runs it."""
+    owner = owner_tags.owner_named(nodeid)
+    _change_tag(owner_tags.new_tag(owner), pid)
+    return owner
+
+
+def _own_owner() -> int:
+    return owner_tags.owner_in(owner_tags.tag_of())
+
+
+def _change_tag(tag: int, pid: int = 0) -> None:
+    """What the layer holds until now is put down to whoever this process has been working for."""
+    LAYER.put_down_to(_own_owner())
+    LAYER.begin_turn(owner_tags.owner_in(tag))
+    owner_tags.set_tag(tag, pid)
+
+
+def claim_turn() -> None:
+    """For a child whose tag was set from outside the walls. If it dies, init then knows whom to blame."""
+    LAYER.begin_turn(_own_owner())
+
+
+def look_now(nodeid: str = "") -> None:
+    """Bring the log up to date in the turn of this test, or of whoever this process works for."""
+    owner = owner_tags.owner_named(nodeid) if nodeid else _own_owner()
+    if not nodeid or LAYER.is_turn_of(owner):
+        LAYER.put_down_to(owner)
+    if _log:
+        _log.catch_up()
+
+
+def take_opened_masks(nodeid: str = "") -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
+    """Those that this test may have opened, and those that no test did: each a path and who opened it."""
+    own: list[tuple[str, str]] = []
+    others: list[tuple[str, str]] = []
+    if _log and _log.opened_masks:
+        for owner, path in _log.opened_masks:
+            if not _log.is_test(owner):
+                name = _log.names.get(owner, _OUTSIDE_TESTS)
+                (own if nodeid and name == THE_RUN else others).append((path, name))
+            elif owner == owner_tags.owner_named(nodeid):
+                own.append((path, nodeid))
+        _log.opened_masks.clear()
+    return own, others
+
+
+def fixture_name(scope: str, name: str) -> str:
+    return f"the {scope} fixture {name!r}"
+
+
+def _wide_fixtures_of(item: pytest.Item) -> Iterator[int]:
+    """As owners."""
+    for name in pytest_private.fixture_names(item):
+        yield from (owner_tags.owner_named(fixture_name(scope, name)) for scope in _WIDE_SCOPES)
+
+
+class Touches:
+    """A pytest's view of one sandbox's log. From outside the walls, `has_changed` has to look in for it."""
+
+    def __init__(
+        self,
+        log: TouchLog,
+        project: str,
+        homes: list[str],
+        has_changed: Callable[[], Callable[[Changing], bool]] = lambda: touch_log.differs_now,
+    ) -> None:
+        self.log, self._has_changed = log, has_changed
+        self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
+        self._new_processes = owner_tags.NewProcesses()
+        self._session_pid = os.getpid()
+        global _log
+        _log = log
+        LAYER.connect(log.descriptor)
+
+    def left_by(self, owner: int, runner: int) -> list[str]:
+        return leaked_processes.commands_of(self._new_processes.owned_by(owner), runner)
+
+    def of(self, owner: int, processes: Sequence[str] = ()) -> Findings:
+        log = self.log
+        if LAYER.is_turn_of(owner):
+            LAYER.put_down_to(owner)
+        log.catch_up()
+        if not (processes or log.has_events(owner)):
+            return _NO_FINDINGS
+        files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
+        refusals = log.refusals(owner)
+        connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
+        touched = Touched.capped(files, connections, processes)
+        return Findings(touched, refusals, log.dialled(owner), log.refused_changes.get(owner, ()))
+
+    def refusals_behind(
+        self, item: pytest.Item, failure: pytest.TestReport, own: Findings
+    ) -> Sequence[Refused]:
+        """An error in the set-up or teardown may be a wide fixture's."""
+        if own.refusals or failure.when == "call":
+            return own.refusals
+        return [one for owner in _wide_fixtures_of(item) for one in self.log.refusals(owner)]
+
+    def dialled_behind(self, item: pytest.Item, failure: pytest.TestReport, own: Findings) -> Collection[str]:
+        """A call can also fail on a connection that a wide fixture opened."""
+        if failure.when == "call" and not network_hints.is_cut_off(failure):
+            return own.dialled
+        return {*own.dialled}.union(*map(self.log.dialled, _wide_fixtures_of(item)))
+
+    def of_others(self) -> dict[str, Touched]:
+        """What is put down to no test. A plugin may yet end its processes, so those are left out."""
+        LAYER.put_down_to(_own_owner())
+        self.log.catch_up()
+        running: dict[int, list[int]] = {}
+        for pid in owner_tags.all_pids() if self.log.names else ():
+            running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
+        found = {}
+        for owner, name in [*self.log.names.items(), (owner_tags.NOBODY, _OUTSIDE_TESTS)]:
+            pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
+            left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid())
+            if any(touched := self.of(owner, left).touched):
+                found[name] = touched
+        return found
+
+    def _shortened(self, path: str) -> str:
+        prefix = next(filter(path.startswith, self._prefixes), None)
+        return path if prefix is None else self._prefixes[prefix] + path.removeprefix(prefix)
+
+    def enter(self, name: str) -> int:
+        """This process works for `name` from now on. Returns the tag that it had."""
+        owner, before = owner_tags.owner_named(name), owner_tags.tag_of()
+        self.log.append(Named(owner, name))
+        _change_tag(owner_tags.new_tag(owner))
+        return before
+
+    @contextlib.contextmanager
+    def working_for(self, name: str) -> Iterator[int]:
+        before = self.enter(name)
+        try:
+            yield owner_tags.owner_named(name)
+        finally:
+            _change_tag(before)
+
+    @contextlib.contextmanager
+    def setting_up(self, fixture: pytest.FixtureDef[Any], name: str) -> Iterator[None]:
+        """Its teardown is its own too. Finalizers run in reverse."""
+        before: list[int] = []
+
+        def leave() -> None:
+            if before:
+                _change_tag(before.pop())
+                if os.getpid() != self._session_pid:
+                    self._log_left_in_child(owner_tags.owner_named(name))
+
+        fixture.addfinalizer(leave)
+        try:
+            with self.working_for(name):
+                yield
+        finally:
+            fixture.addfinalizer(lambda: before.append(self.enter(name)))
+
+    def _log_left_in_child(self, owner: int) -> None:
+        """Another worker may be using a fixture of the same name, so only this child's group counts."""
+        own = []
+        for pid in owner_tags.all_pids():
+            with contextlib.suppress(OSError):
+                if owner_tags.owner_in(owner_tags.tag_of(pid)) == owner and os.getpgid(pid) == os.getpgid(0):
+                    own.append(pid)
+        if commands := leaked_processes.commands_of(own, os.getpid()):
+            self.log.append(Left(owner, commands))
+
+    def log_failed_lookups(self) -> None:
+        """Only the caller knows the port for which it wanted a name."""
+        look_up, log = _socket.getaddrinfo, self.log
+
+        @functools.wraps(look_up)
+        def getaddrinfo(host: Any, port: Any, *arguments: Any, **keywords: Any) -> Any:
+            __tracebackhide__ = True
+            try:
+                return look_up(host, port, *arguments, **keywords)
+            except _socket.gaierror:
+                with contextlib.suppress(ValueError, TypeError, AttributeError):
+                    name = (host if isinstance(host, bytes) else host.encode("idna")).decode().lower()
+                    log.append(Sought(_own_owner(), name.rstrip("."), int(port or 0)))
+                raise
+
+        _socket.getaddrinfo = getaddrinfo
+
+
+def _check_fail_on(config: pytest.Config) -> None:
+    """`run` builds the walls before this pytest's options are known, and calls cannot be held afterwards."""
+    policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+    if "files" in policy.fail_on and policy.workers != "private" and not LAYER.do_file_calls_wait:
+        raise pytest.UsageError(
+            "pytest-isolate: with xdist, give --isolate-fail-on=files to `pytest-isolate run` itself"
+        )
+
+
+class Imports:
+    """Gives each test file and conftest what its import touched, and a hint if that import fails."""
+
+    def __init__(self, config: pytest.Config, touches: Touches) -> None:
+        self._root, self._touches = config.rootpath, touches
+        pytest_private.around_conftest_imports(config, self._importing_conftest)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
+        _check_fail_on(config)
+
+    def _importing(self, path: Path) -> contextlib.AbstractContextManager[int]:
+        shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path
+        return self._touches.working_for(f"importing {shown}")
+
+    def _hint(self, owner: int) -> str | None:
+        return network_hints.for_refusals(self._touches.of(owner).refusals)
+
+    @contextlib.contextmanager
+    def _importing_conftest(self, path: Path) -> Iterator[None]:
+        __tracebackhide__ = True
+        with self._importing(path) as owner:
+            try:
+                yield
+            except Exception as error:
+                if hint := self._hint(owner):
+                    (error.__cause__ or error).add_note(hint)
+                raise
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_make_collect_report(self, collector: pytest.Collector) -> Generator[None, Any, Any]:
+        if not isinstance(collector, pytest.File):
+            return (yield)
+        with self._importing(collector.path) as owner:
+            report = yield
+        if report.failed and (hint := self._hint(owner)):
+            pytest_private.append_to_failure(report, hint)
+        return report

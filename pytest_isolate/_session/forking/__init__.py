@@ -1,0 +1,1 @@
+"""Tests that run in a child: forking it, following it and closing it."""

@@ -1,0 +1,1 @@
+"""Where each test runs, which is settled before any starts."""

@@ -1,0 +1,1 @@
+"""From a test's events to its reports, the summary and the result."""
