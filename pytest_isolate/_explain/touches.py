@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_isolate import _configuration
 from pytest_isolate._explain import leaked_processes, network_hints
 from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import os
@@ -18,7 +19,6 @@ from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
 from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
 from pytest_isolate._pytest_api import pytest_private
-from pytest_isolate._session import configuration
 
 _OUTSIDE_TESTS = "a hook or a plugin"
 _WIDE_SCOPES = ("class", "module", "package", "session")
@@ -222,7 +222,7 @@ class Touches:
 
 def _check_fail_on(config: pytest.Config) -> None:
     """`run` builds the walls before this pytest's options are known, and calls cannot be held afterwards."""
-    policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+    policy = options.resolve([*_configuration.from_project(config), *_configuration.from_caller(config)])
     if "files" in policy.fail_on and policy.workers != "private" and not LAYER.do_file_calls_wait:
         raise pytest.UsageError(
             "pytest-isolate: with xdist, give --isolate-fail-on=files to `pytest-isolate run` itself"

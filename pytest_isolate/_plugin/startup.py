@@ -9,14 +9,13 @@ from collections.abc import Callable, Iterator, Mapping
 
 import pytest
 
-from pytest_isolate import _unrewritten
+from pytest_isolate import _configuration, _unrewritten
 from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
 from pytest_isolate._plugins import known_plugins, xdist
 from pytest_isolate._pytest_api import pytest_private
-from pytest_isolate._session import configuration
 from pytest_isolate._session.reporting.summary import Summary
 from pytest_isolate._supervisor.result.result_file import ResultFile
 
@@ -33,7 +32,7 @@ def _as_usage_error() -> Iterator[None]:
 
 
 def _policy_of(config: pytest.Config, result_file: ResultFile) -> Policy:
-    settings = [*configuration.from_project(config), *configuration.from_caller(config)]
+    settings = [*_configuration.from_project(config), *_configuration.from_caller(config)]
     known = config.known_args_namespace
     if not (
         pytest_private.is_xdist_worker() or hasattr(config, "workerinput") or known.help or known.version
@@ -79,7 +78,7 @@ def before_conftests(
                 with _unrewritten():
                     from pytest_isolate._plugin import joining
                 _refuse_misfits()
-                configuration.give_back_path(config, arguments)
+                _configuration.give_back_path(config, arguments)
                 config.stash[_mode] = "auto"
                 joining.join(config, control_folder)
                 return None
@@ -88,7 +87,7 @@ def before_conftests(
                 with _unrewritten():  # before interrupts are allowed, as an import can swallow one
                     from pytest_isolate._plugin import supervision
             allow_interrupts()
-            configuration.give_back_path(config, arguments)
+            _configuration.give_back_path(config, arguments)
             if policy.mode == "off":
                 _record_only(config, policy, result_file)
                 return None

@@ -10,7 +10,7 @@ from typing import IO, Any
 
 import pytest
 
-from pytest_isolate import _unrewritten
+from pytest_isolate import _configuration, _unrewritten
 from pytest_isolate._child.after_fork import inheritance
 from pytest_isolate._linux import processes
 from pytest_isolate._model.errors import EXIT_FAULT
@@ -19,7 +19,7 @@ from pytest_isolate._plugins import coverage, xdist
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files.layout import Needs
-from pytest_isolate._session import configuration, session
+from pytest_isolate._session import session
 from pytest_isolate._supervisor.result.result_file import ResultFile
 from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
@@ -33,19 +33,19 @@ def supervise(
     job = Job(
         Needs(
             str(config.rootpath),
-            tuple(configuration.named_paths(config, arguments)),
+            tuple(_configuration.named_paths(config, arguments)),
             (str(config.inipath),) if config.inipath else (),
-            kept_runs=configuration.kept_runs(config),
+            kept_runs=_configuration.kept_runs(config),
         ),
-        configuration.kept_outputs(config, arguments),
+        _configuration.kept_outputs(config, arguments),
         joinable=xdist.has_workers(config),
         is_whole_program=pytest_private.is_whole_program(),
-        collection="host" if configuration.has_imported_project(config) else "sandbox",
+        collection="host" if _configuration.has_imported_project(config) else "sandbox",
         open_descriptors=tuple(number for number in map(_descriptor, streams) if number is not None),
         rewrite=functools.partial(pytest_private.cache_rewritten, config),
         take_coverage=coverage.load if coverage.current() else None,
     )
-    report = configuration.report_names(config)
+    report = _configuration.report_names(config)
     supervisor = Supervisor(policy, job, result_file)
     inheritance.age_all_objects()
     try:

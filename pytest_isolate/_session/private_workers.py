@@ -10,6 +10,7 @@ from typing import Any
 
 import pytest
 
+from pytest_isolate import _configuration
 from pytest_isolate._model import display
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.outputs import Kind
@@ -17,7 +18,6 @@ from pytest_isolate._plugins import rerunfailures, xdist
 from pytest_isolate._protocol import packets
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._pytest_api import pytest_private
-from pytest_isolate._session import configuration
 
 # -P keeps the project's modules from standing in for ours.
 _LAUNCHER = ("-P", "-m", "pytest_isolate._cli.worker_launcher")
@@ -47,7 +47,7 @@ class PrivateWorkers:
         launcher = [sys.executable, *_LAUNCHER, f"--socket={self._socket}"]
         if port := rerunfailures.server_port(config):
             launcher.append(f"--port={port}")
-        outputs = configuration.kept_outputs(config, [str(one) for one in config.invocation_params.args])
+        outputs = _configuration.kept_outputs(config, [str(one) for one in config.invocation_params.args])
         launcher += [f"--coverage-file={one.path}" for one in outputs if one.kind is Kind.COVERAGE]
         for spec in specs:
             if spec.popen and not spec.via:

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 import pytest
 
+from pytest_isolate import _configuration
 from pytest_isolate._child import interrupted_calls
 from pytest_isolate._child.after_fork import process_exit
 from pytest_isolate._child.shutdown import Garbage
@@ -25,7 +26,6 @@ from pytest_isolate._plugins import coverage, known_plugins, rerunfailures, xdis
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._pytest_api import pytest_private
-from pytest_isolate._session import configuration
 from pytest_isolate._session.forking import child_handle
 from pytest_isolate._session.forking.fork_spawner import ForkSpawner
 from pytest_isolate._session.placement import planning
@@ -209,10 +209,10 @@ def _status_of(outcome: object) -> int:
 def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: set[int]) -> None:
     """The walls and ceilings are the supervisor's. This pytest chooses only what happens within them."""
     link = ControlClient.join(
-        control_folder, is_worker, None if is_worker else configuration.report_names(config)
+        control_folder, is_worker, None if is_worker else _configuration.report_names(config)
     )
     try:
-        project, caller = configuration.from_project(config), configuration.from_caller(config)
+        project, caller = _configuration.from_project(config), _configuration.from_caller(config)
         own, operator = options.resolve([*project, *caller]), options.resolve(link.settings)
 
         def per_child(settings: list[Setting]) -> list[Setting]:

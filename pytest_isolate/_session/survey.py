@@ -8,6 +8,7 @@ from typing import Any
 
 import pytest
 
+from pytest_isolate import _configuration
 from pytest_isolate._explain.lookups import files, removals, variables
 from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
 from pytest_isolate._explain.lookups.removals import Purpose
@@ -18,7 +19,7 @@ from pytest_isolate._protocol import survey_log as log
 from pytest_isolate._protocol.survey_log import Work
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox import environment
-from pytest_isolate._session import configuration, repeated_imports
+from pytest_isolate._session import repeated_imports
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -32,7 +33,7 @@ class Survey:
     def __init__(self, config: pytest.Config, log_path: str) -> None:
         self._project, self._log_path = str(config.rootpath), files.Unwatched(log_path)
         self._started_ns = os.stat(log_path.rpartition("/")[0]).st_ctime_ns  # by the clock that stamps files
-        policy = options.resolve([*configuration.from_project(config), *configuration.from_caller(config)])
+        policy = options.resolve([*_configuration.from_project(config), *_configuration.from_caller(config)])
         self._scope = policy.scope if policy.gives("scope") else ""
         self._callers = Callers(self._project)
         self._values = {

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 
 import pytest
 
+from pytest_isolate import _configuration
 from pytest_isolate._child import interrupted_calls
 from pytest_isolate._explain.hints import Hints
 from pytest_isolate._explain.touches import Touches
@@ -23,7 +24,6 @@ from pytest_isolate._protocol.child_messages import ChildEvent, Ready
 from pytest_isolate._protocol.touch_log import Changing
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files.layout import Needs
-from pytest_isolate._session import configuration
 from pytest_isolate._session.forking import child_handle
 from pytest_isolate._session.forking.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.placement.planning import Plan
@@ -122,10 +122,10 @@ class SandboxSpawner(Spawner):
         arguments = [str(argument) for argument in config.invocation_params.args]
         needs = Needs(
             str(config.rootpath),
-            (*configuration.named_paths(config, arguments), str(item.path)),
+            (*_configuration.named_paths(config, arguments), str(item.path)),
             tuple(map(str, filter(None, [config.inipath]))),
         )
-        outputs = configuration.kept_outputs(config, arguments)
+        outputs = _configuration.kept_outputs(config, arguments)
         kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))
         spared = rerunfailures.own_sockets(config)
 

@@ -165,7 +165,7 @@ def _configured_coverage_outputs(config_file: str) -> list[Output]:
 def has_imported_project(config: pytest.Config) -> bool:
     """Through -p, an entry point, or a script that calls pytest.main()."""
     project = os.path.join(config.rootpath, "")
-    ours = os.path.join(os.path.dirname(os.path.dirname(__file__)), "")
+    ours = os.path.join(os.path.dirname(__file__), "")
     installed = (ours, os.path.join(os.path.dirname(os.__file__), ""), os.path.join(sys.prefix, "bin", ""))
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")
