@@ -10,8 +10,7 @@ KILLED_IN_MID_QUERY = """
 """
 
 
-def scopes(project):
-    return {name: case.isolation["scope"] for name, case in project.report.cases.items()}
+FORKED = "--isolate-scope=test"
 
 
 def failures(project):
@@ -78,10 +77,10 @@ def test_django(walled, postgres):
     def test_after_live(transactional_db): add_one()
     """
     )
-    run = walled.isolated("-p", "pytest_django.plugin", f"--isolate-allow={postgres.port}", "-Werror")
+    run = walled.isolated("-p", "pytest_django.plugin", f"--isolate-allow={postgres.port}", "-Werror", FORKED)
     run.expect(1, failed=3, passed=10)
     assert failures(walled) == ["test_plain_killed", "test_3_killed", "test_transactional_killed"]
-    assert [name for name, scope in scopes(walled).items() if scope != "test"] == ["test_live"]
+    assert [name for name, scope in walled.report.scopes().items() if scope != "test"] == ["test_live"]
 
 
 def test_sqlalchemy(sandboxed, postgres):
@@ -148,9 +147,9 @@ def test_sqlalchemy(sandboxed, postgres):
     def test_in_transaction(in_transaction, step): use(in_transaction, step)
     """
     )
-    sandboxed.isolated(f"--isolate-allow={postgres.port}", "-Werror").expect(1, failed=3, passed=9)
+    sandboxed.isolated(f"--isolate-allow={postgres.port}", "-Werror", FORKED).expect(1, failed=3, passed=9)
     assert all("killed" in name for name in failures(sandboxed))
-    assert set(scopes(sandboxed).values()) == {"test"}
+    assert set(sandboxed.report.scopes().values()) == {"test"}
 
 
 @pytest.mark.parametrize("driver", ["asyncpg", "psycopg"])
@@ -190,13 +189,13 @@ def test_async_sqlalchemy(sandboxed, postgres, driver):
             assert await connection.scalar(text("select count(*) from things")) == 1
     """
     )
-    run = sandboxed.isolated("-p", "pytest_asyncio.plugin", f"--isolate-allow={postgres.port}")
+    run = sandboxed.isolated("-p", "pytest_asyncio.plugin", f"--isolate-allow={postgres.port}", FORKED)
     run.expect(1, failed=1, passed=3)
     assert failures(sandboxed) == ["test_it[killed]"]
-    assert set(scopes(sandboxed).values()) == {"test"}
+    assert set(sandboxed.report.scopes().values()) == {"test"}
 
 
-def test_a_tls_connection_that_cannot_be_renewed_moves_its_tests(sandboxed):
+def test_a_tls_connection_that_a_fixture_keeps_serves_its_tests(sandboxed):
     with running_postgres(tls=True) as postgres:
         sandboxed.tests(f"""
         import sqlalchemy
@@ -219,10 +218,7 @@ def test_a_tls_connection_that_cannot_be_renewed_moves_its_tests(sandboxed):
         @pytest.mark.parametrize("again", range(2))
         def test_pooled(engine, again): engine.connect().exec_driver_sql("select 1")
         """)
-        sandboxed.isolated(f"--isolate-allow={postgres.port}").expect(
-            0, "cannot share the TLS connection of the class fixture 'connection'", passed=4
-        )
-    assert list(scopes(sandboxed).values()) == ["session", "session", "test", "test"]
+        sandboxed.isolated(f"--isolate-allow={postgres.port}").expect(0, passed=4)
 
 
 def test_sqlite_in_memory_keeps_its_tables(project):
@@ -242,8 +238,8 @@ def test_sqlite_in_memory_keeps_its_tables(project):
         with engine.connect() as connection:
             assert connection.exec_driver_sql("select count(*) from things").scalar() == 1
     """)
-    project.isolated().expect(0, passed=4)
-    assert set(scopes(project).values()) == {"test"}
+    project.isolated(FORKED).expect(0, passed=4)
+    assert set(project.report.scopes().values()) == {"test"}
 
 
 def test_a_failure_names_any_other_connection_or_process_pool(sandboxed, postgres):

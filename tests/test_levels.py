@@ -49,7 +49,7 @@ def test_the_report_says_what_was_achieved(with_cpu_cgroup, flags, level, requir
     assert [suite[key] for key in ("level", "required", "scope", "ending", "collection")] == [
         level,
         required,
-        "test",
+        "auto",
         "completed",
         "sandbox",
     ]

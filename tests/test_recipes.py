@@ -1,4 +1,4 @@
-"""The recipes' examples pass, each test in a process of its own."""
+"""The recipes' examples pass."""
 
 from test_docs import write_files
 
@@ -15,4 +15,7 @@ def test_the_recipes(sandboxed, postgres):
     url = postgres.url("postgresql+psycopg")
     flags = ["-p", "pytest_django.plugin", "--ds=settings", f"--isolate-allow={url}"]
     sandboxed.isolated(*flags, "--isolate-env=DATABASE_URL", env={"DATABASE_URL": url}).expect(0, "6 passed")
-    assert sandboxed.report.suite["widest_scope"] == "test"
+    assert [name for name, scope in sandboxed.report.scopes().items() if scope == "test"] == [
+        "test_index",
+        "test_mean",
+    ]

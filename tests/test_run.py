@@ -55,7 +55,7 @@ def test_a_tree_cannot_aim_outputs_at_its_own_sources(walled, addopts):
 )
 def test_the_report_passes_the_gate(strict, command):
     strict.tests("SEEN = []\ndef test_one(): SEEN.append(1)\ndef test_two(): assert not SEEN")
-    strict.command("run", "--isolate=strict", "--", *command).expect(0, passed=2)
+    strict.command("run", "--isolate=strict", "--isolate-scope=auto", "--", *command).expect(0, passed=2)
     strict.command("gate", "r.xml", "--require", "strict").expect(0, "2 tests")
     assert strict.leftovers() == []
 

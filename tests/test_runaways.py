@@ -37,7 +37,7 @@ def test_at_import(strict, ending, file):
 @pytest.mark.parametrize("body", ["{}; yield", "yield; {}"])
 def test_in_a_wide_fixture(strict, ending, body):
     strict.tests(f"""
-    @pytest.fixture(scope="module")
+    @pytest.fixture(scope="session")
     def database(): {body.format(RUNAWAYS[ending])}
     def test_passes(): pass
     def test_fails(): assert "left" == "right"
@@ -176,7 +176,7 @@ class TestFloods:
             "b'\\xf1iso\\xff\\xff\\xff\\xff'",
             "channel.frame(messages.Reported({}))",
             "channel.frame(messages.Done(messages.Effects(messages.Usage())))",
-            "channel.frame(messages.Broke('x'))[:-1] + b'!'",
+            "channel.frame(messages.ChildBroke('x'))[:-1] + b'!'",
         ],
     )
     def test_garbage_on_the_channel_fails_only_that_test(self, project, garbage):
@@ -204,7 +204,7 @@ class TestFloods:
                 time.sleep(10)
         def test_next(): pass
         """)
-        strict.command("run", "--", "pytest").expect(1, failed=3, passed=1)
+        strict.command("run", "--isolate-scope=test", "--", "pytest").expect(1, failed=3, passed=1)
 
 
 def test_a_conftest_that_fails_to_import_leaves_a_report_too(project):

@@ -167,7 +167,7 @@ class TestWhatWePrint:
         header, summary = self.lines(with_cpu_cgroup)
         assert header.startswith("isolation: strict (allowlist, namespace, overlay, cgroup")
         assert len(header) <= 80
-        assert summary == "isolation: 1 test at level strict"
+        assert summary == "isolation: 1 test at level strict; 1 had its own process"
         assert self.lines(with_cpu_cgroup, "-q") == []
 
     def test_a_shortfall_is_explained_and_is_one_line_when_quiet(self, sandboxed):

@@ -488,20 +488,15 @@ def test_each_hint_opens_what_was_refused(walled, server):
     assert not section(walled.isolated(*flags).expect(0, passed=4))
 
 
-def test_a_refusal_is_not_blamed_on_a_thread_and_a_moved_test_keeps_its_changes(sandboxed, port):
+def test_a_refusal_is_not_blamed_on_a_thread(sandboxed, port):
     sandboxed.tests(f"""
     import socket, threading
     threading.Thread(target=time.sleep, args=[60], daemon=True).start()
-    SESSION = os.getpid()
     def test_refused(): socket.create_connection(("127.0.0.1", {port}))
-    def test_moved():
-        open("in-session" if os.getpid() == SESSION else "in-child", "w").close()
-        assert os.getpid() == SESSION
     """)
-    sandboxed.isolated().expect(1, failed=1, passed=1)
+    sandboxed.isolated("--isolate-scope=test").expect(1, failed=1)
     refused = sandboxed.report.cases["test_refused"]
-    assert refused.isolation["scope"] == "test" and "keeps no threads" not in refused.text
-    assert touched(sandboxed)["test_moved"] == {"changed_files": ["in-child", "in-session"]}
+    assert "the sandbox refused" in refused.text and "keeps no threads" not in refused.text
 
 
 def test_with_namespaces_no_function_for_files_or_imports_is_replaced(sandboxed):

@@ -37,7 +37,7 @@ _SEVERAL_IDS = r"\.py\b(::\w+)*([,;]|\s+\S+\.py\b)"
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
-    "scope": lambda text: parsing.word(text, ("auto", *parsing.SCOPES)),
+    "scope": lambda text: parsing.word(text, (*parsing.SCOPES, "auto")),
     "mem": parsing.size,
     "pids": parsing.count,
     "cpu": parsing.cores,

@@ -29,15 +29,6 @@ class Connection(NamedTuple):
             return int((end.get_extra_info("socket") if hasattr(end, "get_extra_info") else end).fileno())
         return None
 
-    def is_encrypted(self) -> bool:
-        """Then each process counts the messages for itself, so only one of them can ever use it."""
-        with contextlib.suppress(Exception):
-            end = self._endpoint()
-            if hasattr(end, "get_extra_info"):
-                return end.get_extra_info("ssl_object") is not None
-            return hasattr(end, "cipher") or bool((getattr(end, "pgconn", None) or end.info).ssl_in_use)
-        return False
-
     def discard(self) -> None:
         """Or its pool, which cannot tell that it was cut off, would hand it out again."""
         with contextlib.suppress(Exception):

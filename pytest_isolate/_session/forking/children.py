@@ -32,7 +32,6 @@ from pytest_isolate._session.fixtures.wide_fixtures import WideFixtures
 from pytest_isolate._session.forking import child_handle
 from pytest_isolate._session.forking.child_handle import ChildHandle, Spawner
 from pytest_isolate._session.forking.child_monitor import ChildMonitor
-from pytest_isolate._session.forking.fork_server import ServerGone
 from pytest_isolate._session.forking.fork_spawner import ForkSpawner
 from pytest_isolate._session.placement.planning import Plan, Planner
 from pytest_isolate._session.reporting.attempt import Attempt, Subject
@@ -350,10 +349,9 @@ class Children:
             stack.callback(self._spawner.close)
             for handle in remaining.values():
                 stack.callback(handle.close)
-            with contextlib.suppress(ServerGone):
-                for handle in remaining.values():
-                    processes.send(-handle.pid, signal.SIGINT)
-                    _drain_until_it_ends(handle)
+            for handle in remaining.values():
+                processes.send(-handle.pid, signal.SIGINT)
+                _drain_until_it_ends(handle)
 
 
 def _parameter(item: pytest.Item, name: str) -> int | None:

@@ -6,16 +6,16 @@ session from faulting its own pages in again after every fork.
 
 import contextlib
 import marshal
+import signal
 import struct
 import sys
+import traceback
 from collections.abc import Callable
 from typing import NoReturn
 
-import pytest
-
 from pytest_isolate._linux import processes, rlimits
 from pytest_isolate._linux.unpatched import os, socket
-from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
+from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.results import Usage
 from pytest_isolate._protocol import packets
 
@@ -41,7 +41,10 @@ class ForkServer:
             try:
                 self._socket.close()
                 if not processes.fork():
-                    _serve(theirs, prepare)
+                    with contextlib.suppress(ConnectionError):
+                        _serve(theirs, prepare)
+            except Exception:
+                traceback.print_exc()
             finally:
                 processes.exit_now(EXIT_FAULT)
         theirs.close()
@@ -78,16 +81,14 @@ class ForkServer:
     def _receive(self) -> tuple[int, int, float]:
         with contextlib.suppress(OSError, struct.error):
             return _ANSWER.unpack(self._socket.recv(_ANSWER.size))
-        raise ServerGone("pytest-isolate: the process that forks the tests was killed", EXIT_SESSION_ENDED)
+        # The state after collection has gone with it. The supervisor names the test that was running.
+        os.kill(os.getpid(), signal.SIGKILL)
+        raise SystemExit(EXIT_FAULT)
 
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)  # a fork of the session may hold a copy
         self._socket.close()
-
-
-class ServerGone(pytest.exit.Exception):  # type: ignore[name-defined, misc]
-    """The state after collection has gone with it, so the run cannot go on."""
 
 
 def _serve(connection: socket.socket, prepare: Callable[[], BecomeChild]) -> None:

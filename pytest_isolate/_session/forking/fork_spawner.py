@@ -23,7 +23,7 @@ from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._protocol.control_messages import OWN_TICKET
 from pytest_isolate._session.forking import child_handle
 from pytest_isolate._session.forking.child_handle import ChildHandle, Main, Spawner
-from pytest_isolate._session.forking.fork_server import BecomeChild, ForkServer, ServerGone
+from pytest_isolate._session.forking.fork_server import BecomeChild, ForkServer
 from pytest_isolate._session.placement.planning import Plan, Planner
 from pytest_isolate._session.shared_limits import SharedLimits
 
@@ -91,16 +91,14 @@ class _Forked(ChildHandle):
                 self._server.forget(self.pid)
             spawner.retire(self.ticket)
             return []
-        with contextlib.suppress(ServerGone):
-            # Until it is dead, it might still be asking for the cgroup that we are about to give up.
-            if self.cgroup is None and link.has_cgroups:
-                self.kill()
         if link.has_cgroups:
+            # Until it is dead, it might still be asking for the cgroup that we are about to give up.
+            if self.cgroup is None:
+                self.kill()
             link.dismiss(self.ticket, wait=True)
         else:
             processes.kill_until_gone(lambda: processes.tagged_tree(self.pid, self.tag))
-        with contextlib.suppress(ServerGone):
-            self.kill()
+        self.kill()
         return []
 
 
@@ -203,7 +201,7 @@ class ForkSpawner(Spawner):
 
     def drop_spare(self) -> None:
         if self._spare:
-            with contextlib.suppress(OSError, ServerGone):
+            with contextlib.suppress(OSError):
                 self._take_spare().close()
 
     def _become_child(
