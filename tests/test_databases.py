@@ -77,7 +77,8 @@ def test_django(walled, postgres):
     def test_after_live(transactional_db): add_one()
     """
     )
-    run = walled.isolated("-p", "pytest_django.plugin", f"--isolate-allow={postgres.port}", "-Werror", FORKED)
+    walled.conftest("def pytest_isolate_scope(item): return None if item.name == 'test_live' else 'test'")
+    run = walled.isolated("-p", "pytest_django.plugin", f"--isolate-allow={postgres.port}", "-Werror")
     run.expect(1, failed=3, passed=10)
     assert failures(walled) == ["test_plain_killed", "test_3_killed", "test_transactional_killed"]
     assert [name for name, scope in walled.report.scopes().items() if scope != "test"] == ["test_live"]
