@@ -39,7 +39,7 @@ plain_values = st.recursive(
 
 
 def decode_all(pieces):
-    decoder, messages = channel.FrameReader(codec.Decoder(Finalised)), []
+    decoder, messages = channel.FrameReader(codec.Decoder(Finalised).decode), []
     for piece in pieces:
         decoder.feed(piece)
         while message := decoder.next():

@@ -30,7 +30,7 @@ class Task(NamedTuple):
     env: tuple[str, ...]
     by_rule: bool
     is_shared: bool
-    rlimits: AbstractContextManager[None]
+    rlimits: AbstractContextManager[None] | None
 
 
 class Assignment(NamedTuple):

@@ -54,7 +54,7 @@ class ChildProgram:
         self._rlimits = contextlib.ExitStack()
         self._memory_limits: set[int | None] = {None}
         self._imports = ImportTimer()
-        self._mapped_size = ""
+        self._mapped_size = process_usage.mapped_size()
         self._module_count = len(sys.modules)
         self._failures = self._session.testsfailed
         assignment.inheritance.claim()
@@ -74,7 +74,7 @@ class ChildProgram:
 
     def _follow_orders(self) -> None:
         self._assignment.inheritance.start_child()
-        self._garbage, self._mapped_size = shutdown.Garbage(), process_usage.mapped_size()
+        self._garbage = shutdown.Garbage()
         items = self._assignment.items
         while isinstance(order := self._sender.connection.receive(), messages.RunTest | messages.TearDown):
             item = items[order.position]
@@ -97,8 +97,9 @@ class ChildProgram:
         if is_first:
             if task.env:
                 os.environ.update(environment.assignments(task.env))
-            self._finalizers.disown_class_cleanups(item)
-            fixture_files.catch_up(assignment.wide_fixtures)
+            if not task.by_rule:
+                self._finalizers.disown_class_cleanups(item)
+                fixture_files.catch_up(assignment.wide_fixtures)
             assignment.inheritance.random_state.vary(order.random_users)
             self._meter = UsageMeter() if task.is_shared else None
         else:
@@ -115,8 +116,10 @@ class ChildProgram:
         if task.memory_bytes and task.memory_bytes not in self._memory_limits:
             self._memory_limits.add(task.memory_bytes)
             large_output.send_in_pieces(self._config, task.memory_bytes, self._sender.send)
-        self._rlimits.close()
-        self._rlimits.enter_context(task.rlimits)
+        if task.is_shared:
+            self._rlimits.close()
+        if task.rlimits:
+            self._rlimits.enter_context(task.rlimits)
         if self._meter:
             self._meter.start()
 
@@ -151,9 +154,10 @@ class ChildProgram:
         if self._has_ended or self._item is None:
             return
         self._has_ended, self._hooks.may_start_over = True, False
-        steps = self._finalizers.take_added(self._item)
+        has_torn_down = is_orderly and self._task.by_rule
+        steps = [] if has_torn_down else self._finalizers.take_added(self._item)
         # No wait can save a test that has failed.
-        may_wait = is_orderly and self._task.by_rule and self._session.testsfailed == self._failures
+        may_wait = has_torn_down and self._session.testsfailed == self._failures
         if may_wait and shutdown.has_threads_to_wait_for(self._item):
             steps.insert(0, shutdown.wait_for_threads)
         if steps:

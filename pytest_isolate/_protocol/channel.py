@@ -1,7 +1,10 @@
 """The connection between a session and one child: messages with their length in front."""
 
+import marshal
 import struct
-from typing import Generic, TypeVar
+import typing
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
 
 from pytest_isolate._linux.unpatched import socket
 from pytest_isolate._protocol import codec
@@ -14,21 +17,29 @@ _HEADER = struct.Struct("=4sI")
 _MAGIC = b"\xf1iso"
 _READ_BYTES = 64 * 1024
 _EVENTS: codec.Decoder[ChildEvent] = codec.Decoder(ChildEvent)
-_ORDERS: codec.Decoder[Order] = codec.Decoder(Order)
-_ORDERS.prepare()  # once here, rather than once in each child
+_ORDER_KINDS = typing.get_args(Order)
 _Incoming = TypeVar("_Incoming")
 
 
-def frame(message: tuple[object, ...]) -> bytes:
-    body = codec.encode(message)
+def frame(message: tuple[Any, ...]) -> bytes:
+    is_order = type(message) in _ORDER_KINDS
+    body = (
+        marshal.dumps((_ORDER_KINDS.index(type(message)), (*message,))) if is_order else codec.encode(message)
+    )
     return _HEADER.pack(_MAGIC, min(len(body), 2**32 - 1)) + body
+
+
+def _decode_order(data: bytearray) -> Order:
+    """A child trusts its session, and would pay for each page of the codec that it touched."""
+    kind, fields = marshal.loads(data)
+    return tuple.__new__(_ORDER_KINDS[kind], fields)  # type: ignore[no-any-return]
 
 
 class FrameReader(Generic[_Incoming]):
     """Turns bytes, however they are cut up, into messages. Raises ProtocolError for anything else."""
 
-    def __init__(self, decoder: codec.Decoder[_Incoming]) -> None:
-        self._decoder = decoder
+    def __init__(self, decode: Callable[[bytearray], _Incoming]) -> None:
+        self._decode = decode
         self._buffer = bytearray()
 
     def feed(self, data: bytes) -> None:
@@ -48,16 +59,16 @@ class FrameReader(Generic[_Incoming]):
             raise ProtocolError(f"a message is larger than {MAX_MESSAGE_BYTES >> 20} MiB")
         if len(buffer) < end:
             return None
-        message = self._decoder.decode(buffer[_HEADER.size : end])
+        message = self._decode(buffer[_HEADER.size : end])
         del buffer[:end]
         return message
 
 
 class Channel(Generic[_Incoming]):
-    def __init__(self, connection: socket.socket, decoder: codec.Decoder[_Incoming]) -> None:
+    def __init__(self, connection: socket.socket, decode: Callable[[bytearray], _Incoming]) -> None:
         connection.settimeout(None)
         self.socket = connection
-        self.reader = FrameReader(decoder)
+        self.reader = FrameReader(decode)
         self.received_bytes = 0
 
     def fileno(self) -> int:
@@ -90,10 +101,10 @@ class Channel(Generic[_Incoming]):
 
 
 def childs_end(descriptor: int) -> Channel[Order]:
-    return Channel(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor), _ORDERS)
+    return Channel(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM, 0, descriptor), _decode_order)
 
 
 def pair() -> tuple[Channel[ChildEvent], Channel[Order]]:
     """The session's end, and the child's."""
     first, second = socket.socketpair()
-    return Channel(first, _EVENTS), Channel(second, _ORDERS)
+    return Channel(first, _EVENTS.decode), Channel(second, _decode_order)

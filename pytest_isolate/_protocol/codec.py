@@ -36,11 +36,6 @@ class Decoder(Generic[_Message]):
     def __init__(self, kinds: Any) -> None:
         self._kinds = {kind.__name__: kind for kind in typing.get_args(kinds) or (kinds,)}
 
-    def prepare(self) -> None:
-        """Read the annotations now, rather than when the first message comes."""
-        for kind in self._kinds.values():
-            _converter(kind)
-
     def decode(self, data: bytes | bytearray) -> _Message:
         try:
             name, *fields = _exactly(list, _from_json(data.decode("utf-8", "surrogatepass")))

@@ -176,6 +176,7 @@ class Children:
         protocol = [impl for impl in hook.get_hookimpls() if not known_plugins.forks_by_itself(impl)]
         # Around a test with a child of its own, the session runs those wrappers.
         own_protocol = [impl for impl in protocol if not known_plugins.is_unknown_wrapper(impl)]
+        may_need_rlimits = not planner.has_session or child_handle.by_rlimit(spawner.inside.achieved)
 
         def begin(item: pytest.Item, tell: Callable[[messages.InFixture], None]) -> Task:
             plan = planner.plans[item]
@@ -190,7 +191,9 @@ class Children:
                 is_shared,
                 child_handle.soft_rlimits(
                     plan.limits, spawner.inside, only_cpu=not (is_shared and plan.by_rule)
-                ),
+                )
+                if may_need_rlimits
+                else None,
             )
 
         def is_the_sessions(item: pytest.Item, fixture: pytest.FixtureDef[Any]) -> bool:
