@@ -10,6 +10,7 @@ import resource
 import statistics
 import tempfile
 from pathlib import Path
+from xml.etree import ElementTree
 
 import footprint
 import timing
@@ -36,6 +37,15 @@ def command_for(way: str, workload: Workload, environments: Path) -> Command:
     ]
 
 
+def time_inside(command: Command, project: Path) -> timing.Cost:
+    """The test's own time, as its report gives it, stands for both kinds."""
+    timing.run_once(command, project)
+    seconds = sum(
+        float(case.attrib["time"]) for case in ElementTree.parse(project / "report.xml").iter("testcase")
+    )
+    return timing.Cost(seconds, seconds)
+
+
 def report_memory(ways: dict[str, Command], project: Path) -> None:
     """In runs of their own, as sampling takes time."""
     peaks = {}
@@ -56,7 +66,8 @@ def measure(name: str, rounds: int | None, scratch: Path) -> float | None:
     ways = {way: command_for(way, workload, scratch) for way in workload.ways}
     for command in ways.values():
         timing.run_once([*command, "-k", "test_0 and test_000"], project)  # for byte code
-    costs = timing.in_turns(ways, project, rounds or workload.rounds)
+    run = time_inside if workload.times_inside else timing.run_once
+    costs = timing.in_turns(ways, project, rounds or workload.rounds, run)
     timing.report(f"{name}: {workload.tests} tests", costs)
     if workload.shows_memory:
         report_memory(ways, project)

@@ -5,7 +5,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -54,13 +54,15 @@ def run_once(command: Command, project: Path) -> Cost:
     return Cost(time.perf_counter() - wall, _machine_cpu_seconds() - cpu)
 
 
-def in_turns(ways: Mapping[str, Command], project: Path, rounds: int) -> dict[str, list[Cost]]:
+def in_turns(
+    ways: Mapping[str, Command], project: Path, rounds: int, run: Callable[[Command, Path], Cost] = run_once
+) -> dict[str, list[Cost]]:
     """Each round starts one way further on, so that none always follows the same other."""
     costs: dict[str, list[Cost]] = {way: [] for way in ways}
     order = list(ways)
     for _ in range(rounds):
         for way in order:
-            costs[way].append(run_once(ways[way], project))
+            costs[way].append(run(ways[way], project))
         order.append(order.pop(0))
     return costs
 
