@@ -1,21 +1,25 @@
-"""The plugins that we know, and what tests share through each. Any other may gather from every test."""
+"""The plugins that we know, and what tests share through each. Any other may gather from every test.
 
-import inspect
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple
+A plugin needs no row if it has no hook around a test or at the end, and no fixture that gets in the way.
+That is so of pytest-env, pytest-httpx, pytest-order, requests-mock, respx, time-machine and many more.
+"""
+
+import os
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._plugins import snapshot_guard
+from pytest_isolate._plugins import plugin_usage as usage
+from pytest_isolate._plugins.plugin_usage import Fixture
+from pytest_isolate._plugins.plugin_usage import package_of as package_of
 from pytest_isolate._pytest_api import pytest_private
-
-Fixture = pytest.FixtureDef[Any]
-ANY_FIXTURE = "*"
 
 
 class KnownPlugin(NamedTuple):
     """A test needs the session if it has one of the `fixtures` or `markers`, or under one of the `options`.
 
+    An option may be an ini key of the same name. `variables` are those that switch the plugin on.
     `unshared` are the wide fixtures that each child may build for itself. `asks_for` gives the fixtures
     that the plugin requests by name while a test runs. With `has_threads`, its threads serve no test.
     """
@@ -25,13 +29,14 @@ class KnownPlugin(NamedTuple):
     fixtures: tuple[str, ...] = ()
     markers: tuple[str, ...] = ()
     options: tuple[str, ...] = ()
+    variables: tuple[str, ...] = ()
     also_if: Callable[[pytest.Item], bool] | None = None
     unshared: tuple[str, ...] = ()
     asks_for: Callable[[pytest.Item], Iterable[str]] | None = None
     has_threads: bool = False
 
     def is_used_by(self, item: pytest.Item) -> bool:
-        names = pytest_private.fixture_names(item)
+        config, names = item.config, pytest_private.fixture_names(item)
         return (
             any(
                 package_of(fixture.func) == self.package
@@ -40,83 +45,49 @@ class KnownPlugin(NamedTuple):
                 for fixture in pytest_private.definitions(item, name)
             )
             or any(item.get_closest_marker(name) for name in self.markers)
-            or any(item.config.getoption(name, None) for name in self.options)
+            or any(
+                config.getoption(name, None) or pytest_private.raw_ini(config, name) for name in self.options
+            )
+            or any(name in os.environ for name in self.variables)
             or bool(self.also_if and self.also_if(item))
         )
 
 
-def package_of(value: object) -> str:
-    name = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", "")
-    return str(name).partition(".")[0]
-
-
-def _may_use_inline_snapshot(item: pytest.Item) -> bool:
-    if snapshot_guard.inline_snapshot_trims():  # as its config file may ask
-        return True
-    members = getattr(getattr(item, "module", None), "__dict__", {}).values()
-    # The type's module first, as asking a lazy proxy for its own would wake it.
-    kinds = ("builtins", "inline_snapshot")
-    return any(package_of(type(one)) in kinds and package_of(one) == "inline_snapshot" for one in members)
-
-
-def _is_decorated_as_flaky(item: pytest.Item) -> bool:
-    return any(hasattr(getattr(item, name, None), "_flaky_max_runs") for name in ("function", "cls"))
-
-
-def _marks_every_dependency(item: pytest.Item) -> bool:
-    return str(item.config.getini("automark_dependency")).lower() in ("true", "1", "yes", "y", "t", "on")
-
-
-def _step_fixtures(item: pytest.Item) -> Iterable[str]:
-    return [ANY_FIXTURE] if "_pytest_bdd_example" in pytest_private.fixture_names(item) else ()
-
-
-def _is_a_reported_scenario(item: pytest.Item) -> bool:
-    options = ("cucumber_json_path", "gherkin_terminal_reporter")
-    return bool(_step_fixtures(item)) and any(item.config.getoption(name, None) for name in options)
-
-
-def _is_a_step(item: pytest.Item) -> bool:
-    return not {"________step_name_", "test_step", "steps_data"}.isdisjoint(
-        pytest_private.fixture_names(item)
-    )
-
-
-def _django_database(item: pytest.Item) -> Iterable[str]:
-    bases = getattr(getattr(item, "cls", None), "__mro__", ())
-    is_djangos = any(base.__module__ == "django.test.testcases" for base in bases)
-    return ["django_db_setup"] if is_djangos or item.get_closest_marker("django_db") else ()
-
-
-def _event_loops(item: pytest.Item) -> Iterator[str]:
-    config, scopes = item.config, []
-    if marker := item.get_closest_marker("asyncio"):
-        given = marker.kwargs.get("loop_scope") or marker.kwargs.get("scope")
-        scopes.append(given or pytest_private.raw_ini(config, "asyncio_default_test_loop_scope"))
-    for name in pytest_private.fixture_names(item):
-        for fixture in pytest_private.definitions(item, name):
-            if inspect.iscoroutinefunction(fixture.func) or inspect.isasyncgenfunction(fixture.func):
-                default = pytest_private.raw_ini(config, "asyncio_default_fixture_loop_scope")
-                scopes += (getattr(fixture.func, "_loop_scope", None) or default, fixture.scope)
-    return (f"_{scope}_scoped_runner" for scope in scopes if scope)
-
-
+# Whatever their hooks learn from a test is used up within it, or travels in its report.
+_KEEP_NOTHING = """
+    __channelexec__ _hypothesis_pytestplugin _pytest dash pyfakefs pytest_cases pytest_check pytest_cov
+    pytest_custom_exit_code pytest_flakefinder pytest_flask pytest_forked
+    pytest_github_actions_annotate_failures pytest_html pytest_instafail pytest_isolate pytest_metadata
+    pytest_mock pytest_pretty pytest_randomly pytest_reportlog pytest_socket pytest_split pytest_subtests
+    pytest_sugar pytest_trio pytestqt teamcity typeguard
+"""
+# VS Code's adapter has no row: its protocol wrapper notes each test's path for a hook in the session.
 _ROWS = (
-    KnownPlugin("pytest", "_pytest"),
-    KnownPlugin("pytest-isolate", "pytest_isolate"),
+    *(KnownPlugin(package, package) for package in _KEEP_NOTHING.split()),
     KnownPlugin("allure-pytest", "allure_pytest", options=("allure_report_dir",)),
     KnownPlugin(
         "anyio", "anyio", unshared=("anyio_backend", "free_tcp_port_factory", "free_udp_port_factory")
     ),
+    KnownPlugin("ddtrace", "ddtrace", options=("ddtrace", "ddtrace-patch-all")),
     KnownPlugin("Faker", "faker", unshared=("_session_faker",)),
     KnownPlugin(
-        "flaky", "flaky", markers=("flaky",), options=("force_flaky",), also_if=_is_decorated_as_flaky
+        "flaky", "flaky", markers=("flaky",), options=("force_flaky",), also_if=usage.is_decorated_as_flaky
     ),
-    KnownPlugin("hypothesis", "_hypothesis_pytestplugin"),
     KnownPlugin(
-        "inline-snapshot", "inline_snapshot", options=("inline_snapshot",), also_if=_may_use_inline_snapshot
+        "inline-snapshot",
+        "inline_snapshot",
+        options=("inline_snapshot",),
+        also_if=usage.may_use_inline_snapshot,
     ),
-    KnownPlugin("pyfakefs", "pyfakefs"),
+    KnownPlugin(
+        "langsmith",
+        "langsmith",
+        markers=("langsmith",),
+        options=("langsmith_output",),
+        also_if=usage.is_decorated_by_langsmith,
+        asks_for=usage.if_marked("langsmith", "langsmith_experiment_metadata"),
+    ),
+    KnownPlugin("logfire", "logfire", options=("logfire",), variables=("LOGFIRE_TOKEN",)),
     KnownPlugin(
         "pytest-asyncio",
         "pytest_asyncio",
@@ -126,14 +97,25 @@ _ROWS = (
             "unused_tcp_port_factory",
             "unused_udp_port_factory",
         ),
-        asks_for=_event_loops,
+        asks_for=usage.event_loops,
     ),
-    KnownPlugin("pytest-bdd", "pytest_bdd", also_if=_is_a_reported_scenario, asks_for=_step_fixtures),
-    KnownPlugin("pytest-benchmark", "pytest_benchmark", fixtures=("benchmark", "benchmark_weave")),
-    KnownPlugin("pytest-codspeed", "pytest_codspeed", options=("codspeed",)),
-    KnownPlugin("pytest-cov", "pytest_cov"),
     KnownPlugin(
-        "pytest-dependency", "pytest_dependency", markers=("dependency",), also_if=_marks_every_dependency
+        "pytest-base-url",
+        "pytest_base_url",
+        options=("verify_base_url",),
+        unshared=("base_url", "_verify_url"),
+    ),
+    KnownPlugin(
+        "pytest-bdd", "pytest_bdd", also_if=usage.is_a_reported_scenario, asks_for=usage.step_fixtures
+    ),
+    KnownPlugin("pytest-benchmark", "pytest_benchmark", fixtures=("benchmark", "benchmark_weave")),
+    KnownPlugin("pytest-codspeed", "pytest_codspeed", options=("codspeed",), variables=("CODSPEED_ENV",)),
+    KnownPlugin("pytest-datadir", "pytest_datadir", unshared=("original_datadir",)),
+    KnownPlugin(
+        "pytest-dependency",
+        "pytest_dependency",
+        markers=("dependency",),
+        also_if=usage.marks_every_dependency,
     ),
     KnownPlugin(
         "pytest-django",
@@ -145,32 +127,45 @@ _ROWS = (
             "_django_setup_unittest",
             "_fail_for_invalid_template_variable",
         ),
-        asks_for=_django_database,
+        asks_for=usage.django_database,
     ),
-    KnownPlugin("pytest-forked", "pytest_forked"),
+    KnownPlugin("pytest-factoryboy", "pytest_factoryboy", asks_for=usage.factory_fixtures),
     KnownPlugin("pytest-harvest", "pytest_harvest", fixtures=("fixture_store",)),
-    KnownPlugin("pytest-html", "pytest_html"),
     KnownPlugin(
         "pytest-httpserver",
         "pytest_httpserver",
         fixtures=("httpserver", "httpserver_ipv4", "httpserver_ipv6", "make_httpserver"),
     ),
-    KnownPlugin("pytest-metadata", "pytest_metadata"),
-    KnownPlugin("pytest-mock", "pytest_mock"),
+    KnownPlugin("pytest-json-report", "pytest_jsonreport", options=("json_report",)),
+    KnownPlugin("pytest-lazy-fixture", "pytest_lazyfixture", asks_for=usage.lazy_fixtures),
+    KnownPlugin("pytest-lazy-fixtures", "pytest_lazy_fixtures", asks_for=usage.lazy_fixtures),
+    KnownPlugin(
+        "pytest-memray",
+        "pytest_memray",
+        markers=("limit_memory", "limit_leaks", "limit_leaked_objects"),
+        options=("memray",),
+    ),
+    # Its autouse `delete_output_dir` stays shared, or each child would delete what earlier tests saved.
     KnownPlugin("pytest-playwright", "pytest_playwright", fixtures=("playwright",)),
     KnownPlugin("pytest-profiling", "pytest_profiling", options=("profile", "profile_svg")),
-    KnownPlugin("pytest-randomly", "pytest_randomly"),
-    KnownPlugin("pytest-reportlog", "pytest_reportlog"),
+    KnownPlugin(
+        "pytest-recording",
+        "pytest_recording",
+        unshared=("record_mode", "disable_recording", "vcr_cassette_dir"),
+        asks_for=usage.recording_settings,
+    ),
+    KnownPlugin("pytest-repeat", "pytest_repeat", unshared=("__pytest_repeat_step_number",)),
     KnownPlugin("pytest-rerunfailures", "pytest_rerunfailures", has_threads=True),
-    KnownPlugin("pytest-socket", "pytest_socket"),
-    KnownPlugin("pytest-steps", "pytest_steps", also_if=_is_a_step),
-    KnownPlugin("pytest-subtests", "pytest_subtests"),
+    KnownPlugin("pytest-retry", "pytest_retry", markers=("flaky",)),
+    KnownPlugin("pytest-steps", "pytest_steps", also_if=usage.is_a_step),
+    KnownPlugin("pytest-testmon", "testmon", also_if=usage.is_under_testmon),
     KnownPlugin("pytest-timeout", "pytest_timeout", has_threads=True),
-    KnownPlugin("pytest-xdist", "xdist", unshared=("worker_id", "testrun_uid")),
-    KnownPlugin("pytest-xdist", "__channelexec__"),
+    KnownPlugin("pytest-tornasync", "pytest_tornasync", asks_for=usage.tornado_application),
+    KnownPlugin("pytest-vcr", "pytest_vcr", asks_for=usage.if_marked("vcr", "vcr_cassette")),
+    # Not `testrun_uid`: without workers, each child would draw its own.
+    KnownPlugin("pytest-xdist", "xdist", unshared=("worker_id",)),
     KnownPlugin("snapshottest", "snapshottest", fixtures=("snapshot",)),
     KnownPlugin("syrupy", "syrupy", fixtures=("snapshot",), unshared=("_syrupy_apply_ide_patches",)),
-    KnownPlugin("typeguard", "typeguard"),
 )
 BY_PACKAGE = {row.package: row for row in _ROWS}
 

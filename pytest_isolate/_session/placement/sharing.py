@@ -12,7 +12,7 @@ from typing import NamedTuple
 import pytest
 
 from pytest_isolate._plugins import known_plugins, plugin_table
-from pytest_isolate._plugins.plugin_table import ANY_FIXTURE, Fixture
+from pytest_isolate._plugins.plugin_usage import ANY_FIXTURE, Fixture, package_of_code
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._pytest_api.pytest_private import Impl, Node
 
@@ -80,7 +80,10 @@ def _names_in(code: CodeType) -> Iterator[object]:
 
 def _asks_by_name(function: object) -> bool:
     inner = getattr(getattr(function, "hypothesis", None), "inner_test", function)
-    codes = (getattr(one, "__code__", None) for one in (function, inspect.unwrap(inner)) if callable(inner))  # type: ignore[arg-type]
+    layers = (function, inspect.unwrap(inner)) if callable(inner) else ()
+    # For a known plugin's wrapper, the table says what it asks for.
+    unknown = (one for one in layers if package_of_code(one) not in plugin_table.BY_PACKAGE)
+    codes = (getattr(one, "__code__", None) for one in unknown)
     return any("getfixturevalue" in _names_in(code) for code in codes if isinstance(code, CodeType))
 
 
