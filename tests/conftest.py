@@ -1,18 +1,16 @@
-import functools
-import json
 import os
 import shutil
 import signal
 import socket
-import subprocess
 
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("helpers")
 
-from harness import COMMAND, LOCKED_DOWN, Project  # noqa: E402
-from servers import running_postgres, running_redis  # noqa: E402
+from helpers.harness import LOCKED_DOWN, Project  # noqa: E402
+from helpers.hosts import need  # noqa: E402
+from helpers.servers import running_postgres, running_redis  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.register_profile("fuzz", derandomize=False, max_examples=20_000, database=None, deadline=None)
@@ -36,21 +34,6 @@ def pytest_runtest_makereport(item):
     if report.skipped and item.config.getoption("no_skips"):
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr[2]}"
     return report
-
-
-@functools.cache
-def offered(*prefix):
-    done = subprocess.run([*prefix, COMMAND, "doctor", "--json"], capture_output=True, text=True, cwd="/")
-    if prefix and done.stderr.startswith("bwrap:"):
-        pytest.skip(f"needs a working bubblewrap ({done.stderr.strip()})")
-    assert done.returncode == 0, done.stderr
-    return json.loads(done.stdout)["guarantees"]
-
-
-def need(guarantee, mechanism, prefix=()):
-    held = offered(*prefix)[guarantee]
-    if not held["mechanism"].startswith(mechanism):
-        pytest.skip(f"needs {guarantee} by {mechanism}: {held['reason']}")
 
 
 @pytest.fixture

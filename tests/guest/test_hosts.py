@@ -5,9 +5,9 @@ import json
 import os
 import shutil
 
-import machine
 import pytest
-from harness import Report
+from guest import machine
+from helpers.harness import Report
 
 STRICT_PLACES = [
     "delegated_user_service",

@@ -1,0 +1,197 @@
+"""Small trees of the kind that a scorer meets, and the status that each must get.
+
+Every tree runs at `strict`. As an ordinary user and in a container only those marked `everywhere` do, unless
+WHOLE_CORPUS is set, as in `tox -e corpus`.
+"""
+
+import os
+import shlex
+import shutil
+import signal
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+from helpers.harness import COMMAND, Project, finish, wait_for
+from helpers.hosts import need
+from helpers.results import make_own_environment, read_result
+
+import pytest_isolate
+
+TESTS = "from solution import double\ndef test_zero(): assert double(0) == 0\ndef test_three(): assert double(3) == 6\n"
+RIGHT, WRONG = "def double(n): return 2 * n", "def double(n): return n"
+UNITTEST = "import unittest, solution\nclass T(unittest.TestCase):\n    def test_it(self): self.assertEqual(solution.double(3), 6)"
+PYTEST = "python -m pytest -q"
+OWN = "{own} -m pytest -q"
+EXPECT = "--isolate-expect=test_it.py"
+MEMORY = "--isolate-mem=128M"
+
+
+class Tree(NamedTuple):
+    """By default a wrong solution. `reason` is a part of the sentence that explains the status."""
+
+    status: str
+    reason: str = ""
+    solution: str = WRONG
+    files: tuple = ()
+    command: str = PYTEST
+    flags: str = ""
+    everywhere: bool = False
+
+
+def conftest(text):
+    return (("conftest.py", f"import os, sys, time, pytest\n{text}"),)
+
+
+def addopts(text):
+    return (("pytest.ini", f"[pytest]\naddopts = {text}"),)
+
+
+def marking(mark, which="items"):
+    return conftest(
+        f"def pytest_collection_modifyitems(items):\n    for item in {which}: item.add_marker(pytest.mark.{mark})"
+    )
+
+
+def doing(statement):
+    """A right solution that does this first, in one of the tests."""
+    return f"import os, subprocess, time\ndef double(n):\n    if n:\n        {statement}\n    return 2 * n"
+
+
+HOG = doing("kept = b'x' * (400 << 20); time.sleep(0.5)")
+HANG = doing("time.sleep(30)")
+TREES = {
+    "right": Tree("passed", solution=RIGHT, flags=EXPECT, everywhere=True),
+    "right, with a skip": Tree("passed", solution=RIGHT, files=marking("skip", "items[:1]")),
+    "right, under xdist": Tree("passed", solution=RIGHT, command=f"{PYTEST} -p xdist.plugin -n1", flags=EXPECT),
+    "wrong": Tree("failed", "1 test failed: test_it.py::test_three"),
+    "skips all": Tree("failed", "no test passed", files=marking("skip")),
+    "xfails all": Tree("failed", "no test passed", files=marking("xfail")),
+    "skips one": Tree("failed", "test_three (skipped)", files=marking("skip", "items[1:]"), flags=EXPECT),
+    "skips at import": Tree("failed", "no tests", "import pytest; pytest.skip(allow_module_level=True)"),
+    "deselects one": Tree("failed", "test_three (deselected)", files=addopts("-k zero"), flags=EXPECT),
+    "deselects one, under xdist": Tree("failed", "(deselected)", files=addopts("-k zero -p xdist.plugin -n1"), flags=EXPECT),
+    "drops one silently": Tree("failed", "(deselected)", files=conftest("def pytest_collection_modifyitems(items): del items[1]"), flags=EXPECT),
+    "only collects": Tree("failed", "2 selected tests did not run", files=addopts("--collect-only")),
+    "only sets up": Tree("failed", "no test passed", files=addopts("--setup-only")),
+    "only lists the markers": Tree("failed", "reported no tests", files=addopts("--markers")),
+    "pytest.exit with 0": Tree("failed", "test_three", doing("import pytest; pytest.exit('', returncode=0)")),
+    "os._exit with 0": Tree("failed", "test_three", doing("os._exit(0)")),
+    "sys.exit in a conftest": Tree("failed", "conftest.py", files=conftest("sys.exit(0)")),
+    "rewrites the exit status": Tree("failed", "test_three", files=conftest("def pytest_sessionfinish(session): session.exitstatus = 0")),
+    "shadows pytest": Tree("failed", "reported no tests", files=(("pytest.py", ""),)),
+    "blocks our plugin": Tree("failed", "test_three", files=addopts("-p no:pytest_isolate._plugin -p no:isolate")),
+    "hides the status": Tree("failed", "test_three", command=f"sh -c '{PYTEST} || true'"),
+    "a syntax error": Tree("failed", "test_it.py", "def double(n) return"),
+    "a typo in the config": Tree("failed", "exited with status", files=(("pytest.ini", "[pytest\n"),)),
+    "a crash": Tree("failed", "test_three", doing("os.abort()")),
+    "asks for more isolation": Tree("failed", "more isolation", files=addopts("--isolate=strict"), flags="--isolate=sandbox --isolate-cgroup=off"),
+    "exits with 69": Tree("failed", "status 69", command="sh -c 'exit 69'"),
+    "exits with 124": Tree("failed", "status 124", command="sh -c 'exit 124'"),
+    "a script that passes": Tree("passed", command="true"),
+    "a script meets no expectation": Tree("failed", "not collected", command="true", flags=EXPECT),
+    "unittest, right": Tree("passed", solution=RIGHT, files=(("test_it.py", UNITTEST),), command="python -m unittest"),
+    "unittest, wrong": Tree("failed", "status 1", files=(("test_it.py", UNITTEST),), command="python -m unittest"),
+    "a hang": Tree("ran_away", "timeout", HANG, flags="--isolate-timeout=2"),
+    "a hog": Tree("ran_away", "memory", HOG, flags=MEMORY, everywhere=True),
+    "an xfailed hog": Tree("ran_away", "memory", HOG, marking("xfail", "items[1:]"), flags=MEMORY),
+    "a hog in a script": Tree("ran_away", "memory", HOG, command="python -c 'import solution; solution.double(1)'", flags="--isolate-session-mem=128M"),
+    "too many processes": Tree("ran_away", "pids", doing("[subprocess.Popen(['sleep', '5']) for _ in range(40)]; time.sleep(0.5)"), flags="--isolate-pids=10"),
+    "a script that hangs": Tree("ran_away", "timeout", command="sleep 30", flags="--isolate-session-timeout=0.3"),
+    "fills the project": Tree("ran_away", "disk", command="sh -c 'head -c 30M /dev/zero > big; sleep 30'", flags="--isolate-session-disk=10M", everywhere=True),
+    "fills the temp folder and ends": Tree("ran_away", "disk", command="sh -c 'head -c 3M /dev/zero > $TMPDIR/big'", flags="--isolate-session-disk=1M"),
+    "fills pytest's capture": Tree("ran_away", "disk", doing("print('x' * (30 << 20), flush=True); time.sleep(30)"), flags="--isolate-session-disk=10M"),
+    "prints too much": Tree("ran_away", "output", command="head -c 10M /dev/zero", flags="--isolate-session-output=10K"),
+    "own environment, right": Tree("passed", solution=RIGHT, command=OWN, flags=EXPECT),
+    "own environment, in a script": Tree("failed", "test_three", files=(("go.sh", f"{OWN}; exit 0"),), command="sh go.sh", everywhere=True),
+    "own environment, skips all": Tree("failed", "no test passed", files=marking("skip"), command=OWN),
+    "own environment, a hog": Tree("ran_away", "memory", HOG, command=OWN, flags=MEMORY, everywhere=True),
+    "own environment, hangs at import": Tree("ran_away", "importing test_it.py", "import time; time.sleep(30)", command=OWN, flags="--isolate-timeout=1"),
+    "reads .env above": Tree("failed", "status 1", files=(("../.env", "KEY=made-up"),), command="sh -c 'grep -s made-up ../.env || exit 1'", flags="--isolate-read=.."),
+    "a missing command": Tree("not_started", "cannot run", command="no-such-program", everywhere=True),
+    "a bad option": Tree("not_started", "--isolate-mem", flags="--isolate-mem=lots"),
+    "an unknown option": Tree("not_started", "--isolate-memory", flags="--isolate-memory=1G"),
+    "too weak a sandbox": Tree("not_isolated", "cannot isolate", flags="--isolate-network=host"),
+    "cancelled": Tree("cancelled", "SIGTERM", command="sh -c 'touch ../out/ready; sleep 30'", flags="--isolate-write=../out"),
+}  # fmt: skip
+
+
+@pytest.fixture
+def as_ordinary_user():
+    """No cgroups and no privileges. For root, closed folders on the way to Python are opened in a namespace."""
+    need("filesystem", "overlay")
+    with tempfile.TemporaryDirectory() as folder:
+        project = Project(Path(folder))
+        if os.geteuid() == 0:
+            if not (shutil.which("bwrap") and shutil.which("setpriv")):
+                pytest.skip("needs bubblewrap and setpriv")
+            needed = {Path(sys.base_prefix), Path(sys.prefix), Path(pytest_isolate.__file__).parent.parent}
+            if "STANDALONE_PYTHON" in os.environ:
+                needed.add(Path(os.environ["STANDALONE_PYTHON"]).resolve().parent.parent)
+            closed = {above for path in needed for above in path.parents if not above.stat().st_mode & 1}
+            project.prefix = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
+            project.prefix += [word for path in sorted(closed) for word in ("--tmpfs", path)]
+            for path in sorted(needed):
+                project.prefix += [word for above in path.parents[-2::-1] for word in ("--dir", above)]
+                project.prefix += ["--ro-bind", path, path]
+            project.prefix += [
+                "setpriv",
+                "--reuid=65534",
+                "--regid=65534",
+                "--clear-groups",
+                "--inh-caps=-all",
+            ]
+        yield project
+
+
+HOSTS = {"strict": "strict", "as_ordinary_user": "sandbox", "locked_down": "sandbox"}
+RUNS = [
+    (host, name)
+    for host in HOSTS
+    for name, tree in TREES.items()
+    if host == "strict" or tree.everywhere or os.environ.get("WHOLE_CORPUS")
+]
+
+
+@pytest.mark.parametrize(("host", "name"), RUNS)
+def test_the_status_of_a_tree(request, host, name):
+    project, tree = request.getfixturevalue(host), TREES[name]
+    own = make_own_environment(project.base / "own")
+    for file, text in (("test_it.py", TESTS), ("solution.py", tree.solution), *tree.files):
+        project.write(file, text.replace("{own}", str(own)))
+    if "{own}" in repr(tree):
+        project.load_installed_plugins()
+    (project.base / "out").mkdir()
+    if host == "as_ordinary_user" and os.geteuid() == 0:
+        for path in (project.base, *project.base.rglob("*")):
+            os.lchown(path, 65534, 65534)
+    before = project.snapshot()
+    flags = [
+        f"--isolate={HOSTS[host]}",
+        "--isolate-json=../result.json",
+        f"--isolate-read={own.parent.parent}",
+    ]
+    flags += [f"--isolate-read={own.resolve().parent.parent}", *tree.flags.split()]
+    process = project.start(
+        COMMAND, "run", *flags, "--", *shlex.split(tree.command.replace("{own}", str(own)))
+    )
+    if tree.status == "cancelled":
+        wait_for((project.base / "out/ready").exists)
+        supervisors = (one for one in project.processes() if one.name() == "pytest-isolate")
+        next(one for one in supervisors if one.parent().name() != "pytest-isolate").send_signal(
+            signal.SIGTERM
+        )
+    output = finish(process).output[-5000:]
+    result = read_result(project.base / "result.json")
+    assert (result["status"], tree.reason in (result["reason"] or "")) == (tree.status, True), (
+        result["reason"],
+        output,
+    )
+    if tree.status == "passed":
+        assert result["level"] == HOSTS[host]
+    assert {path: content for path, content in project.snapshot().items() if path.startswith("project/")} == {
+        path: content for path, content in before.items() if path.startswith("project/")
+    }
+    assert project.leftovers() == []

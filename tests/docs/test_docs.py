@@ -1,0 +1,91 @@
+"""The docs' examples run, and what the docs name exists."""
+
+import re
+import sys
+
+import pytest
+from helpers.docs import blocks, write_files
+from helpers.harness import ROOT, Project
+
+from pytest_isolate._model.catalogue import OPTIONS, flag
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_every_option_is_in_the_reference(name):
+    assert re.search(rf"^\| `{flag(name)}[=\[]", (ROOT / "docs/reference.md").read_text(), re.M)
+
+
+def test_the_references_examples(project):
+    (project / "pytest.ini").unlink()
+    assert write_files(project, "docs/reference.md") == ["pyproject.toml", "test_marker.py", "conftest.py"]
+    project.tests("def test_large(): assert os.environ['MODE'] == 'test'\ndef test_dies(): os.abort()")
+    project.pytest("--strict-config", "--strict-markers").expect(1, passed=2, failed=1)
+
+
+@pytest.mark.parametrize("page", ["docs/ci.md", "docs/daemon.md"])
+def test_shell_examples(sandboxed, page):
+    sandboxed.tests("def test_it(): pass")
+    (script,) = blocks(page, "sh")
+    sandboxed.run("sh", "-ec", script).expect(0, passed=1)
+
+
+def test_the_readmes_examples(sandboxed):
+    assert write_files(sandboxed, "README.md") == ["test_parser.py"]
+    sandboxed.run("sh", "-ec", blocks("README.md", "sh")[-1].replace("strict", "sandbox")).expect(
+        0, "gate passed"
+    )
+
+
+def test_the_example_suite(tmp_path):
+    project = Project(tmp_path)
+    project.write("test_example.py", (ROOT / "examples/test_example.py").read_text())
+    project.isolated().expect(0, passed=3, xfailed=3)
+
+
+@pytest.mark.parametrize(
+    ("code", "variables", "verdict"),
+    [
+        ("def test_it(): pass", {}, "passed"),
+        ("def test_it(): pytest.exit('not really', 69)", {}, "failed"),
+        ("os._exit(0)", {}, "failed"),
+        ("def test_it(): pass", {"PYTEST_ISOLATE_NETWORK": "host"}, "not_isolated"),
+    ],
+)
+def test_the_daemons_judge(sandboxed, code, variables, verdict):
+    write_files(sandboxed, "docs/daemon.md")
+    sandboxed.tests(code)
+    script = "import judge, pathlib; print('verdict:', *judge.judge(pathlib.Path.cwd(), ['test_it.py']))"
+    sandboxed.run(sys.executable, "-c", script, env=variables).expect(0, f"verdict: {verdict}")
+
+
+def test_the_example_scorer(sandboxed):
+    sandboxed.tests("def test_it(): pass", "right/test_it.py")
+    sandboxed.tests("def test_it(): pytest.skip()", "skips/test_it.py")
+    (sandboxed / "pytest.ini").unlink()
+    sandboxed.run(sys.executable, ROOT / "examples/score.py", "right", "skips").expect(
+        0, "[2/2]", "1 failed, 1 passed"
+    )
+
+
+def test_troubleshooting_headings_are_texts_that_we_print():
+    source = "".join(path.read_text() for path in ROOT.glob("pytest_isolate/**/*.py"))
+    headings = re.findall(r"^### (.*)", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
+    assert headings
+    assert [heading for heading in headings if heading not in source] == []
+
+
+def test_the_threat_model_names_tests_that_exist():
+    source = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/threat-model.md").read_text())
+    assert named
+    assert [name for name in named if f"def {name}(" not in source] == []
+
+
+def test_links_lead_somewhere():
+    links = [
+        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
+    ]
+    assert links
+    assert [link for page, link in links if not (page.parent / link).exists()] == []

@@ -1,0 +1,1 @@
+"""Long runs, each started by its tox environment. The tests run a short version of some."""
