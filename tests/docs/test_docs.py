@@ -1,6 +1,8 @@
 """The docs' examples run, and what the docs name exists."""
 
 import re
+import runpy
+import shutil
 import sys
 
 import pytest
@@ -12,14 +14,19 @@ from pytest_isolate._model.catalogue import OPTIONS, flag
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
-@pytest.mark.parametrize("name", OPTIONS)
-def test_every_option_is_in_the_reference(name):
-    assert re.search(rf"^\| `{flag(name)}[=\[]", (ROOT / "docs/reference.md").read_text(), re.M)
+def test_the_table_of_options_is_current(tmp_path):
+    page = ROOT / "docs/reference/options.md"
+    fresh = shutil.copy(page, tmp_path / "options.md")
+    runpy.run_path(str(ROOT / "scripts/options_table.py"))["main"](fresh)
+    assert all(f"| `{flag(name)}" in fresh.read_text() for name in OPTIONS)
+    assert page.read_text() == fresh.read_text(), "stale: run `python scripts/options_table.py`"
 
 
 def test_the_references_examples(project):
     (project / "pytest.ini").unlink()
-    assert write_files(project, "docs/reference.md") == ["pyproject.toml", "test_marker.py", "conftest.py"]
+    pages = [f"docs/reference/{topic}.md" for topic in ("options", "marker", "hooks")]
+    names = [name for page in pages for name in write_files(project, page)]
+    assert names == ["pyproject.toml", "test_marker.py", "conftest.py"]
     project.tests("def test_large(): assert os.environ['MODE'] == 'test'\ndef test_dies(): os.abort()")
     project.pytest("--strict-config", "--strict-markers").expect(1, passed=2, failed=1)
 
