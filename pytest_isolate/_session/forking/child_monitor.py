@@ -56,6 +56,10 @@ class ChildMonitor:
         except ProtocolError as error:
             self._attempt.on_protocol_error(str(error))
             self._child.kill()
+        except Fault:
+            # If the supervisor has gone, an interrupt would start teardowns that the keeper cuts short.
+            self._child.kill()
+            raise
         if self.conclusion is None:
             self._see_to_its_death()
 
