@@ -174,8 +174,9 @@ class ForkedTurn(Turn):
 
         counters, used = _usage_of(child, monitor)
         attempt.on_counters(counters)
-        # A child of our own counts as a task until it has been waited for.
-        is_alone = counters.tasks == 1 and conclusion is not None
+        # A child of our own counts as a task until it has been waited for, which an init does at once.
+        has_gone = handle.has_own_sandbox and counters.tasks == 0
+        is_alone = (counters.tasks == 1 or has_gone) and conclusion is not None
         left = () if is_alone and not handle.has_own_sandbox else handle.touches.left_by(owner, handle.pid)
         found = handle.touches.of(owner, left)
         process = Process(handle.pid, plan.scope, sandbox_facts, handle.touches)
