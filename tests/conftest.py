@@ -10,6 +10,7 @@ pytest.register_assert_rewrite("helpers")
 
 from helpers.harness import LOCKED_DOWN, Project  # noqa: E402
 from helpers.hosts import need  # noqa: E402
+from helpers.quick import Quick  # noqa: E402
 from helpers.servers import running_postgres, running_redis  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -19,9 +20,12 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--quick", action="store_true", help="leave out the tests that start a process")
 
 
-def pytest_configure():
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.pluginmanager.register(Quick())
     # nohup and a shell's & leave these ignored. The runs that we signal inherit that, but not a handler.
     for number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
         if signal.getsignal(number) is signal.SIG_IGN:
@@ -72,7 +76,7 @@ def locked_down(project):
 
 
 @pytest.fixture(params=["sandboxed", "locked_down"])
-def walled(request):
+def walled(request, project):
     """Behind each kind of wall in turn."""
     return request.getfixturevalue(request.param)
 
