@@ -48,6 +48,7 @@ nav:
       - reference/variables.md
       - reference/network.md
       - reference/touched.md
+      - reference/accepted.md
       - reference/endings.md
       - reference/junit.md
       - results.md

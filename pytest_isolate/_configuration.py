@@ -19,14 +19,15 @@ from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._sandbox.files.outputs import Kind, Output
 
+_FLAGS_WITH_FILES = frozenset(map(catalogue.flag, catalogue.WITH_FILES))
 _COVERAGE_OUTPUTS = ("html:directory", "xml:output", "json:output", "lcov:output")
 
 
-def _with_expectations_attached(arguments: list[str]) -> list[str]:
+def _with_files_attached(arguments: list[str]) -> list[str]:
     """After a space, pytest would take all but the first line of @FILE for tests to run."""
     attached: list[str] = []
     for argument in arguments:
-        if argument.startswith("@") and attached[-1:] == ["--isolate-expect"]:
+        if argument.startswith("@") and attached and attached[-1] in _FLAGS_WITH_FILES:
             attached[-1] += f"={argument}"
         else:
             attached.append(argument)
@@ -36,7 +37,7 @@ def _with_expectations_attached(arguments: list[str]) -> list[str]:
 def _expanded(arguments: list[str]) -> list[str]:
     """With the lines of each @file in its place, as pytest reads them."""
     expanded = []
-    for argument in _with_expectations_attached(arguments):
+    for argument in _with_files_attached(arguments):
         lines = [argument]
         if argument.startswith("@"):
             with contextlib.suppress(OSError, UnicodeError):
@@ -80,7 +81,7 @@ def give_back_path(config: pytest.Config, arguments: list[str]) -> None:
         if 0 < end < len(arguments) and arguments[end - 1] == "--isolate":
             arguments[end - 1] = "--isolate=auto"
             pytest_private.parse_known_again(config, arguments)
-    if "--isolate" in (expanded := _expanded(arguments)) or "--isolate-expect" in arguments:
+    if "--isolate" in (expanded := _expanded(arguments)) or not _FLAGS_WITH_FILES.isdisjoint(arguments):
         arguments[:] = expanded
         pytest_private.parse_known_again(config, arguments)
     for _, following in options.scan(arguments, ["--isolate"]):

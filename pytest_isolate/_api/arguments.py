@@ -44,6 +44,7 @@ class Options(TypedDict, total=False):
     expect: str | Iterable[str] | None
     changes: StrPath | None
     fail_on: str | Iterable[str] | None
+    accept: str | Iterable[str] | None
 
 
 def request_for(command: Sequence[StrPath], cwd: StrPath | None, given: Mapping[str, object]) -> JobRequest:

@@ -32,10 +32,12 @@ OPTIONS = {
     "json": ("PATH", "write the result of the run here, however it ends"),
     "expect": ("NODEID", "these tests must run and pass; @FILE holds one a line; repeatable"),
     "fail-on": ("KINDS", "fail a test that touches any of these: files, network, processes; repeatable"),
+    "accept": ("ENTRY", "KIND:GLOB[ in NODEID] is not printed and fails nothing; or @FILE; repeatable"),
     "changes": ("FOLDER", "copy the project files that the run made or changed here"),
 }
 PATH_LISTS = ("write", "layer", "protect", "hide", "read")
-LISTS = ("env", "allow", "expect", "fail-on", *PATH_LISTS)
+LISTS = ("env", "allow", "expect", "fail-on", "accept", *PATH_LISTS)
+WITH_FILES = ("expect", "accept")  # these take @FILE, as pytest itself does
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"

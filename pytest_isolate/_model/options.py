@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import argparse
 import os
-import posixpath
 import re
 import shlex
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from pytest_isolate._model import parsing, touched
+from pytest_isolate._model import accepted, node_ids, parsing, touched
 from pytest_isolate._model.catalogue import LISTS, OPTIONS, PATH_LISTS, flag, ini_key, variable
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import RESOURCES, Achieved, Level, Requirement
@@ -33,7 +32,6 @@ _UNREADABLE = "unreadable"
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
 # An empty line, a comment, or the count with which `pytest --collect-only -q` ends.
 _BESIDE_IDS = r"|#.*|[\d/]+ tests? collected( \(\d+ deselected\))? in .*"
-_SEVERAL_IDS = r"\.py\b(::\w+)*([,;]|\s+\S+\.py\b)"
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
@@ -90,6 +88,7 @@ class Policy(NamedTuple):
     expect: tuple[str, ...]
     changes: str | None
     fail_on: tuple[str, ...]
+    accept: tuple[accepted.Entry, ...]
     settings: tuple[Setting, ...]
 
     def waives_requirement(self) -> bool:
@@ -172,6 +171,8 @@ def _parse(setting: Setting) -> object:
             return _path(setting)
         if setting.name == "expect":
             return _node_ids(setting)
+        if setting.name == "accept":
+            return accepted.read(path) if (path := _listing(setting)) else accepted.parse(setting.text)
         if setting.name == "cgroup":
             keyword = setting.text.strip().lower()
             return keyword if keyword in ("auto", "off") else _path(setting)
@@ -193,10 +194,15 @@ def _path(setting: Setting) -> str:
     return os.path.normpath(os.path.join(setting.base, os.path.expanduser(text)))
 
 
+def _listing(setting: Setting) -> str | None:
+    """The path in @FILE."""
+    text = parsing.unquoted(setting.text)
+    return _path(setting._replace(text=parsing.unquoted(text[1:]))) if text.startswith("@") else None
+
+
 def _node_ids(setting: Setting) -> list[str]:
     lines = setting.text.split("\n")
-    if setting.text.lstrip().startswith("@"):
-        path = _path(setting._replace(text=setting.text.lstrip()[1:]))
+    if path := _listing(setting):
         try:
             with open(path, encoding="utf-8-sig") as file:
                 lines = file.readlines()
@@ -204,21 +210,10 @@ def _node_ids(setting: Setting) -> list[str]:
             raise BadValue(
                 f"expected a UTF-8 file of node ids ({getattr(error, 'strerror', error)})"
             ) from None
-    found = [_node_id(line) for line in map(str.strip, lines) if not re.fullmatch(_BESIDE_IDS, line)]
+    found = [node_ids.parse(line) for line in map(str.strip, lines) if not re.fullmatch(_BESIDE_IDS, line)]
     if not found:
         raise BadValue("expected at least one node id, such as tests/test_it.py::test_one")
     return found
-
-
-def _node_id(line: str) -> str:
-    """What can match no test is refused, as the run would put the mistake down to the tree."""
-    path, separator, rest = line.partition("::")
-    path = posixpath.normpath(path.replace("\\", "/"))
-    if re.match(r"""/|["'=<]|\[\s*(["']|$)""", path) or re.search(_SEVERAL_IDS, line.partition("[")[0]):
-        raise BadValue(
-            f"expected one node id a line, unquoted and starting from pytest's rootdir, not {line[:200]!r}"
-        )
-    return path + separator + rest
 
 
 def names_mode(argument: str) -> bool:
@@ -271,8 +266,9 @@ def from_ini(name: str, value: object, source: str, base: str) -> Iterator[Setti
 
 
 def _from_text(name: str, text: str, origin: str, base: str) -> Iterator[Setting]:
+    split = accepted.split if name == "accept" else shlex.split
     try:
-        entries = shlex.split(text) if name in LISTS else [text] if text.strip() else []
+        entries = split(text) if name in LISTS else [text] if text.strip() else []
     except ValueError as error:
         yield _unreadable(text, origin, f"{error}; entries are split as a shell would")
     else:

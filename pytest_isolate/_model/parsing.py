@@ -33,11 +33,15 @@ _MODE_SYNONYMS = {
 }
 
 
-def _tidy(text: str) -> str:
+def unquoted(text: str) -> str:
     """Ini files keep the quotes that a shell would have removed."""
-    text = " ".join(text.split()).lower()
+    text = text.strip()
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     return text[1:-1].strip() if quoted else text
+
+
+def _tidy(text: str) -> str:
+    return unquoted(" ".join(text.split()).lower())
 
 
 def _quantity(text: str, units: dict[str, int] | dict[str, float], accepted: str) -> float:

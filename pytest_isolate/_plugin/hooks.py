@@ -16,6 +16,7 @@ from pytest_isolate._model.catalogue import (
     LISTS,
     OPTIONS,
     SUPERVISOR_VARIABLE,
+    WITH_FILES,
     flag,
     ini_key,
     respelt_ini_keys,
@@ -93,8 +94,8 @@ def _refuse_late_flags(config: pytest.Config) -> None:
     """The sandbox is built before any conftest, and most plugins, can change pytest's options."""
     early = config.stash.get(_early_flags, {})
     late = {name: value for name, value in _flags_in(config.option).items() if value != early.get(name)}
-    if "expect" in early:
-        late.pop("expect", None)  # the first time, pytest took `--isolate-expect @FILE` for its own @FILE
+    for name in early.keys() & WITH_FILES:
+        late.pop(name, None)  # the first time, pytest took `--isolate-expect @FILE` for its own @FILE
     if late and not hasattr(config, "workerinput"):
         _startup().refuse_late_flags(config, late)
 

@@ -54,8 +54,9 @@ class RemoteWorkers:
         self._config, self._policy, self._summary = config, policy, summary
         self._started = time.monotonic()
         # Each of these workers has a sandbox of its own anyway.
-        settings = (setting for setting in policy.settings if setting.name not in (*OF_RESULT, "workers"))
+        settings = (one for one in policy.settings if one.name not in (*OF_RESULT, "workers", "accept"))
         self._flags = [f"--worker-protocol={WORKER_PROTOCOL}", *map(self._as_flag, settings)]
+        self._flags += [f"{flag('accept')}={entry}" for entry in policy.accept]  # its host lacks our @FILE
         if not policy.gives("scope"):
             self._flags.append(f"{flag('scope')}={policy.scope}")  # `run` has another default
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from pytest_isolate._linux import host
 from pytest_isolate._linux.cgroups import base as cgroups
 from pytest_isolate._linux.unpatched import os, socket
+from pytest_isolate._model.accepted import Entry
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.results import Limits, Usage
 from pytest_isolate._protocol import codec, packets
@@ -55,6 +56,8 @@ class ControlClient:
         self.has_cgroups, self.default_scope = welcome.has_cgroups, welcome.default_scope
         self.takes_report, self.lists_tests = welcome.takes_report, welcome.lists_tests
         self.keeps_report = self.takes_report or self.lists_tests
+        has_entries = len(descriptors) > len(messages.SharedFiles._fields) + 1
+        self.accepted = _entries_in(descriptors.pop()) if has_entries else ()
         self.touch_log = TouchLog(descriptors.pop())
         files = messages.SharedFiles(*descriptors)
         self.trace, self.journal, self.report, self.coverage = (
@@ -195,6 +198,12 @@ class ControlClient:
         self.leave_to_session()
         os.close(self.trace)
         os.close(self.touch_log.descriptor)
+
+
+def _entries_in(descriptor: int) -> tuple[Entry, ...]:
+    with open(descriptor, "rb") as file:
+        file.seek(0)
+        return tuple(map(codec.Decoder[Entry](Entry).decode, file))
 
 
 def _checked(answer: object, expected: type[_Answer]) -> _Answer:

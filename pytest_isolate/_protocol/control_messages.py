@@ -33,7 +33,10 @@ class Hello(NamedTuple):
 
 
 class Welcome(NamedTuple):
-    """The answer to Hello. The descriptors of SharedFiles come with it, and then that of the touch log."""
+    """The answer to Hello. The descriptors of SharedFiles come with it, and then that of the touch log.
+
+    Accepted entries need not fit in a message. If there are any, a last descriptor is a file of them.
+    """
 
     sandbox_facts: SandboxFacts
     settings: list[Setting]

@@ -18,7 +18,7 @@ from pytest_isolate._explain.hints import Hints
 from pytest_isolate._explain.touches import Imports, Touches
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
-from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WITH_FILES, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
@@ -213,7 +213,9 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
     )
     try:
         project, caller = _configuration.from_project(config), _configuration.from_caller(config)
-        own, operator = options.resolve([*project, *caller]), options.resolve(link.settings)
+        # An @FILE has no effect here, and may be hidden.
+        own = options.resolve(one for one in (*project, *caller) if one.name not in WITH_FILES)
+        operator = options.resolve(link.settings)
 
         def per_child(settings: list[Setting]) -> list[Setting]:
             return [setting for setting in settings if setting.name in options.PER_CHILD]
@@ -229,7 +231,7 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
         raise
     ignored = {
         flag(setting.name)
-        for setting in own.settings
+        for setting in (*project, *caller)
         if setting.name not in (*options.PER_CHILD, "mode", "require")
     }
     notices = (
@@ -238,7 +240,7 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
     # A program that calls pytest.main() would lose its threads in a fork, and must get only one return.
     can_restart = pytest_private.is_whole_program() and not xdist.has_workers(config)
     restart_state = restarter.fork_sessions(link) if can_restart else None
-    policy = policy._replace(required=required, mode=policy.mode or "auto")
+    policy = policy._replace(required=required, mode=policy.mode or "auto", accept=link.accepted)
     if not policy.gives("scope"):
         policy = policy._replace(scope=link.default_scope)
     session = Session(config, policy, link, foreign, notices, restart_state)

@@ -19,6 +19,7 @@ EXAMPLES = {
     "workers": "private",
     "allow": "./db.sock",
     "fail-on": "files",
+    "accept": "file:two words.txt in tests",
     **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),
     **dict.fromkeys(

@@ -12,8 +12,8 @@ from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Setting, resolve
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.results import Usage
+from pytest_isolate._protocol import codec, journal, traces
 from pytest_isolate._protocol import control_messages as messages
-from pytest_isolate._protocol import journal, traces
 from pytest_isolate._protocol.activity import ActivityFile
 from pytest_isolate._protocol.codec import ProtocolError
 from pytest_isolate._protocol.control_messages import OWN_TICKET, SandboxFacts, SharedFiles
@@ -214,7 +214,13 @@ class ControlServer:
             # A tree gets the verdict that plain pytest gives, in our environment or its own.
             default_scope="session" if self._sandbox.spec.needs.is_unread else "auto",
         )
-        client.connection.send(welcome, [*client.files, self._sandbox.touch_log.descriptor])
+        descriptors = [*client.files, self._sandbox.touch_log.descriptor]
+        if entries := self._sandbox.spec.policy.accept:
+            descriptors.append(self._sandbox.scratch.nameless_file())
+            packet.descriptors.append(descriptors[-1])  # to be closed with it
+            with open(descriptors[-1], "wb", closefd=False) as file:
+                file.write(b"\n".join(map(codec.encode, entries)))
+        client.connection.send(welcome, descriptors)
 
     def _give_terms(self, client: Client) -> None:
         policy, sandbox = self._sandbox.spec.policy, self._sandbox
