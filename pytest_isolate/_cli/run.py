@@ -84,7 +84,8 @@ def execute(
             os.environ["COVERAGE_FILE"] = os.path.join(tempfile.mkdtemp(), ".coverage")
         else:
             standalone.announce(commands.is_pytest(program))
-        _, why, status = _become(program)
+        copy = supervisor.sandbox.files.copy
+        _, why, status = _become(copy.in_arguments(program, here) if copy else program)
         connection.send(NotStarted(why, status))
     finally:
         if not supervisor.is_outside:

@@ -40,7 +40,7 @@ def of_subprocess(refused: list[str], sandbox_facts: SandboxFacts) -> str | None
 def _hint(
     code: int, path: str, sandbox_facts: SandboxFacts, errors: list[FileError], logged: Collection[str]
 ) -> str | None:
-    held = sandbox_facts.achieved.mechanisms["filesystem"]
+    held, path = sandbox_facts.achieved.mechanisms["filesystem"], path.removeprefix(sandbox_facts.copy_root)
     if path == SEMAPHORE:
         is_closed = "new_files" in held.losses
         return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None

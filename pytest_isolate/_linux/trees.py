@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import fcntl
 import os
 import stat
 from collections.abc import Callable, Iterator
@@ -12,6 +13,7 @@ from pytest_isolate._linux import locked_folders
 MAX_DEPTH = 64
 PASSAGE = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY | os.O_NOFOLLOW
 _CHUNK_BYTES = 2**20
+_FICLONE = 0x40049409
 
 
 @contextlib.contextmanager
@@ -187,9 +189,18 @@ def replace(folder: int, name: str, mode: int, fill: Callable[[int], None]) -> N
 
 
 def copy_data(original: int, copy: int) -> None:
-    """Holes stay holes, so a sparse file costs the host no more than it cost the sandbox."""
+    """By reflink where the file system has them. Holes stay holes, so a sparse file costs no more."""
     status = os.fstat(original)
-    size, position = status.st_size, 0
+    try:
+        fcntl.ioctl(copy, _FICLONE, original)
+    except OSError:
+        _copy_bytes(original, copy, status.st_size)
+    with contextlib.suppress(PermissionError):  # only its owner may
+        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
+def _copy_bytes(original: int, copy: int, size: int) -> None:
+    position = 0
     while position < size:
         try:
             position = os.lseek(original, position, os.SEEK_DATA)
@@ -203,5 +214,3 @@ def copy_data(original: int, copy: int) -> None:
             # Nothing is read from a file that has shrunk meanwhile.
             position = position + os.pwrite(copy, chunk, position) if chunk else end
     os.ftruncate(copy, size)
-    with contextlib.suppress(PermissionError):  # only its owner may
-        os.utime(copy, ns=(status.st_atime_ns, status.st_mtime_ns))

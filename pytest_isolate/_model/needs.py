@@ -7,6 +7,7 @@ class Needs(NamedTuple):
     """What a run must be able to see, apart from what its policy says.
 
     `kept_runs` is the number of runs whose `tmp_path` folders pytest leaves in the temp folder.
+    `is_imported` says that the tests were collected before the sandbox was made.
     """
 
     project: str
@@ -15,3 +16,4 @@ class Needs(NamedTuple):
     programs: tuple[str, ...] = ()
     is_unread: bool = False
     kept_runs: int = 0
+    is_imported: bool = False

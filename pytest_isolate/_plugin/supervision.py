@@ -55,6 +55,12 @@ def supervise(
             return supervisor.wait()
         for name, file in stand_ins.items():
             setattr(sys, name, file)
+        if copy := supervisor.sandbox.files.copy:
+            here = str(config.invocation_params.dir)
+            pytest_private.relocate(
+                config, arguments, copy.to_copy, lambda words: copy.in_arguments(words, here)
+            )
+            coverage.measure_as_original(copy.root)
         session.ForkedSession(config, policy, ControlClient(connection, is_worker=False, report=report))
     except BaseException as error:
         if supervisor.is_outside:

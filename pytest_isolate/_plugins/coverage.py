@@ -17,6 +17,21 @@ def current() -> Any:
     return getattr(measurer_class.current(), "_collector", None) if measurer_class else None
 
 
+def measure_as_original(copy_root: str) -> None:
+    """A measurement that is running already knows the project's files only by their own paths."""
+    if not (collector := current()):
+        return
+    decide = collector.should_trace
+
+    def should_trace(file: str, frame: Any) -> Any:
+        # Given the frame, coverage would go by its module's __file__.
+        is_copied = file.startswith(copy_root) and os.path.exists(file.removeprefix(copy_root))
+        return decide(file.removeprefix(copy_root), None) if is_copied else decide(file, frame)
+
+    for holder in (collector, *collector.tracers):
+        holder.should_trace = should_trace
+
+
 class Measurements:
     """Stands in for coverage's data file, and so needs no file and no database."""
 

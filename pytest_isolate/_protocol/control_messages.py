@@ -22,6 +22,7 @@ class SandboxFacts(NamedTuple):
     redirects: dict[str, str]
     notices: list[str]
     unwatched: str = ""  # why changes and refusals cannot be seen
+    copy_root: str = ""  # what precedes the project's paths, if the run has a copy of it
 
 
 class Hello(NamedTuple):

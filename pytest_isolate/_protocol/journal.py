@@ -50,9 +50,9 @@ def entry_of(line: bytes) -> Entry | None:
     return _DECODER.decode_or_none(line)
 
 
-def read(descriptor: int) -> Iterator[Entry]:
+def read(descriptor: int, copy_root: str = "") -> Iterator[Entry]:
     with open(descriptor, "rb", closefd=False) as journal:
         journal.seek(0)
         while journal.tell() < MAX_JOURNAL_BYTES and (line := journal.readline(MAX_ENTRY_BYTES)):
-            if line != b"\n" and (entry := entry_of(line)) is not None:
+            if line != b"\n" and (entry := entry_of(line.replace(copy_root.encode(), b""))) is not None:
                 yield entry

@@ -36,6 +36,7 @@ class LandlockedFiles:
         private = [files.scratch.folder("shared"), files.temp_folder]
         self._places = self._layout.places | dict.fromkeys(private, Access.WRITE)
         self._places |= {control_folder: Access.READ} if control_folder else {}
+        self._places |= files.copy.places() if files.copy else {}
         self._rules: dict[str, int] | None = None
         if broker:
             self._zones = self._add_handlers(broker, private, log)
@@ -65,7 +66,7 @@ class LandlockedFiles:
             for path in (*files.direct, *reports)
             if path not in files.streams and not paths.is_within_any(path, self._layout.hidden)
         ]
-        allowed = zones.Zones(self._layout, outputs, private)
+        allowed = zones.Zones(self._layout, outputs, private, files.copy)
         carrying_out = operations.Operations(allowed, files.scratch.journal)
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
             broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))
@@ -86,7 +87,9 @@ class LandlockedFiles:
         for path in sorted({*visible, *layout.links, *self._files.direct}):
             if home and path.startswith(f"{home}/") and paths.nearest(path, links) is None:
                 target = os.path.realpath(path)
-                if path in layout.links and paths.is_within(target, home):
+                if self._files.copy and self._files.copy.holds(target):
+                    target = self._files.copy.to_copy(target)
+                elif path in layout.links and paths.is_within(target, home):
                     target = stand_in + target.removeprefix(home)
                 links.add(path)
                 os.makedirs(os.path.dirname(stand_in + path.removeprefix(home)), exist_ok=True)
@@ -105,3 +108,5 @@ class LandlockedFiles:
         tempfile.tempdir = None
         rules = self._rules or landlock.rules(self._places, self._files.direct)
         landlock.confine(rules, self._sockets, self._private_network)
+        if self._files.copy:
+            self._files.copy.enter()

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Generator
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import pytest
 
@@ -65,8 +65,9 @@ class Session:
         self._planner = planning.Planner(config, policy, vet)
         notices = [*notices, *sandbox_facts.notices, *filter(None, [known_plugins.ide_notice()])]
         self._summary = Summary(config, policy, sandbox_facts.achieved, notices)
-        self._summary.ask_discarded = link.discarded
-        touches = Touches(link.touch_log, os.path.realpath(config.rootpath), sandbox_facts.homes)
+        self._summary.ask_discarded, self._summary.copy_root = link.discarded, sandbox_facts.copy_root
+        project = os.path.realpath(config.rootpath).removeprefix(sandbox_facts.copy_root)
+        touches = Touches(link.touch_log, project, sandbox_facts.homes)
         if not sandbox_facts.unwatched:
             interrupted_calls.repeat_once_signals_are_handled()
             touches.log_failed_lookups()
@@ -106,6 +107,15 @@ class Session:
     def pytest_configure(self) -> None:
         # pytest has just pointed faulthandler at the terminal.
         child_handle.trace_into(self._link.trace)
+        if root := self._link.sandbox_facts.copy_root:
+            self._show_paths_without(root)
+
+    def _show_paths_without(self, copy_root: str) -> None:
+        """The copy will be gone when someone follows a path."""
+        if self._config.pluginmanager.has_plugin("terminalreporter"):
+            writer: Any = self._config.get_terminal_writer()
+            write = writer.write
+            writer.write = lambda text, **markup: write(text.replace(copy_root, ""), **markup)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_collection(self) -> None:

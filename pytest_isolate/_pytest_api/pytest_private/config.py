@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -28,6 +29,27 @@ def raw_ini(config: pytest.Config, key: str) -> object:
 def parse_known_again(config: pytest.Config, arguments: list[str]) -> None:
     known = config._parser.parse_known_args(arguments, namespace=copy.copy(config.option))
     config.known_args_namespace.file_or_dir = known.file_or_dir
+
+
+def relocate(
+    config: pytest.Config,
+    arguments: list[str],
+    move: Callable[[str], str],
+    move_arguments: Callable[[list[str]], list[str]],
+) -> None:
+    """Before any conftest, make it as if pytest had been started in another folder."""
+    private: Any = config
+    started, cut = config.invocation_params, config.known_args_namespace.confcutdir
+    private._rootpath = Path(move(str(config.rootpath)))
+    private._inipath = config.inipath and Path(move(str(config.inipath)))
+    private._inicache.clear()
+    config.invocation_params = dataclasses.replace(
+        started, dir=Path(move(str(started.dir))), args=tuple(move_arguments([*map(str, started.args)]))
+    )
+    arguments[:] = move_arguments(arguments)
+    known = config._parser.parse_known_args(arguments, namespace=copy.copy(config.option))
+    known.confcutdir = move(str(started.dir / cut))
+    config.known_args_namespace = known
 
 
 def _frame_that_configures() -> Any:

@@ -25,6 +25,7 @@ REQUIRED = {
     "_pytest.config": """
         _prepareconfig PytestPluginManager._importconftest Config._ensure_unconfigure Config._parser
         Config.known_args_namespace Config._inicfg|Config.inicfg
+        Config._rootpath Config._inipath Config._inicache
     """,
     "_pytest.debugging": "_enter_pdb._pdbshown",
     "_pytest.fixtures": """

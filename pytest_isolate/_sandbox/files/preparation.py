@@ -5,6 +5,7 @@ import functools
 import os
 import shutil
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model.errors import BadValue
@@ -16,6 +17,9 @@ from pytest_isolate._sandbox.files.base_temp import Reservation
 from pytest_isolate._sandbox.files.layout import OURS, Access, Layout
 from pytest_isolate._sandbox.files.mounts import MAX_COPIED_BYTES, View
 from pytest_isolate._sandbox.files.scratch import Scratch
+
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.files.project_copy import ProjectCopy
 
 _SPARE_BASETEMP = "/dev/pytest-basetemp"  # /dev is private wherever the others are not
 
@@ -39,6 +43,7 @@ class Files:
         self.kept = kept
         self.layout: Layout | None = None
         self.view: View | None = None
+        self.copy: ProjectCopy | None = None
         self.reservation: Reservation | None = None
         self._kept_runs = needs.kept_runs
         self.storages: dict[str, int] = {}
@@ -53,6 +58,8 @@ class Files:
         self.streams = {one.path for one in kept if os.path.exists(one.path) and _is_stream(one.path)}
         policy, self._unmatched = patterns.expand(policy, needs.project if needs.is_unread else None)
         self.kept += tuple(_create_write_paths(policy))
+        # A marked test's modules were imported from the project itself, so a copy would not hold them.
+        self._layers = () if needs.is_imported else policy.layer
         if policy.mode != "process":
             copied = [
                 one.given or one.path
@@ -91,13 +98,19 @@ class Files:
         return self.view
 
     def use_landlock(self) -> None:
-        """With no layer, each output is either written in place or sent to a folder of ours."""
+        """With no layer, each output is written in place, in the project's copy or in a folder of ours."""
         assert self.layout is not None
         self.view, self.redirects = None, {}
         self.scratch.start_journal()
+        if self._layers:
+            self._copy_project(self.layout)
         for number, one in enumerate(self.kept):
             guarded = (*self.layout.protected, *self.layout.hidden)
             if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
+                continue
+            # A config file that gives an output's whole path still leads out of the copy.
+            is_moved = one.kind in (Kind.BASETEMP, Kind.COVERAGE) or not os.path.isabs(one.typed)
+            if is_moved and self._is_in_copy(one):
                 continue
             if one.kind in (Kind.BASETEMP, Kind.COVERAGE):
                 # These are removed and made anew, which would take rights over their whole parent.
@@ -114,6 +127,23 @@ class Files:
                 self.direct.append(one.path)
         self.storages = {"scratch": os.open(self.scratch.path, os.O_RDONLY)}
         self.storages["temp"] = os.open(self.temp_folder, os.O_RDONLY)
+
+    def _copy_project(self, layout: Layout) -> None:
+        from pytest_isolate._sandbox.files import project_copy
+
+        if top := project_copy.folder_to_copy(layout, self._layers):
+            self.copy = project_copy.ProjectCopy(top, layout, self.kept, self.scratch)
+            for one in filter(self._is_in_copy, self.kept):
+                self.originals |= _versions(one.path) if one.kind is Kind.CACHE else {}
+                self.copy.make_room_for(one)
+
+    def _is_in_copy(self, one: Output) -> bool:
+        return self.copy is not None and self.copy.holds(one.path)
+
+    @property
+    def copy_root(self) -> str:
+        """What precedes the project's paths in its copy. Empty without one."""
+        return self.copy.root if self.copy else ""
 
     @functools.cached_property
     def temp_folder(self) -> str:
@@ -149,6 +179,8 @@ class Files:
         """The storage and the path within it where an output lands, unless it is written in place."""
         if self.view:
             return self.view.store(self.redirects.get(one.path, one.path))
+        if self._is_in_copy(one):
+            return "scratch", os.path.relpath(self.copy_root + one.path, self.scratch.path)
         if one.path in self.redirects:
             return "scratch", os.path.relpath(self.redirects[one.path], self.scratch.path)
         return None

@@ -86,6 +86,7 @@ class FileChanges:
     def _on_host(self, path: str) -> str | None:
         """None for temp folders, byte code, kept outputs and what is written straight to the host."""
         layout = self._layout
+        path = path.removeprefix(self._files.copy_root)
         if path.startswith(self._stand_in_for_home) and layout.homes:
             path = f"{layout.homes[0]}/{path.removeprefix(self._stand_in_for_home)}"
         else:

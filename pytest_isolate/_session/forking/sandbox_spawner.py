@@ -124,6 +124,7 @@ class SandboxSpawner(Spawner):
             str(config.rootpath),
             (*_configuration.named_paths(config, arguments), str(item.path)),
             tuple(map(str, filter(None, [config.inipath]))),
+            is_imported=True,
         )
         outputs = _configuration.kept_outputs(config, arguments)
         kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))

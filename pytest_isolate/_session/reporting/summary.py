@@ -44,6 +44,7 @@ class Summary:
         )
         self.touched = TouchSummary()
         self.has_own_sandbox = False  # as a worker, into which the controller cannot look
+        self.copy_root = ""
         self._discarded: set[str] = set()
         self._alone = 0
         self._reasons: Counter[str] = Counter()
@@ -112,7 +113,8 @@ class Summary:
         paths, count = self.ask_discarded()
         if count:
             shown = len(paths) if self._config.get_verbosity() > 0 else 5
-            lines.append(f"isolation: {display.discarded(paths, count, os.getcwd(), shown)}")
+            here = os.getcwd().removeprefix(self.copy_root)
+            lines.append(f"isolation: {display.discarded(paths, count, here, shown)}")
         for line in (*lines, *self._heaviest()):
             terminalreporter.write_line(line)
         if self.refusal:

@@ -44,8 +44,8 @@ class Client:
         own = self.children.get(OWN_TICKET)
         return own.usage() if own else Usage()
 
-    def entries(self) -> list[journal.Entry]:
-        return list(journal.read(self.files.journal)) if self.files else []
+    def entries(self, copy_root: str = "") -> list[journal.Entry]:
+        return list(journal.read(self.files.journal, copy_root)) if self.files else []
 
     def close(self) -> None:
         self.connection.close()

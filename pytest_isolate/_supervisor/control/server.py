@@ -42,6 +42,7 @@ def sandbox_facts(sandbox: Sandbox, cpu_limited: bool) -> SandboxFacts:
         sandbox.files.redirects,
         [*filter(None, [tree.notice if tree else ""]), *sandbox.files.notices()],
         unwatched=sandbox.unwatched,
+        copy_root=sandbox.files.copy_root,
     )
 
 
@@ -95,7 +96,7 @@ class ControlServer:
         """What every pytest of the run has noted."""
         return [
             *self._entries_of_forgotten,
-            *(entry for client in self.clients for entry in client.entries()),
+            *(entry for client in self.clients for entry in client.entries(self._sandbox.files.copy_root)),
         ]
 
     def changed_files(self) -> list[str]:
@@ -104,7 +105,7 @@ class ControlServer:
         ]
 
     def forget(self, client: Client) -> None:
-        self._entries_of_forgotten += client.entries()
+        self._entries_of_forgotten += client.entries(self._sandbox.files.copy_root)
         self.clients.remove(client)
         client.close()
 
@@ -244,7 +245,7 @@ class ControlServer:
 
     def _place_for_report(self, path: str, typed: str) -> str | None:
         """Only where the operator named a report, or where the sandbox can write anyway."""
-        layout = self._sandbox.files.layout
+        layout, path = self._sandbox.files.layout, path.removeprefix(self._sandbox.files.copy_root)
         is_sound = (
             "\0" not in path
             and os.path.isabs(path)

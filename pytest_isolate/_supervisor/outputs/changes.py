@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import os
 import stat
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -57,7 +58,8 @@ def disk_bytes(files: Files, unlock: bool = False) -> int:
     )
     made = files.scratch.journal.files(unlock).values() if files.scratch.journal else ()
     used += sum({status.identity: status.stored_bytes for status in made}.values())
-    return max(0, used - (files.view.copied_bytes if files.view else 0))
+    given = files.view or files.copy
+    return max(0, used - (given.copied_bytes if given else 0))
 
 
 def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_left: int, unlock: bool) -> int:
@@ -93,6 +95,9 @@ def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:
             one.covers(path) for one in files.kept
         ):
             yield _Change(path, None)
+    yield from (
+        one for one in in_copy(files, unlock) if not any(kept.covers(one.path) for kept in files.kept)
+    )
     for home in files.layout.homes[:1]:
         with (
             contextlib.suppress(OSError),
@@ -100,6 +105,40 @@ def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:
         ):
             changes = _stored_changes(files, folder, home, trees.MAX_DEPTH, unlock)
             yield from (change for change in changes if change.path not in files.home_links)
+
+
+def in_copy(files: Files, unlock: bool) -> Iterator[_Change]:
+    """How the project's copy differs from what was copied, with the kept outputs."""
+    if (copy := files.copy) is None:
+        return
+    given: defaultdict[str, set[str]] = defaultdict(set)
+    for path in copy.stamps:
+        given[os.path.dirname(path)].add(os.path.basename(path))
+
+    def compare(folder: int, path: str, depth_left: int) -> Iterator[_Change]:
+        present = set(os.listdir(folder))
+        for name in itertools.filterfalse(export.is_bytecode, sorted(present | given[path])):
+            inner = f"{path}/{name}"
+            status = trees.status_of(folder, name)
+            if status is None:
+                yield _Change(inner, None, is_gone=True)
+            elif stat.S_ISDIR(status.st_mode) and depth_left:
+                try:
+                    subfolder = _open_folder(name, folder, unlock)
+                except OSError:
+                    yield _Change(inner, folder)
+                    continue
+                with trees.closing(subfolder):
+                    yield from compare(subfolder, inner, depth_left - 1)
+            elif not copy.is_unchanged(inner, status):
+                yield _Change(inner, folder)
+
+    stored = os.path.relpath(copy.root + copy.top, files.scratch.path)
+    with (
+        contextlib.suppress(OSError),
+        trees.closing(export.open_stored_folder(files.storages["scratch"], stored)) as top,
+    ):
+        yield from compare(top, copy.top, copy.max_depth)
 
 
 def _layered_changes(files: Files, unlock: bool) -> Iterator[_Change]:

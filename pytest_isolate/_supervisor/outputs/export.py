@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import NamedTuple
 
 from pytest_isolate._linux import locked_folders, paths, trees
@@ -49,6 +49,7 @@ class Exporter(trees.TreeCopier):
         self._writable = writable
         self._start = start
         self._deletes = False
+        self.left_out: Container[str] = ()
 
     def write(self, path: str, content: bytes) -> None:
         """Put a file at `path`, whatever a test has left there."""
@@ -71,13 +72,18 @@ class Exporter(trees.TreeCopier):
                     self._delete(folder, path)
                 self.copy(source, name, folder, path)
 
+    def remove(self, path: str) -> None:
+        if not paths.is_within_any(path, self._protected):
+            with closing(trees.open_parent(None, path)) as folder:
+                self._delete(folder, path)
+
     def wants(self, path: str, status: os.stat_result) -> bool:
         if is_bytecode(os.path.basename(path)) or paths.is_within_any(path, self._protected):
             return False
         if is_deletion(status):
             return self._deletes and os.path.lexists(path)
         if stat.S_ISREG(status.st_mode):
-            return not self._is_outdated(status, path)
+            return path not in self.left_out and not self._is_outdated(status, path)
         return stat.S_ISDIR(status.st_mode)
 
     def open_copy(self, folder: CopiedEntry, original: int) -> int:

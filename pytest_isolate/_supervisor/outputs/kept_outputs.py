@@ -25,6 +25,7 @@ class KeptOutputs:
         self._lines: list[str] = []
 
     def write_report(self, path: str, content: bytes) -> None:
+        content = content.replace(os.fsencode(self._files.copy_root), b"")
         if path in self._files.streams:
             with open(path, "ab") as stream:
                 stream.write(content)
@@ -40,6 +41,7 @@ class KeptOutputs:
 
         `changes_folder`, a path without symlinks, receives the project files that were made or changed.
         """
+        self._leave_copy()
         self._lines = self.copy_changes(changes_folder) if changes_folder else []
         # First, as a test may have left anything on the way to an output.
         self._lines += self._files.settle_placeholders()
@@ -56,10 +58,34 @@ class KeptOutputs:
                 self._lines.append(f"could not keep all of {one.path}: {error.strerror}")
         return self._lines
 
+    def _leave_copy(self) -> None:
+        """From the project's copy comes what a layer would hold: the changes alone, with our own paths."""
+        files = self._files
+        if files.copy is None:
+            return
+        from pytest_isolate._sandbox.files import copy_paths
+
+        copy, written = files.copy, set()
+        for path, folder, _ in changes.in_copy(files, unlock=True):
+            kinds = {one.kind for one in files.kept if one.covers(path)}
+            with contextlib.suppress(OSError):
+                if folder is None:
+                    if kinds & {Kind.CACHE, Kind.STATE, Kind.COVERAGE}:
+                        self._sharing_exporter.remove(path)
+                    continue
+                written.add(path)
+                if Kind.COVERAGE in kinds:
+                    copy_paths.move_in_coverage(copy.root + path, copy.root + copy.top, copy.top)
+                copy_paths.restore_in_text(folder, os.path.basename(path), copy.root)
+        unchanged = {path for path, stamp in copy.stamps.items() if stamp} - written
+        self._exporter.left_out = self._sharing_exporter.left_out = unchanged
+
     def _keep(self, one: Output) -> None:
         files = self._files
         store = files.store_of(one)
         if store is None or store[0] not in files.storages or one.path in files.streams:
+            return
+        if one.path in self._exporter.left_out and one.kind is not Kind.COVERAGE:
             return
         parent, name = os.path.split(store[1])
         with trees.closing(export.open_stored_folder(files.storages[store[0]], parent)) as source:
@@ -93,6 +119,8 @@ class KeptOutputs:
     def _keep_coverage(self, source: int, name: str, path: str) -> None:
         with _one_run_at_a_time(os.path.dirname(path)):
             for entry in os.listdir(source):
+                if path + entry.removeprefix(name) in self._exporter.left_out:
+                    continue
                 if entry == name and self._was_written_by_both(source, name, path):
                     self._merge_coverage(source, name, path)
                 elif entry == name or entry.startswith(f"{name}."):

@@ -16,6 +16,7 @@ from pytest_isolate._sandbox.files.made_files import Gone, Made, MadeFilesJourna
 
 _Result = TypeVar("_Result")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
+_ABOUT_THE_NAME = os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW
 _NO_REPLACE, _EXCHANGE = 1, 2
 _MAX_PATH_BYTES = 4095  # a longer path could not be removed by name
 _REMEMBERED_REMOVALS = 4096
@@ -50,7 +51,9 @@ class Operations:
         return self.zones.of(path) not in (Zone.CLOSED, Zone.HIDDEN) and not self.zones.landlock_writes(path)
 
     def open(self, file: File, flags: int) -> Answer:
-        zone, writes = self.zones.of(file.path), flags & _WRITING
+        zone, writes, copy = self.zones.of(file.path), flags & _WRITING, self.zones.copy
+        if copy and copy.stamps.get(file.path) and file.path not in copy.shared:
+            return self._open_in_copy(copy.root, file.path, flags)
         if not writes and (zone is Zone.CLOSED or self.zones.landlock_reads(file.path)):
             return None
         if self.zones.landlock_writes(file.path):
@@ -66,16 +69,22 @@ class Operations:
             if is_regular and flags & os.O_TRUNC and status.links:
                 raise refusal()
             return None
-        flags &= ~(os.O_CREAT | os.O_EXCL | os.O_NOFOLLOW)
         if is_regular:
-            # A lease on the file must not hold up the broker.
-            opened = os.open(file.handle, flags | os.O_NONBLOCK)
-            os.set_blocking(opened, not flags & os.O_NONBLOCK)
-            return Descriptor(opened, close_on_exec)
+            return _reopen(file, flags)
         if stat.S_ISFIFO(status.mode):
             pipe = os.dup(file.descriptor)
-            return Later(lambda: Descriptor(_open_and_close(pipe, flags), close_on_exec))
+            return Later(lambda: Descriptor(_open_and_close(pipe, flags & ~_ABOUT_THE_NAME), close_on_exec))
         return None
+
+    def _open_in_copy(self, root: str, path: str, flags: int) -> Answer:
+        """For a process that knows the project's own path, such as `python -I` with an editable install."""
+        if "/__pycache__/" in path:  # it would be checked against the time of the wrong source
+            raise refusal(errno.ENOENT)
+        with File(root + path, follow=not flags & os.O_NOFOLLOW) as file:
+            is_refused = flags & _WRITING and self.zones.of(file.path) is not Zone.PRIVATE
+            if is_refused or not file.path.startswith(f"{root}/") or not stat.S_ISREG(file.status().mode):
+                raise refusal()
+            return _reopen(file, flags)
 
     def make(
         self, entry: FolderEntry, make: Callable[[], _Result], is_symlink: bool = False
@@ -234,6 +243,13 @@ def _rename(old: FolderEntry, new: FolderEntry, flags: int, is_free: bool) -> No
             if error.errno not in (errno.EINVAL, errno.ENOSYS):
                 raise
     return os.rename(old.handle, new.handle)
+
+
+def _reopen(file: File, flags: int) -> Descriptor:
+    # A lease on the file must not hold up the broker.
+    opened = os.open(file.handle, flags & ~_ABOUT_THE_NAME | os.O_NONBLOCK)
+    os.set_blocking(opened, not flags & os.O_NONBLOCK)
+    return Descriptor(opened, bool(flags & os.O_CLOEXEC))
 
 
 def _open_and_close(handle: int, flags: int) -> int:

@@ -4,10 +4,14 @@ import os
 import sys
 from collections.abc import Iterable, Mapping
 from enum import Enum, auto
+from typing import TYPE_CHECKING
 
 from pytest_isolate._linux import paths
 from pytest_isolate._sandbox.files import landlock, scratch
 from pytest_isolate._sandbox.files.layout import Access, Layout
+
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.files.project_copy import ProjectCopy
 
 
 class Zone(Enum):
@@ -28,7 +32,10 @@ _BY_ACCESS = {Access.LAYER: Zone.PROJECT, Access.WRITE: Zone.HOST, Access.HIDE: 
 class Zones:
     """`places` maps real paths to their zone. The nearest one above a path decides for it."""
 
-    def __init__(self, layout: Layout, outputs: Iterable[str], private: Iterable[str]) -> None:
+    def __init__(
+        self, layout: Layout, outputs: Iterable[str], private: Iterable[str], copy: "ProjectCopy | None"
+    ) -> None:
+        self.copy = copy
         self.places = {place: _BY_ACCESS.get(access, Zone.CLOSED) for place, access in layout.places.items()}
         for folder in layout.temp_folders:
             if layout.places.get(folder) in (Access.PRIVATE, Access.MEMORY):
@@ -36,6 +43,8 @@ class Zones:
         for path in layout.protected:
             if self.of(path) is not Zone.HIDDEN:
                 self.places[path] = Zone.CLOSED  # also where it does not exist yet
+        for place, access in copy.places().items() if copy else ():
+            self.places[place] = Zone.PRIVATE if access is Access.WRITE else Zone.CLOSED
         guarded = [place for place, zone in self.places.items() if zone in (Zone.CLOSED, Zone.HIDDEN)]
         self._pinned = {folder for place in guarded for folder in paths.ancestors(place)}
         self.places |= dict.fromkeys(outputs, Zone.OUTPUT) | dict.fromkeys(private, Zone.PRIVATE)
