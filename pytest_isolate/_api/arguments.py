@@ -42,6 +42,7 @@ class Options(TypedDict, total=False):
     junit: Literal["full", "suite"] | None
     json: StrPath | None
     expect: str | Iterable[str] | None
+    judge: Literal["all", "expected"] | None
     changes: StrPath | None
     fail_on: str | Iterable[str] | None
     accept: str | Iterable[str] | None

@@ -31,6 +31,7 @@ OPTIONS = {
     "junit": ("KIND", "full (default), or suite to leave out per-test properties"),
     "json": ("PATH", "write the result of the run here, however it ends"),
     "expect": ("NODEID", "these tests must run and pass; @FILE holds one a line; repeatable"),
+    "judge": ("TESTS", "which tests decide the status: all (default), or only the expected"),
     "fail-on": ("KINDS", "fail a test that touches any of these: files, network, processes; repeatable"),
     "accept": ("ENTRY", "KIND:GLOB[ in NODEID] is not printed and fails nothing; or @FILE; repeatable"),
     "changes": ("FOLDER", "copy the project files that the run made or changed here"),

@@ -23,7 +23,7 @@ DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
-OF_RESULT = ("json", "expect", "changes")
+OF_RESULT = ("json", "expect", "judge", "changes")
 # What only a supervisor can hold, so that markers alone do not.
 OF_SUPERVISOR = ("session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
@@ -49,6 +49,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "env": parsing.environment_entry,
     "network": lambda text: parsing.word(text, ("private", "host")),
     "fail-on": lambda text: parsing.words(text, tuple(touched.KINDS)),
+    "judge": lambda text: parsing.word(text, ("all", "expected")),
     "workers": lambda text: parsing.word(text, ("shared", "private")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
 }
@@ -86,6 +87,7 @@ class Policy(NamedTuple):
     session_output: int | None
     json: str | None
     expect: tuple[str, ...]
+    judges_expected: bool
     changes: str | None
     fail_on: tuple[str, ...]
     accept: tuple[accepted.Entry, ...]
@@ -123,6 +125,10 @@ def resolve(settings: Iterable[Setting]) -> Policy:
             values[setting.name] += value if isinstance(value, list) else [value]
         else:
             values[setting.name] = value
+    if values.get("judge") == "expected" and not values["expect"]:
+        raise BadValue(
+            "--isolate-judge=expected needs the tests that decide: name them with --isolate-expect"
+        )
     mode = values.get("mode")
     mode_level = Level(mode) if mode in ("process", "sandbox", "strict") else Level.NONE
     timeout = values.get("timeout", DEFAULT_TIMEOUT_SECONDS)
@@ -144,6 +150,7 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         session_disk=values.get("session-disk"),
         session_output=values.get("session-output"),
         json=values.get("json"),
+        judges_expected=values.get("judge") == "expected",
         changes=values.get("changes"),
         settings=settings,
         **{name.replace("-", "_"): tuple(values[name]) for name in LISTS},

@@ -63,6 +63,8 @@ class RunResult:
     guarantees: Mapping[str, Guarantee]
     usage: RunUsage = dataclasses.field(default_factory=RunUsage)
     tests: tuple[ReportedTest, ...] = ()
+    unmet: tuple[str, ...] = ()
+    ignored_edits: tuple[str, ...] = ()
     changed_files: tuple[str, ...] = ()
     refused_connections: tuple[str, ...] = ()
     output: str = dataclasses.field(default="", repr=False)
@@ -92,6 +94,8 @@ def from_json(keys: dict[str, Any]) -> RunResult:
         "guarantees": {name: Guarantee(**held) for name, held in keys["guarantees"].items()},
         "usage": RunUsage(**keys["usage"]),
         "tests": tuple(ReportedTest._make([*map(test.pop, own), test]) for test in map(dict, keys["tests"])),
+        "unmet": tuple(keys.get("unmet", ())),
+        "ignored_edits": tuple(keys.get("ignored_edits", ())),
         "changed_files": tuple(keys["changed_files"]),
         "refused_connections": tuple(keys["refused_connections"]),
     }

@@ -68,6 +68,15 @@ def _outcome_of(reports: list[Any]) -> tuple[str, str, str]:
     return "skipped", "only its fixtures were run", ""
 
 
+def _callers_of_xfail(reports: list[Any]) -> Iterator[str]:
+    """Files other than the test's own that called pytest.xfail()."""
+    for report in (one for one in reports if one.skipped and hasattr(one, "wasxfail")):
+        crash = getattr(report.longrepr, "reprcrash", None)
+        is_called = crash and crash.message.startswith(f"{pytest.xfail.Exception.__module__}.XFailed")
+        if crash and is_called and not crash.path.endswith(f"/{report.nodeid.partition('::')[0]}"):
+            yield crash.path
+
+
 class Journal:
     """Notes each result as it comes. pytest-isolate's own sessions use this class too."""
 
@@ -143,6 +152,8 @@ class Journal:
         seconds = sum(one.duration for one in reports if not hasattr(one, "context"))
         pairs = ((str(name), value) for name, value in report.user_properties)
         ours = [(name, str(value)) for name, value in pairs if name.startswith("isolation.")]
+        for path in _callers_of_xfail(reports):
+            ours.append(("isolation.xfailed_by", os.path.relpath(path, self._config.invocation_params.dir)))
         self.note("Case", report.nodeid, *texts, seconds, ours)
 
     @pytest.hookimpl(tryfirst=True)

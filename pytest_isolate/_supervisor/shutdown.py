@@ -57,7 +57,9 @@ class Shutdown:
         self._reports.start_empty()
         self.lines.append(text)
         refusal = Refusal("not_isolated", text, errors.EXIT_NOT_ISOLATED)
-        return Facts(self._stamp(), is_command=self._job.is_command, refusal=refusal)
+        return Facts(
+            self._stamp(), is_command=self._job.is_command, refusal=refusal, expected=self._policy.expect
+        )
 
     def of_run(self, connections: Connections, disk: DiskMeter, output: OutputMeter | None) -> Facts:
         run, sandbox, server, job = self._run, self._sandbox, self._server, self._job
@@ -98,6 +100,7 @@ class Shutdown:
             refusal=self._late_refusal(),
             entries=self._entries(),
             expected=self._policy.expect,
+            judges_expected=self._policy.judges_expected,
             usage=usage,
             changed_files=[path.removeprefix(project) for path in changed],
             refused_connections=sorted(run.refused_connections),

@@ -19,6 +19,7 @@ EXAMPLES = {
     "workers": "private",
     "allow": "./db.sock",
     "fail-on": "files",
+    "judge": "expected",
     "accept": "file:two words.txt in tests",
     **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),
@@ -92,7 +93,8 @@ def test_flag_variable_and_ini_key_mean_the_same(name):
         options.from_ini(name, text, "pytest.ini", "/base"),
         [],
     ]
-    *given_ones, default = (options.resolve(settings)[:-1] for settings in sources)
+    expected = options.Setting("expect", "tests", "a test", "/base")
+    *given_ones, default = (options.resolve([expected, *settings])[:-1] for settings in sources)
     assert all(policy == given_ones[0] != default for policy in given_ones)
 
 

@@ -94,6 +94,7 @@ class Recorder:
             refusal=refusal if summary.refusal else None,
             entries=self._entries,
             expected=policy.expect,
+            judges_expected=policy.judges_expected,
             usage=RunUsage(round(time.monotonic() - self._started, 3)),
         )
         concluded = run_status.conclude(facts)

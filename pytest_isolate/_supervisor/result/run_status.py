@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from pytest_isolate._model import display, errors, levels, run_result, touched
+from pytest_isolate._model import display, errors, levels, node_ids, run_result, touched
 from pytest_isolate._model.results import Ending
 from pytest_isolate._model.run_result import ReportedTest, RunResult, RunUsage, Status
 from pytest_isolate._protocol import journal
@@ -17,6 +17,7 @@ from pytest_isolate._supervisor.result import expectations
 _RUNAWAYS = (Ending.TIMEOUT, Ending.MEMORY, Ending.PIDS, Ending.DISK, Ending.OUTPUT)
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
 _NAMES_SHOWN = 3
+_PASSING_IF_EXPECTED = ("passed", "xfailed", "xpassed")
 
 
 class RunError(NamedTuple):
@@ -53,6 +54,8 @@ class Facts(NamedTuple):
     fault: str = ""
     entries: Sequence[journal.Entry] = ()
     expected: Sequence[str] = ()
+    judges_expected: bool = False
+    ignored_edits: Sequence[str] = ()
     usage: RunUsage = RunUsage()
     changed_files: Sequence[str] = ()
     refused_connections: Sequence[str] = ()
@@ -73,10 +76,12 @@ def conclude(facts: Facts) -> Conclusion:
     stamp = facts.stamp._replace(ending=run_error.ending if run_error else facts.stamp.ending)
     own_errors = _errors(facts, run_error)
     tests = _tests(facts, own_errors)
-    outcomes = _outcomes(facts.entries, tests)
-    unmet = [] if facts.refusal else expectations.unmet(facts.expected, outcomes)
-    shortfall = f"expected tests did not pass: {_listed(unmet)}" if unmet else ""
-    status, reason = _status(facts, stamp.ending, run_error, tests)
+    outcomes = _outcomes(facts, tests)
+    passing = _PASSING_IF_EXPECTED if facts.judges_expected else ("passed",)
+    unmet = expectations.unmet(facts.expected, outcomes, passing)
+    falls_short = bool(unmet.ids) and not facts.refusal
+    shortfall = f"expected tests did not pass: {_listed(unmet.phrases)}" if falls_short else ""
+    status, reason = _status(facts, stamp.ending, run_error, _deciding(facts, tests))
     if status == "passed" and (reason := _failure(facts, tests, outcomes, shortfall)):
         status = "failed"
     refused = (
@@ -93,11 +98,14 @@ def conclude(facts: Facts) -> Conclusion:
         guarantees=run_result.guarantees_of(stamp.achieved),
         usage=facts.usage,
         tests=tests,
+        unmet=unmet.ids,
+        ignored_edits=tuple(facts.ignored_edits),
         changed_files=tuple(facts.changed_files),
         refused_connections=tuple(sorted({*facts.refused_connections, *refused})),
     )
     lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall])
-    return Conclusion(result, stamp, own_errors, tuple(lines), _exit_status(facts, stamp.ending, bool(unmet)))
+    exit_status = 0 if status == "passed" else _exit_status(facts, stamp.ending, falls_short)
+    return Conclusion(result, stamp, own_errors, tuple(lines), exit_status)
 
 
 def without_a_run(status: Status, reason: str) -> Conclusion:
@@ -171,13 +179,29 @@ def _typed(claimed: list[tuple[str, str]]) -> Iterator[tuple[str, object]]:
                 yield name, text
 
 
-def _outcomes(entries: Sequence[journal.Entry], tests: tuple[ReportedTest, ...]) -> dict[str, str]:
+def _outcomes(facts: Facts, tests: tuple[ReportedTest, ...]) -> dict[str, str]:
     """A word for each test that was collected. One that ran twice has passed only if it did both times."""
-    collections = [entry for entry in entries if isinstance(entry, journal.Collected)]
+    collections = [entry for entry in facts.entries if isinstance(entry, journal.Collected)]
     outcomes = {nodeid: "deselected" for one in collections for nodeid in one.deselected}
     outcomes |= {nodeid: "not run" for one in collections for nodeid in one.selected}
     outcomes |= {test.id: test.outcome for test in tests}
-    return outcomes | {test.id: test.outcome for test in tests if test.outcome != "passed"}
+    outcomes |= {test.id: test.outcome for test in tests if test.outcome != "passed"}
+    for test in tests:
+        # Wrong code could otherwise pass any test by calling pytest.xfail().
+        caller = test.properties.get("xfailed_by")
+        if caller and any(f"/{path}".endswith(f"/{caller}") for path in facts.changed_files):
+            outcomes[test.id] = f"xfailed by {caller}"
+    return outcomes | {test.id: test.outcome for test in tests if test.outcome not in _PASSING_IF_EXPECTED}
+
+
+def _deciding(facts: Facts, tests: tuple[ReportedTest, ...]) -> tuple[ReportedTest, ...]:
+    if not facts.judges_expected:
+        return tests
+    expected = set(facts.expected)
+    above = {parent for one in expected for parent in node_ids.covering(one)}  # may fail to be collected
+    return tuple(
+        test for test in tests if test.id in above or not expected.isdisjoint(node_ids.covering(test.id))
+    )
 
 
 def _status(
@@ -200,8 +224,12 @@ def _status(
 
 
 def _failure(facts: Facts, tests: tuple[ReportedTest, ...], outcomes: dict[str, str], shortfall: str) -> str:
-    if failed := [test.id for test in tests if test.outcome in ("failed", "error")]:
+    if facts.judges_expected and not shortfall:
+        return ""
+    if failed := [test.id for test in _deciding(facts, tests) if test.outcome in ("failed", "error")]:
         return f"{display.counted(len(failed), 'test')} failed: {_listed(failed)}"
+    if facts.judges_expected and tests:
+        return shortfall
     if facts.code == _NO_TESTS_COLLECTED and facts.ran_pytest:
         return "pytest selected no tests"
     if facts.code != 0:
