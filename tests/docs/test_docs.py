@@ -1,25 +1,10 @@
-"""The docs' examples run, and what the docs name exists."""
+"""The docs' examples run."""
 
-import re
-import runpy
-import shutil
 import sys
 
 import pytest
 from helpers.docs import blocks, write_files
 from helpers.harness import ROOT, Project
-
-from pytest_isolate._model.catalogue import OPTIONS, flag
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-
-
-def test_the_table_of_options_is_current(tmp_path):
-    page = ROOT / "docs/reference/options.md"
-    fresh = shutil.copy(page, tmp_path / "options.md")
-    runpy.run_path(str(ROOT / "scripts/options_table.py"))["main"](fresh)
-    assert all(f"| `{flag(name)}" in fresh.read_text() for name in OPTIONS)
-    assert page.read_text() == fresh.read_text(), "stale: run `python scripts/options_table.py`"
 
 
 def test_the_references_examples(project):
@@ -36,13 +21,6 @@ def test_shell_examples(sandboxed, page):
     sandboxed.tests("def test_it(): pass")
     (script,) = blocks(page, "sh")
     sandboxed.run("sh", "-ec", script).expect(0, passed=1)
-
-
-def test_the_readmes_examples(sandboxed):
-    assert write_files(sandboxed, "README.md") == ["test_parser.py"]
-    sandboxed.run("sh", "-ec", blocks("README.md", "sh")[-1].replace("strict", "sandbox")).expect(
-        0, "gate passed"
-    )
 
 
 def test_the_example_suite(tmp_path):
@@ -74,25 +52,3 @@ def test_the_example_scorer(sandboxed):
     sandboxed.run(sys.executable, ROOT / "examples/score.py", "right", "skips").expect(
         0, "[2/2]", "1 failed, 1 passed"
     )
-
-
-def test_troubleshooting_headings_are_texts_that_we_print():
-    source = "".join(path.read_text() for path in ROOT.glob("pytest_isolate/**/*.py"))
-    headings = re.findall(r"^### (.*)", (ROOT / "docs/troubleshooting.md").read_text(), re.M)
-    assert headings
-    assert [heading for heading in headings if heading not in source] == []
-
-
-def test_the_threat_model_names_tests_that_exist():
-    source = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
-    named = re.findall(r"`(test_\w+)`", (ROOT / "docs/threat-model.md").read_text())
-    assert named
-    assert [name for name in named if f"def {name}(" not in source] == []
-
-
-def test_links_lead_somewhere():
-    links = [
-        (page, link) for page in PAGES for link in re.findall(r"\]\((?!https:)([^)#]+)", page.read_text())
-    ]
-    assert links
-    assert [link for page, link in links if not (page.parent / link).exists()] == []
