@@ -1,6 +1,9 @@
 """The processes that a test, a wide fixture or an import has left running."""
 
+import itertools
+import re
 import shlex
+from collections.abc import Iterator
 
 from pytest_isolate._linux import host, processes
 from pytest_isolate._linux.unpatched import os
@@ -45,6 +48,29 @@ def _command(pid: int) -> str:
     if command == host.read_or("/proc/self/cmdline", ""):
         return "a fork of pytest"
     program, *arguments = command.rstrip("\0").split("\0")
-    name = os.path.basename(program) if arguments else program
-    text = f"{name or host.read_or(f'/proc/{pid}/comm', '')} {shlex.join(arguments)}".strip()
+    # A process that has set its title has all its words in the first.
+    program, *words = [program] if os.path.exists(program) else program.split() or [""]
+    name = "" if "=" in program or "://" in program else os.path.basename(program)
+    shown = _harmless([*words, *arguments], f"/proc/{pid}/cwd")
+    text = " ".join([name or host.read_or(f"/proc/{pid}/comm", ""), *shown])
     return text if len(text) <= _MAX_COMMAND_CHARACTERS else f"{text[:_MAX_COMMAND_CHARACTERS]}..."
+
+
+def _harmless(arguments: list[str], folder: str) -> Iterator[str]:
+    """A password can have any shape and place, so only what is known to be something else is shown."""
+    last = ""
+    for before, argument in itertools.pairwise(["", *arguments]):
+        option, equals, _ = argument.partition("=")
+        if re.fullmatch(r"-[A-Za-z]|--[a-z][a-z-]*", option):
+            word = option + "=..." * bool(equals)
+        elif (
+            (re.fullmatch(r"\d{1,5}(\.\d+)?", argument) and not before.startswith("-"))
+            or (before == "-m" and re.fullmatch(r"[a-z_.]+", argument))
+            or (argument and os.path.isfile(os.path.join(folder, argument)))
+        ):
+            word = shlex.quote(argument)
+        else:
+            word = "..."
+        if not word == last == "...":
+            yield word
+        last = word
