@@ -14,13 +14,14 @@ from pytest_isolate._model import display, levels, options
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, flag
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.options import Policy
-from pytest_isolate._plugins import known_plugins, xdist
+from pytest_isolate._plugins import ides, known_plugins, xdist
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session.reporting.summary import Summary
 from pytest_isolate._supervisor.result.result_file import ResultFile
 
 _mode = pytest.StashKey[str | None]()
 _summary = pytest.StashKey[Summary]()
+_UNDER_DEBUGGER = levels.Achieved(levels.nothing("a debugger started pytest", "run it without the debugger"))
 
 
 @contextlib.contextmanager
@@ -40,7 +41,7 @@ def _policy_of(config: pytest.Config, result_file: ResultFile) -> Policy:
         result_file.claim(settings, str(config.rootpath))
     policy = options.resolve(settings)
     config.stash[_mode] = policy.mode
-    return policy
+    return policy if policy.mode == "off" or not levels.can_fork() else ides.with_test_panel(config, policy)
 
 
 def refuse_late_flags(config: pytest.Config, late: dict[str, object]) -> None:
@@ -91,8 +92,7 @@ def before_conftests(
             if policy.mode == "off":
                 _record_only(config, policy, result_file)
                 return None
-            is_informational = config.known_args_namespace.help or config.known_args_namespace.version
-            if policy.mode is None or not can_fork or pytest_private.is_xdist_worker():
+            if policy.mode is None or _obstacle() or pytest_private.is_xdist_worker():
                 _stay_on_host(config, policy, inherited, result_file)
                 return None
             _refuse_misfits()
@@ -100,8 +100,6 @@ def before_conftests(
             if xdist.has_remote_workers(config):
                 _control_remote_workers(config, policy, result_file)
                 return None
-            if (problem := known_plugins.ide_problem()) and not is_informational:
-                raise BadValue(problem)
             return supervision.supervise(config, arguments, policy, result_file)
     except Fault as fault:
         display.say(str(fault))
@@ -149,27 +147,32 @@ def _refuse_changes(policy: Policy) -> None:
         )
 
 
+def _obstacle() -> levels.Achieved | None:
+    """Why no test can be isolated. A fork would lose a debugger's threads, and the walls cut its socket."""
+    if not levels.can_fork():
+        return levels.WITHOUT_FORK
+    return _UNDER_DEBUGGER if ides.is_debugged() else None
+
+
 def _stay_on_host(
     config: pytest.Config, policy: Policy, inherited: Mapping[str, str], result_file: ResultFile
 ) -> None:
     _refuse_changes(policy)
     is_controller = xdist.has_workers(config) and not pytest_private.is_xdist_worker()
-    if policy.workers == "private" and is_controller and not hasattr(config, "workerinput"):
+    obstacle = _obstacle()
+    wants_private = policy.workers == "private" and obstacle is not _UNDER_DEBUGGER
+    if wants_private and is_controller and not hasattr(config, "workerinput"):
         raise BadValue(
             "--isolate-workers=private needs the whole run in namespaces: pass --isolate, on Linux"
         )
-    can_fork = levels.can_fork()
     _refuse_misfits()
     known_plugins.refuse_marker_rival(config)
-    notices = [*filter(None, [known_plugins.ide_notice()])]
     # The summary says that these apply to marked tests. The recorder names those that apply to none.
     applied = tuple(one for one in policy.settings if one.name not in options.OF_SUPERVISOR)
-    summary = config.stash[_summary] = Summary(
-        config, policy._replace(settings=applied), None if can_fork else levels.WITHOUT_FORK, notices
-    )
+    summary = config.stash[_summary] = Summary(config, policy._replace(settings=applied), obstacle, [])
     config.pluginmanager.register(summary)
-    config.pluginmanager.register(_recorder(config, policy, summary, result_file, can_isolate=can_fork))
-    if can_fork:
+    config.pluginmanager.register(_recorder(config, policy, summary, result_file, can_isolate=not obstacle))
+    if not obstacle:
         with _unrewritten():
             from pytest_isolate._plugin import marked_tests
         marked_tests.sandbox_each_child(config, policy, inherited)

@@ -3,7 +3,6 @@
 import _socket
 import contextlib
 import io
-import sys
 import threading
 
 import pytest
@@ -23,11 +22,6 @@ _OBSERVING_HOOKS = (
     "pytest_warning_recorded",
     "pytest_isolate_result",
 )
-_SOCKET_REPORTERS = {
-    "vscode_pytest": "VS Code's test runner",
-    "pydevd": "an IDE's debugger",
-    "debugpy": "an IDE's debugger",
-}
 
 
 def is_known(impl: Impl) -> bool:
@@ -56,19 +50,6 @@ def refuse_marker_rival(config: pytest.Config) -> None:
                 "pytest-isolated is active too. It claims the same `isolated` marker and ignores its limits. "
                 f"Uninstall one of the two, or pass -p no:{config.pluginmanager.get_name(plugin)}"
             )
-
-
-def ide_problem() -> str | None:
-    for module, tool in _SOCKET_REPORTERS.items():
-        if module in sys.modules:
-            return f"{tool} reports over a socket, which the sandbox cuts; pass --isolate=off in the IDE"
-    return None
-
-
-def ide_notice() -> str | None:
-    if "_jb_runner_tools" in sys.modules:
-        return "under PyCharm's runner; if results or breakpoints go missing, pass --isolate=off"
-    return ide_problem()
 
 
 def owns_thread(thread: threading.Thread) -> bool:

@@ -22,7 +22,7 @@ from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WITH_FILES, fla
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
-from pytest_isolate._plugins import coverage, known_plugins, rerunfailures, xdist
+from pytest_isolate._plugins import coverage, rerunfailures, xdist
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._pytest_api import pytest_private
@@ -62,8 +62,8 @@ class Session:
         vet = functools.partial(
             planning.vet_against_session, policy, sandbox_facts.hidden_variables, has_network
         )
-        self._planner = planning.Planner(config, policy, vet)
-        notices = [*notices, *sandbox_facts.notices, *filter(None, [known_plugins.ide_notice()])]
+        self._planner = planning.Planner(config, policy, vet, is_unread=link.default_scope == "session")
+        notices = [*notices, *sandbox_facts.notices]
         self._summary = Summary(config, policy, sandbox_facts.achieved, notices)
         self._summary.ask_discarded, self._summary.copy_root = link.discarded, sandbox_facts.copy_root
         project = os.path.realpath(config.rootpath).removeprefix(sandbox_facts.copy_root)

@@ -201,13 +201,6 @@ class TestNeighbours:
         project.tests("@pytest.mark.isolated\ndef test_it(): pass")
         project.pytest("-p", "pytest_isolated.plugin", *flags).expect(4, "pytest-isolated is active too")
 
-    @pytest.mark.parametrize("module", ["vscode_pytest", "pydevd"])
-    def test_an_ide_is_told_what_to_pass(self, project, module):
-        project.write(f"{module}.py", "")
-        project.tests("def test_it(): pass")
-        project.isolated("-p", module).expect(4, "--isolate=off")
-        project.isolated("-p", module, "--isolate=off").expect(0, passed=1)
-
 
 def test_a_rerun_tries_a_failed_wide_fixture_again_for_later_tests_too(project):
     project.tests("""

@@ -14,6 +14,7 @@ from pytest_isolate._model import marker, parsing
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Limits
+from pytest_isolate._plugins import timeout
 from pytest_isolate._pytest_api.pytest_private import Node
 from pytest_isolate._sandbox import environment
 from pytest_isolate._session.placement.sharing import Shared, Sharing, scope_node
@@ -68,12 +69,17 @@ class Planner:
     """`vet` raises BadValue for a request that the session cannot grant. It is None without a session."""
 
     def __init__(
-        self, config: pytest.Config, policy: Policy, vet: Callable[[marker.MarkerRequest], None] | None
+        self,
+        config: pytest.Config,
+        policy: Policy,
+        vet: Callable[[marker.MarkerRequest], None] | None,
+        is_unread: bool = False,
     ) -> None:
         self._config, self._policy, self._vet = config, policy, vet
         self._defaults = policy.limits
         if config.getoption("usepdb", False) or config.getoption("trace", False):
             self._defaults = dataclasses.replace(self._defaults, timeout_seconds=None)
+        self._yields_to_plugin = not (is_unread or policy.gives("timeout"))
         self.has_session = vet is not None
         self.follows_rule = vet is not None and policy.scope == "auto"
         self._asks_scope_hook = vet is not None and not policy.names_scope
@@ -115,9 +121,10 @@ class Planner:
         markers = [(mark.args, mark.kwargs) for mark in item.iter_markers("isolated")]
         if not markers and policy.mode is None:
             return None
-        request = marker.MarkerRequest(self._defaults)
+        defaults = self._defaults_for(item)
+        request = marker.MarkerRequest(defaults)
         if markers:
-            request = marker.read(markers, self._defaults, str(item.config.rootpath))
+            request = marker.read(markers, defaults, str(item.config.rootpath))
         if markers and self._vet:
             self._vet(request)
         limits = request.limits
@@ -151,6 +158,15 @@ class Planner:
             in_session=scope == "session" and self._vet is not None and session_fits and not differs,
             insists_on_fork=bool(request.scope) or has_network or policy.names_scope,
             reason="the marker's scope" if request.scope not in (None, "test") else "",
+        )
+
+    def _defaults_for(self, item: pytest.Item) -> Limits:
+        default = self._defaults.timeout_seconds
+        seconds = timeout.outlasting(item, default) if default and self._yields_to_plugin else default
+        return (
+            self._defaults
+            if seconds == default
+            else dataclasses.replace(self._defaults, timeout_seconds=seconds)
         )
 
     def _ask_scope_hook(self, item: pytest.Item) -> str | None:

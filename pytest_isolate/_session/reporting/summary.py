@@ -132,7 +132,7 @@ class Summary:
             return []
         level = levels.lowest(self.achieved.level, *map(Level, self._levels))
         is_by_choice = self._policy.mode == "process"
-        if is_quiet:
+        if is_quiet and (self.isolated or level is not Level.NONE):
             is_short = level is not Level.STRICT and not is_by_choice
             return [f"isolation: {level} only; run without -q to see why"] if is_short else []
         if not self.isolated:
