@@ -24,6 +24,7 @@ class Options(TypedDict, total=False):
     pids: int | None
     cpu: float | None
     timeout: str | float | None
+    cpu_time: str | float | None
     session_mem: str | int | None
     session_pids: int | None
     session_cpu: float | None

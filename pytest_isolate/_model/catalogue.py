@@ -13,6 +13,7 @@ OPTIONS = {
     "pids": ("N", "processes and threads that each child may have"),
     "cpu": ("CORES", "cores that each child may use, such as 0.5"),
     "timeout": ("TIME", "deadline per test, imported file and wide fixture (default: 300s; 0 is none)"),
+    "cpu-time": ("TIME", "CPU time that each test may use, however busy the host is"),
     "session-mem": ("SIZE", "memory ceiling over everything (default: four fifths of what we may use)"),
     "session-pids": ("N", "task ceiling over everything (default: 4096)"),
     "session-cpu": ("CORES", "CPU ceiling over everything"),

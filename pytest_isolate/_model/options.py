@@ -25,7 +25,7 @@ PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail
 # What concerns the result of the whole run, and so no remote worker.
 OF_RESULT = ("json", "expect", "judge", "changes")
 # What only a supervisor can hold, so that markers alone do not.
-OF_SUPERVISOR = ("session-timeout", "session-disk", "session-output")
+OF_SUPERVISOR = ("cpu-time", "session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
@@ -40,6 +40,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "pids": parsing.count,
     "cpu": parsing.cores,
     "timeout": parsing.duration,
+    "cpu-time": parsing.duration,
     "session-mem": parsing.size,
     "session-pids": parsing.count,
     "session-cpu": parsing.cores,
@@ -72,6 +73,7 @@ class Policy(NamedTuple):
     scope: str
     limits: Limits
     ceilings: Limits
+    cpu_time: float | None
     env: tuple[str, ...]
     network: str
     allow: tuple[Endpoint, ...]
@@ -143,6 +145,7 @@ def resolve(settings: Iterable[Setting]) -> Policy:
             values.get("session-cpu"),
             values.get("session-timeout") or None,
         ),
+        cpu_time=values.get("cpu-time") or None,
         network=values.get("network", "private"),
         cgroup=values.get("cgroup", "auto"),
         workers=values.get("workers", "shared"),

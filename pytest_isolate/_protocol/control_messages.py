@@ -23,6 +23,8 @@ class SandboxFacts(NamedTuple):
     notices: list[str]
     unwatched: str = ""  # why changes and refusals cannot be seen
     copy_root: str = ""  # what precedes the project's paths, if the run has a copy of it
+    cpu_time: float | None = None
+    judges_expected: bool = False
 
 
 class Hello(NamedTuple):
@@ -219,6 +221,7 @@ class Terms(NamedTuple):
     has_cgroups: bool
     takes_report: bool
     fatal_signals: tuple[int, int]
+    judges_expected: bool
 
 
 class AskAboutPhase(NamedTuple):

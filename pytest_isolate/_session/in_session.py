@@ -30,6 +30,8 @@ from pytest_isolate._session.shared_limits import SharedLimits
 from pytest_isolate._session.supervision import Supervision
 from pytest_isolate._session.turn import Turn, TurnContext
 
+_CORES = os.cpu_count() or 1
+
 
 class InSession:
     """Passes pytest's reports, and the supervisor's signal, to the turn of the test that is running.
@@ -102,7 +104,8 @@ class SessionTurn(Turn):
         self._attempt: Attempt | None = None
         self._reports_of_round: list[pytest.TestReport] = []
         self._started, self._owner = time.monotonic(), owner_tags.NOBODY
-        self._is_overdue = self._needs_new_deadline = self._has_raised = False
+        self._overdue_after = 0.0  # seconds, if it is
+        self._needs_new_deadline = self._has_raised = False
 
     def run(self, protocol: Callable[[], object]) -> None:
         __tracebackhide__ = True
@@ -141,9 +144,10 @@ class SessionTurn(Turn):
 
     def on_deadline(self) -> bool:
         """Returns False if the signal was meant for the test before."""
-        if time.monotonic() - self._started < (self._plan.limits.timeout_seconds or math.inf):
+        elapsed, cpu_time = time.monotonic() - self._started, self._process.sandbox_facts.cpu_time
+        if elapsed < min(self._plan.limits.timeout_seconds or math.inf, (cpu_time or math.inf) / _CORES):
             return False
-        self._is_overdue = self._needs_new_deadline = True
+        self._overdue_after, self._needs_new_deadline = self._overdue_after or elapsed, True
         return True
 
     def on_outcome(self, call: pytest.CallInfo[None]) -> None:
@@ -177,9 +181,9 @@ class SessionTurn(Turn):
         item, session, process, seen = self._item, self._session, self._process, self._process.touches
         counters, used = session.limits.take_usage(session.meter.read())
         attempt.on_counters(counters)
-        if self._is_overdue:
-            attempt.on_deadline()
-        if self._is_overdue or attempt.has_failed or counters.memory_kills or counters.refused_forks:
+        if self._overdue_after:
+            attempt.on_deadline(self._overdue_after)
+        if self._overdue_after or attempt.has_failed or counters.memory_kills or counters.refused_forks:
             attempt.xfail_reason = pytest_private.expected_failure(item)
         found = seen.of(self._owner, seen.left_by(self._owner, process.pid))
         result = finish_test(attempt, process, used, found, self._policy.fail_on, item, is_repeated)
@@ -191,6 +195,6 @@ class SessionTurn(Turn):
             # As in a child, the last round answers for what all touched. An unknown plugin may yet add one.
             seen.log.forget(self._owner)
             touches.start_test(item.nodeid)
-        self._is_overdue = False
+        self._overdue_after = 0.0
         self._complete(attempt, result, process.sandbox_facts, is_last_round=not is_repeated)
         self._log.release_recorders()

@@ -174,7 +174,9 @@ class Supervision(NoSupervisor):
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None:
         seconds = plan.limits.timeout_seconds
-        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, in_child=True))
+        self._announce(
+            Activity(item.nodeid, f"running {item.nodeid}", seconds, in_child=True, counts_cpu_time=True)
+        )
 
     def has_passed(self) -> bool:
         return self.link.is_overdue()
@@ -192,9 +194,8 @@ class Supervision(NoSupervisor):
         if self._restart_state or hasattr(self._config, "workerinput"):
             xfail_reason = pytest_private.expected_failure(item)
             test = OwnTest(plan.limits, xfail_reason and xfail_reason[:MAX_NAME_CHARACTERS], time.time())
-        self._announce(
-            Activity(item.nodeid, f"running {item.nodeid}", plan.limits.timeout_seconds or None, test)
-        )
+        seconds = plan.limits.timeout_seconds or None
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, test, counts_cpu_time=True))
 
     def has_seen_earlier_tests(self, plugin: object) -> bool:
         return plugin is self._results or plugin is self._progress
@@ -220,9 +221,8 @@ class Supervision(NoSupervisor):
         """Without `words`, the work on a wide fixture is over."""
         current = self._current
         seconds = self._seconds_for_fixtures(current.timeout_seconds)
-        self.link.announce(
-            current._replace(words=words, timeout_seconds=seconds, test=None) if words else current
-        )
+        in_fixture = current._replace(words=words, timeout_seconds=seconds, test=None, counts_cpu_time=False)
+        self.link.announce(in_fixture if words else current)
 
     def on_exit(self) -> None:
         self._announce(self._between._replace(words="waiting for its threads and exit handlers"))

@@ -80,6 +80,8 @@ def _callers_of_xfail(reports: list[Any]) -> Iterator[str]:
 class Journal:
     """Notes each result as it comes. pytest-isolate's own sessions use this class too."""
 
+    judges_expected = False
+
     def __init__(self, config: Any, write: Callable[[bytes], object], lists_tests: bool) -> None:
         self._config, self._write, self._lists_tests = config, write, lists_tests
         self._collected: list[Any] = []
@@ -98,6 +100,10 @@ class Journal:
 
     def is_superseded(self, reports: list[Any]) -> bool:
         return any(one.outcome == "rerun" for one in reports)
+
+    def pytest_sessionstart(self) -> None:
+        if self.judges_expected:  # a file that none of them is in must not keep them from running
+            self._config.option.continue_on_collection_errors = True
 
     def pytest_itemcollected(self, item: Any) -> None:
         self._collected.append(item)
@@ -318,7 +324,8 @@ class _Supervisor:
         self.send("Hello", os.getpid(), is_worker, report or None)
         self.trace, self.journal, self.report, _, self._activity = _receive(self._socket)[1][:5]
         terms = self.ask("Standalone")
-        self.limits, self._level, self.has_cgroups, self.takes_report, self.fatal_signals = terms
+        self.limits, self._level, self.has_cgroups, self.takes_report, self.fatal_signals = terms[:5]
+        self.judges_expected = terms[5]
         self.timeout_seconds = self.limits[3]
 
     def send(self, *message: object, rights: Any = ()) -> None:
@@ -348,8 +355,10 @@ class _Supervisor:
             raise RuntimeError(f"pytest-isolate's supervisor refused a request: {fields[0]}")
         return fields
 
-    def announce(self, name: str, words: str, seconds: float | None, test: object = None) -> None:
-        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test]
+    def announce(
+        self, name: str, words: str, seconds: float | None, test: object = None, counts_cpu_time: bool = False
+    ) -> None:
+        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test, False, counts_cpu_time]
         os.pwrite(self._activity, line_of("Doing", time.monotonic_ns(), activity)[1:], 0)
 
     def properties(self, ending: str, peak_bytes: int | None, cpu_seconds: float) -> list[tuple[str, str]]:
@@ -442,10 +451,10 @@ class _Session(Journal):
         super().__init__(config, lambda line: os.write(supervisor.journal, line), lists_tests=True)
         self._supervisor, self._progress, self._earlier = supervisor, progress, earlier
         self._pid = os.getpid()
-        self._needs_group = supervisor.has_cgroups
+        self._needs_group, self.judges_expected = supervisor.has_cgroups, supervisor.judges_expected
         self._nodeid = ""  # of the test that is running
         self._reports: list[Any] = []
-        self._resident_at_start = (0, 0)
+        self._started_at, self._resident_at_start = 0.0, (0, 0)
         self._ending = "completed"
 
     def is_ours_to_note(self, report: Any) -> bool:
@@ -507,11 +516,25 @@ class _Session(Journal):
 
     def _start_round(self) -> None:
         self._ending, self._resident_at_start = "completed", _resident_bytes(reset_peak=True)
+        self._started_at = time.time()
         self._announce_test(self._supervisor.timeout_seconds)
 
-    def _announce_test(self, seconds: float | None) -> None:
-        test = [self._supervisor.limits, None, time.time()]
-        self._supervisor.announce(self._nodeid, f"running {self._nodeid}", seconds, test)
+    def _announce_test(self, seconds: float | None, counts_cpu_time: bool = True) -> None:
+        if self._nodeid and os.getpid() == self._pid:
+            test = [self._supervisor.limits, None, self._started_at]
+            self._supervisor.announce(self._nodeid, f"running {self._nodeid}", seconds, test, counts_cpu_time)
+
+    @pytest.hookimpl(hookwrapper=True)
+    def pytest_fixture_setup(self, request: Any) -> Generator[None, Any, None]:
+        """Building and finalising a wide fixture is not the test's own work."""
+        if request.scope == "function":
+            yield
+            return
+        seconds = self._supervisor.timeout_seconds
+        self._announce_test(seconds, counts_cpu_time=False)
+        yield
+        request.addfinalizer(lambda: self._announce_test(seconds, counts_cpu_time=False))
+        self._announce_test(seconds)
 
     def _save(self, reports: list[Any]) -> None:
         if self._progress is not None:
@@ -555,8 +578,7 @@ class _Session(Journal):
             super().pytest_runtest_logreport(report)
 
     def pytest_enter_pdb(self) -> None:
-        if self._nodeid:
-            self._announce_test(None)
+        self._announce_test(None)
 
     def report_worker_death(self, nodeid: str, wait_status: int | None, is_repeated: bool) -> list[Any]:
         reports = self._supervisor.report_death(nodeid, wait_status, of_worker=True, is_repeated=is_repeated)

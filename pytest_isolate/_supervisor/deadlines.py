@@ -5,10 +5,11 @@ import selectors
 import signal
 
 from pytest_isolate._linux import processes
+from pytest_isolate._model.results import Verdict
 from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.activity import POLL_SECONDS
 from pytest_isolate._protocol.control_messages import Overdue
-from pytest_isolate._supervisor import verdicts
+from pytest_isolate._supervisor import cpu_meter, verdicts
 from pytest_isolate._supervisor.control.client import Client
 from pytest_isolate._supervisor.run import Intervention, Run
 
@@ -21,7 +22,7 @@ _SESSION_PATIENCE_SECONDS = 15
 
 class Deadlines:
     def __init__(self, run: Run) -> None:
-        self._run = run
+        self._run, self._cpu_time = run, run.sandbox.spec.policy.cpu_time
         self._run_seconds = run.sandbox.resources.ceilings.timeout_seconds or 0
         if self._run_seconds:
             run.loop.after(self._run_seconds, self._time_out_run)
@@ -38,23 +39,37 @@ class Deadlines:
         now = self._run.loop.now()
         for client in self._connected():
             client.read_activity()
+            self._check_cpu_time(client, now)
             if client.busy_since is None:
                 client.busy_since = now
             seconds = client.activity.timeout_seconds
-            if not seconds or now < client.busy_since + seconds:
+            if client.out_of_cpu_time and client.activity.counts_cpu_time:
+                since, verdict = client.out_of_cpu_time
+                self._stop_activity(client, now - since, verdict)
+            elif not seconds or now < client.busy_since + seconds:
                 continue
-            if _output_is_blocked():
+            elif _output_is_blocked():
                 # Our reader, a pager perhaps, has stopped reading. The session is only waiting for it.
                 client.busy_since = now
-            elif client.activity.test:
-                _interrupt(client, now - client.busy_since - seconds)
-            elif client.activity.in_child and now < client.busy_since + seconds + _SESSION_PATIENCE_SECONDS:
-                _tell_of_overdue_child(client)
             else:
-                self._time_out_client(client, seconds)
+                verdict = verdicts.out_of_time(seconds, "--isolate-timeout")
+                self._stop_activity(client, now - client.busy_since - seconds, verdict)
 
-    def _time_out_client(self, client: Client, seconds: float) -> None:
-        self._end(Intervention(verdicts.out_of_time(seconds, "--isolate-timeout"), client), [client])
+    def _check_cpu_time(self, client: Client, now: float) -> None:
+        if not (self._cpu_time and client.activity.counts_cpu_time) or client.out_of_cpu_time:
+            return
+        if cpu_meter.seconds_used(client) > self._cpu_time:
+            client.out_of_cpu_time = now, verdicts.out_of_cpu_time(self._cpu_time)
+        client.read_activity()  # which drops the readings, if a later test had a part in them
+
+    def _stop_activity(self, client: Client, overdue_seconds: float, verdict: Verdict) -> None:
+        """`verdict` is the run's, if that has to end."""
+        if client.activity.test:
+            _interrupt(client, overdue_seconds)
+        elif client.activity.in_child and overdue_seconds < _SESSION_PATIENCE_SECONDS:
+            _tell_of_overdue_child(client)
+        else:
+            self._end(Intervention(verdict, client), [client])
 
     def _end(self, intervention: Intervention, traced: list[Client]) -> None:
         if self._run.intervention is None:

@@ -97,6 +97,13 @@ def out_of_time(
     )
 
 
+def out_of_cpu_time(seconds: float) -> Verdict:
+    return Verdict(
+        Ending.TIMEOUT,
+        f"used more than its {display.seconds(seconds)} of CPU time.\nRaise it with --isolate-cpu-time.",
+    )
+
+
 def by_counters(limits: Limits, ceilings: Limits, usage: Usage) -> Verdict:
     """A helper may be killed, or a fork refused, while the test itself passes."""
     if usage.memory_kills:

@@ -20,6 +20,7 @@ EXAMPLES = {
     "allow": "./db.sock",
     "fail-on": "files",
     "judge": "expected",
+    "cpu-time": "2s",
     "accept": "file:two words.txt in tests",
     **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),
     **dict.fromkeys(("pids", "session-pids", "cpu", "session-cpu", "timeout", "session-timeout"), "7"),

@@ -77,12 +77,13 @@ def test_judging_by_no_test_is_refused():
 @pytest.mark.parametrize("mode", [["--isolate"], []])
 def test_judging_under_pytest_itself(project, mode):
     project.write("helper.py", "import pytest\ndef give_up(): pytest.xfail('known')")
+    project.write("test_broken.py", "import not_installed")
     project.tests("import helper\ndef test_known(): helper.give_up()\ndef test_wrong(): assert 0")
     flags = [
         "--isolate-judge=expected",
         "--isolate-expect=test_it.py::test_known",
         "--isolate-json=../r.json",
     ]
-    project.pytest(*mode, *flags).expect(0, failed=1, xfailed=1)
+    project.pytest(*mode, *flags).expect(0, failed=1, xfailed=1, error=1)
     result = read_result(project.base / "r.json")
-    assert (result["status"], result["tests"][0]["xfailed_by"]) == ("passed", "helper.py")
+    assert (result["status"], result["tests"][1]["xfailed_by"]) == ("passed", "helper.py")

@@ -42,7 +42,7 @@ class ChildMonitor:
         self._outbox, self._on_fixture, self._show = outbox, on_fixture, show
         self._large_outputs: dict[str, list[str]] = {}
         self._keywords: dict[str, int] = {}
-        self._is_overdue = False
+        self._started, self._is_overdue = time.monotonic(), False
         self.conclusion: messages.Conclusion | None = None
         self.fixture = messages.InFixture()
         self.warnings: list[warnings.WarningMessage] = []
@@ -184,7 +184,7 @@ class ChildMonitor:
         child, attempt = self._child, self._attempt
         if self._is_overdue:
             processes.send(child.pid, traces.TRACE_SIGNAL)
-            attempt.on_deadline()
+            attempt.on_deadline(time.monotonic() - self._started)
         # Its channel closes a moment before it can be waited for.
         processes.wait_until(child.has_ended, traces.TRACE_PATIENCE_SECONDS)
         child.kill()

@@ -6,6 +6,7 @@ completes the reports. Reports can be taken for logging at any time, and that ne
 """
 
 import enum
+import math
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
 
@@ -136,8 +137,13 @@ class Attempt:
             self._touched = touched
             self._forbidden = [kind for kind in KINDS if kind in fail_on and getattr(touched, kind)]
 
-    def on_deadline(self) -> None:
-        self._observed = verdicts.out_of_time(self._limits.timeout_seconds or 0)
+    def on_deadline(self, elapsed_seconds: float = math.inf) -> None:
+        """Before its timeout, only its CPU time can have run out."""
+        timeout, cpu_time = self._limits.timeout_seconds, self._sandbox_facts and self._sandbox_facts.cpu_time
+        if cpu_time and (not timeout or elapsed_seconds < timeout):
+            self._observed = verdicts.out_of_cpu_time(cpu_time)
+        else:
+            self._observed = verdicts.out_of_time(timeout or 0)
 
     def on_out_of_memory(self) -> None:
         assert self._sandbox_facts is not None

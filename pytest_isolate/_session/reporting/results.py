@@ -17,7 +17,7 @@ class Results(Journal):
         super().__init__(
             config, functools.partial(os.write, link.journal), link.lists_tests and not is_resumed
         )
-        self._is_resumed = is_resumed
+        self._is_resumed, self.judges_expected = is_resumed, link.sandbox_facts.judges_expected
         if link.takes_report:
             config.pluginmanager.register(
                 ReportHandover(lambda: pytest_private.junit_writer(config), link.report)

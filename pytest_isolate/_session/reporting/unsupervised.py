@@ -41,7 +41,9 @@ class Recorder:
         self._result_file, self._started = result_file, time.monotonic()
         self._entries: list[journal.Entry] = []
         self._conclusion: run_status.Conclusion | None = None
-        config.pluginmanager.register(Journal(config, self._note, lists_tests=True))
+        notes = Journal(config, self._note, lists_tests=True)
+        notes.judges_expected = policy.judges_expected
+        config.pluginmanager.register(notes)
         config.add_cleanup(self._conclude_without_a_session)
 
     def _note(self, line: bytes) -> None:

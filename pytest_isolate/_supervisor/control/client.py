@@ -4,7 +4,7 @@ import os
 
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model.options import Policy
-from pytest_isolate._model.results import Usage
+from pytest_isolate._model.results import Usage, Verdict
 from pytest_isolate._protocol import journal
 from pytest_isolate._protocol.activity import STARTING, Activity, ActivityFile
 from pytest_isolate._protocol.control_messages import OWN_TICKET, SharedFiles
@@ -27,6 +27,8 @@ class Client:
         self.policy: Policy | None = None
         self.activity = STARTING
         self.busy_since: float | None = None  # until the deadlines are next checked
+        self.cpu_seconds_before: float | None = None
+        self.out_of_cpu_time: tuple[float, Verdict] | None = None  # since when
         self.interruptions = 0  # of the test that it is running itself
         self.counted = Usage()  # in its own group, when it last asked about a finished test
         self.files: SharedFiles | None = None
@@ -39,6 +41,7 @@ class Client:
         news = self.activity_file.news() if self.activity_file else None
         if news:
             self.activity, self.interruptions, self.busy_since = news, 0, None
+            self.cpu_seconds_before = self.out_of_cpu_time = None
 
     def own_usage(self) -> Usage:
         own = self.children.get(OWN_TICKET)

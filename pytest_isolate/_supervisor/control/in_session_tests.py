@@ -2,7 +2,7 @@
 
 import os
 
-from pytest_isolate._model.results import Limits, Usage
+from pytest_isolate._model.results import Ending, Limits, Usage, Verdict
 from pytest_isolate._protocol import traces
 from pytest_isolate._protocol.activity import STARTING
 from pytest_isolate._protocol.control_messages import AskAboutDeath, DeathFacts, PhaseAnswer, SandboxFacts
@@ -18,8 +18,16 @@ def after_phase(client: Client, is_last: bool, limits: Limits, ceilings: Limits)
     usage = _since(client.counted, counted)
     if is_last:
         # The sender is waiting, so no signal for this test can reach the next one.
-        client.counted, client.activity = counted, client.activity._replace(timeout_seconds=None)
-    return PhaseAnswer(verdicts.by_limits(limits, ceilings, usage, client.interruptions > 0), usage)
+        client.counted = counted
+        client.activity = client.activity._replace(timeout_seconds=None, counts_cpu_time=False)
+    verdict = verdicts.by_limits(limits, ceilings, usage, client.interruptions > 0)
+    return PhaseAnswer(_naming_the_clock(verdict, client), usage)
+
+
+def _naming_the_clock(verdict: Verdict, client: Client) -> Verdict:
+    return (
+        client.out_of_cpu_time[1] if client.out_of_cpu_time and verdict.ending is Ending.TIMEOUT else verdict
+    )
 
 
 def after_death(
@@ -40,7 +48,7 @@ def after_death(
     os.lseek(client.files.trace, 0, os.SEEK_SET)
     client.activity, client.interruptions, client.counted = STARTING, 0, Usage()
     client.has_finished = client.is_worker
-    return DeathFacts(name, test, verdict, usage, trace)
+    return DeathFacts(name, test, _naming_the_clock(verdict, client), usage, trace)
 
 
 def _find_dead(asker: Client, nodeid: str | None, clients: list[Client]) -> Client | None:

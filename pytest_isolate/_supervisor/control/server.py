@@ -43,6 +43,8 @@ def sandbox_facts(sandbox: Sandbox, cpu_limited: bool) -> SandboxFacts:
         [*filter(None, [tree.notice if tree else ""]), *sandbox.files.notices()],
         unwatched=sandbox.unwatched,
         copy_root=sandbox.files.copy_root,
+        cpu_time=sandbox.spec.policy.cpu_time,
+        judges_expected=sandbox.spec.policy.judges_expected,
     )
 
 
@@ -233,6 +235,7 @@ class ControlServer:
             has_cgroups=sandbox.cgroup is not None,
             takes_report=client.report_path is not None,
             fatal_signals=(traces.INTERRUPT_SIGNAL, traces.TRACE_SIGNAL),
+            judges_expected=policy.judges_expected,
         )
         client.connection.send(terms)
 
