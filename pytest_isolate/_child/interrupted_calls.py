@@ -5,8 +5,10 @@ Such a call has had no effect yet. `os` and `socket` stay as they are until the 
 Where no call on a file waits, `os` is left alone.
 """
 
+import _imp
 import errno
 import functools
+import os
 import signal
 import socket
 import sys
@@ -15,7 +17,11 @@ from typing import Any
 
 from pytest_isolate._protocol.layer_link import LAYER
 
-_FILE_CALLS = "chmod link mkdir remove rename replace rmdir symlink truncate unlink"
+_FILE_CALLS = """
+    chmod chown lchown link mkdir remove rename replace rmdir symlink truncate unlink utime
+    removexattr setxattr
+"""
+_RESOLVER_CALLS = ("getaddrinfo", "gethostbyaddr", "gethostbyname", "gethostbyname_ex", "getnameinfo")
 _ENDING_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _ENDING_PACKAGES = ("pytest_isolate", "pytest_timeout")
 _SOCKET_CLASS: Any = socket.socket
@@ -58,13 +64,60 @@ def repeat_once_signals_are_handled() -> None:
             # What a test has patched will be put back, and is no concern of ours.
             originals = vars(sys.modules["posix"])
             for name in _FILE_CALLS.split() if LAYER.do_file_calls_wait else ():
-                if os_names[name] is originals[name]:
+                if name in originals and os_names[name] is originals[name]:
                     os_names[name] = _Repeating(originals[name])
-            for name in {"connect", "connect_ex"} - vars(_SOCKET_CLASS).keys():
-                setattr(_SOCKET_CLASS, name, _repeating_connection(getattr(_SOCKET_CLASS, name)))
+            _prepare_sockets_and_imports()
         return set_handler(number, handler)
 
     module.signal = set_handler_and_prepare
+
+
+def _prepare_sockets_and_imports() -> None:
+    for name in {"connect", "connect_ex"} - vars(_SOCKET_CLASS).keys():
+        setattr(_SOCKET_CLASS, name, _repeating_connection(getattr(_SOCKET_CLASS, name)))
+    for name in {"bind", "listen"} - vars(_SOCKET_CLASS).keys() | {"__init__"}:
+        setattr(_SOCKET_CLASS, name, _repeating_method(getattr(_SOCKET_CLASS, name)))
+    for module in (sys.modules["_socket"], socket):
+        for name in _RESOLVER_CALLS:
+            # Not the one that is written in Python, or what a test has put there.
+            if getattr(getattr(module, name), "__module__", "") == "_socket":
+                setattr(module, name, _uninterrupted(getattr(module, name)))
+    if LAYER.do_file_calls_wait:
+        _imp.create_dynamic = _repeating_import(_imp.create_dynamic)
+
+
+def _repeating_method(method: Callable[..., object]) -> Callable[..., object]:
+    repeating = _Repeating(method)
+    return functools.wraps(method)(lambda *arguments, **keywords: repeating(*arguments, **keywords))
+
+
+def _repeating_import(load: Callable[..., Any]) -> Callable[..., Any]:
+    def repeating(*arguments: object) -> Any:
+        __tracebackhide__ = True
+        while True:
+            try:
+                return load(*arguments)
+            except ImportError as error:  # dlopen gives only a text
+                if not str(error).endswith(os.strerror(errno.EINTR)):
+                    raise
+
+    return repeating
+
+
+def _uninterrupted(look_up: Callable[..., object]) -> Callable[..., object]:
+    """libc takes a hosts file that it could not open for an empty one. No handler runs in there anyway."""
+
+    @functools.wraps(look_up)
+    def uninterrupted(*arguments: object, **keywords: object) -> object:
+        __tracebackhide__ = True
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        try:
+            signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {*_ENDING_SIGNALS})
+            return look_up(*arguments, **keywords)
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+    return uninterrupted
 
 
 def _repeating_connection(connect: Callable[[socket.socket, object], int | None]) -> Callable[..., object]:

@@ -13,7 +13,7 @@ from pytest_isolate._model.errors import Unavailable
 
 _RECEIVE, _SEND, _ADD_DESCRIPTOR, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40182103, 0x40082104
 _IS_WAITING = 0x80082102  # the first of its two numbers, which every kernel knows
-_CONTINUE, _REPLACE, _ADD_AND_SEND, _WAKE_ON_THIS_CORE = 1, 1, 2, 1
+_CONTINUE = _REPLACE = _WAKE_ON_THIS_CORE = 1
 _NOTIFICATION, _RESPONSE = struct.Struct("=QIIiIQ6Q"), struct.Struct("=QqiI")
 _ADDITION, _ID = struct.Struct("=QIIII"), struct.Struct("=Q")
 _IS_64_BIT = 0x80000000
@@ -35,11 +35,12 @@ _SOCKETCALLS = {
 class Call:
     """A system call that waits for its answer. `pid` is that of the calling thread."""
 
-    __slots__ = ("_id", "_listener", "arguments", "name", "pid", "word_size")
+    __slots__ = ("_id", "_listener", "_paths", "arguments", "name", "pid", "word_size")
 
     def __init__(self, listener: int, notification: bytearray) -> None:
         fields = _NOTIFICATION.unpack(notification)
         self._listener = listener
+        self._paths: dict[int, str] = {}
         self._id: int = fields[0]
         self.pid: int = fields[1]
         self.name = seccomp.call_name(fields[4], fields[3])
@@ -65,6 +66,12 @@ class Call:
         return data
 
     def read_path(self, address: int) -> str:
+        """Each handler gets the same, even after the caller has gone on."""
+        if address not in self._paths:
+            self._paths[address] = self._read_path(address)
+        return self._paths[address]
+
+    def _read_path(self, address: int) -> str:
         for size in (_USUAL_PATH_BYTES, _PATH_MAX):
             data = self._read_up_to(address, size)
             if (end := data.find(0)) >= 0:
@@ -95,30 +102,31 @@ class Call:
     def fail(self, code: int) -> None:
         self._respond(0, -code, 0)
 
-    def finish(self, value: int) -> None:
-        self._respond(value, 0, 0)
+    def finish(self, value: int) -> bool:
+        """False if the caller waits no longer."""
+        return self._respond(value, 0, 0)
 
-    def finish_with_descriptor(self, descriptor: int, close_on_exec: bool) -> None:
-        def add(flags: int) -> int:
-            request = _ADDITION.pack(self._id, flags, descriptor, 0, os.O_CLOEXEC * close_on_exec)
-            return int(ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
-
-        try:
-            add(_ADD_AND_SEND)
-        except OSError as error:
-            if error.errno != errno.EINVAL:
-                raise
-            self.finish(add(0))  # before Linux 5.14
+    def add_descriptor(self, ours: int, close_on_exec: bool) -> int | None:
+        """Returns its number in the caller, or None if that waits no longer."""
+        request = _ADDITION.pack(self._id, 0, ours, 0, os.O_CLOEXEC * close_on_exec)
+        while True:
+            try:
+                return int(ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request)))
+            except InterruptedError:
+                continue
+            except (FileNotFoundError, ProcessLookupError):
+                return None
 
     def replace_descriptor(self, theirs: int, ours: int, close_on_exec: bool) -> None:
         request = _ADDITION.pack(self._id, _REPLACE, ours, theirs, os.O_CLOEXEC * close_on_exec)
         ioctl(self._listener, _ADD_DESCRIPTOR, bytearray(request))
 
-    def _respond(self, value: int, error: int, flags: int) -> None:
-        try:  # noqa: SIM105, as this runs for every call
+    def _respond(self, value: int, error: int, flags: int) -> bool:
+        try:
             ioctl(self._listener, _SEND, _RESPONSE.pack(self._id, value, error, flags))
         except FileNotFoundError:
-            pass  # the caller was killed
+            return False  # the caller was killed or interrupted
+        return True
 
 
 def receive(listener: int) -> Call | None:

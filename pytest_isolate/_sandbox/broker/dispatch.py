@@ -19,6 +19,7 @@ from pytest_isolate._linux import notifications, seccomp
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import WatchedCall
 from pytest_isolate._linux.unpatched import os, select, socket
+from pytest_isolate._sandbox.broker.lost_answers import LostAnswers
 
 # The listener travels by sendmsg, which cannot wait for an answer yet. These flags, which mean nothing
 # to a Unix socket, exempt that one message, and are refused from then on.
@@ -61,6 +62,7 @@ class Broker:
         self._kept_open = [2]  # for a fault in a handler
         self._poller = select.poll()
         self._readers: dict[int, Callable[[], None]] = {}
+        self._lost: LostAnswers[int | Descriptor] = LostAnswers(_discard)
 
     def add(self, handler: Handler) -> None:
         self._watches += handler.watches
@@ -143,48 +145,63 @@ class Broker:
                 elif not events & select.POLLIN:
                     poller.unregister(source)
                 elif call := notifications.receive(source):
-                    _settle(call, self._ask_handlers)
+                    self._settle(call, self._ask_handlers)
 
     def _ask_handlers(self, call: Call) -> Answer:
         if call.name == "socketcall":
             call.unwrap_socketcall()
+        if (kept := self._lost.take(call)) is not None:
+            return kept
         for handler in self._handlers.get(call.name, ()):
             if (answer := handler.answer(call)) is not None:
                 return answer
         return None
 
+    def _settle(self, call: Call, decide: Callable[[Call], Answer]) -> None:
+        try:
+            answer = decide(call)
+            if answer is None:
+                call.proceed()
+            elif isinstance(answer, Later):
+                self._start_thread(call, answer)
+            else:
+                self._deliver(call, answer)
+        except OSError as error:
+            call.fail(error.errno or errno.EIO)
+        except Exception:
+            # One call fails, rather than all that follow.
+            call.fail(errno.EIO)
+            _report_fault(call)
 
-def _settle(call: Call, decide: Callable[[Call], Answer]) -> None:
-    try:
-        answer = decide(call)
-        if answer is None:
-            call.proceed()
-        elif isinstance(answer, Descriptor):
+    def _deliver(self, call: Call, answer: int | Descriptor) -> None:
+        if isinstance(answer, Descriptor):
+            # Ours is closed before the caller goes on. Otherwise a lock would outlive the caller's close,
+            # and a program that it has written would be "Text file busy".
             try:
-                call.finish_with_descriptor(*answer)
-            finally:
-                os.close(answer.number)
-        elif isinstance(answer, Later):
-            _start_thread(call, answer)
-        else:
-            call.finish(answer)
-    except OSError as error:
-        call.fail(error.errno or errno.EIO)
-    except Exception:
-        # One call fails, rather than all that follow.
-        call.fail(errno.EIO)
-        _report_fault(call)
+                number = call.add_descriptor(*answer)
+            except OSError:
+                _discard(answer)
+                raise
+            if number is None:
+                return self._lost.keep(call, answer)
+            _discard(answer)
+            answer = number
+        return None if call.finish(answer) else self._lost.keep(call, answer)
+
+    def _start_thread(self, call: Call, later: Later) -> None:
+        # A thread inherits the mask, and a signal would interrupt its work.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
+        try:
+            _thread.start_new_thread(self._settle, (call, lambda _: later.work()))
+        except RuntimeError:
+            raise OSError(errno.EAGAIN, "no thread to spare") from None
+        finally:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
-def _start_thread(call: Call, later: Later) -> None:
-    # A thread inherits the mask, and a signal would interrupt its work.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])
-    try:
-        _thread.start_new_thread(_settle, (call, lambda _: later.work()))
-    except RuntimeError:
-        raise OSError(errno.EAGAIN, "no thread to spare") from None
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+def _discard(answer: int | Descriptor) -> None:
+    if isinstance(answer, Descriptor):
+        os.close(answer.number)
 
 
 def _report_fault(call: Call) -> None:
