@@ -1,22 +1,25 @@
 """`pytest-isolate run`: the sandbox first, from the operator's flags alone, and then any command."""
 
+import contextlib
 import os
 import shlex
-import shutil
 import signal
 import subprocess
 import tempfile
 import time
+from collections.abc import Mapping
 
+from pytest_isolate._cli import run_defaults
 from pytest_isolate._model import commands, display, levels, options
 from pytest_isolate._model.catalogue import OPTIONS, flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
+from pytest_isolate._sandbox import environment
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._supervisor import junit
 from pytest_isolate._supervisor.result import run_status
-from pytest_isolate._supervisor.result.result_file import ResultFile
+from pytest_isolate._supervisor.result.result_file import Caller, ResultFile
 
 _DEFAULT_DEADLINE = "1h"
 _EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127  # as a shell
@@ -39,32 +42,42 @@ def execute(
     if not is_worker:
         defaults.append(Setting("session-timeout", _DEFAULT_DEADLINE, "the default", here))
     policy = options.resolve([*defaults, *settings])
+    if not is_worker:
+        policy = run_defaults.applied_to(policy, here, result_file.is_wanted)
     if policy.mode == "off" and not (result_file.is_wanted or policy.expect):
         return _become(program).exit_status
     if policy.mode == "off" or not levels.can_fork():
         return _without_isolation(policy, program, result_file)
     _check_for_misplaced_flags(program)
 
-    from pytest_isolate._linux import processes
+    from pytest_isolate._linux import paths, processes
     from pytest_isolate._protocol.control_messages import NotStarted
+    from pytest_isolate._sandbox.files import environments
     from pytest_isolate._sandbox.files.layout import Needs
     from pytest_isolate._supervisor.control import standalone
     from pytest_isolate._supervisor.supervisor import Job, Supervisor
 
-    found = shutil.which(program[0])
+    variables = os.environ | environment.assignments(policy.env)
     needs = Needs(
         here,
         is_unread=True,
-        programs=(*([os.path.abspath(found)] if found else []), *commands.programs_of_environments(program)),
+        readable=tuple(environments.needed_paths(program, variables, here)),
+        caller_folder=None if is_worker else _folder_of(result_file.caller) or here,
         config_files=tuple(f"{here}/{name}" for name in _CONFIG_FILES),
     )
     # A worker sends its coverage and results to the controller, which writes the reports.
-    named = [] if is_worker else [*outputs.from_command([*_added_options(), *program], here)]
+    named = [] if is_worker else [*outputs.from_command([*_added_options(variables), *program], here)]
+    if not is_worker and variables.get("COVERAGE_FILE"):
+        named.append(outputs.output(variables["COVERAGE_FILE"], outputs.Kind.COVERAGE))
     sockets = [one.path for one in policy.allow if one.path]
     outputs.refuse_links_of_the_tree(
         named, (*policy.write, *policy.read, *policy.layer, *sockets, *filter(None, [policy.changes])), here
     )
-    kept = outputs.distinct([*outputs.defaults(here, coverage=not is_worker), *named], here)
+    unnamed = [
+        one._replace(is_dropped=not (is_worker or paths.is_within_any(one.given, policy.write)))
+        for one in outputs.defaults(here, coverage=not is_worker)
+    ]
+    kept = outputs.distinct([*unnamed, *named], here)
     job = Job(
         needs,
         kept,
@@ -106,9 +119,15 @@ def _check_for_misplaced_flags(program: list[str]) -> None:
         display.say(f"{flag(name)} has no effect here; it concerns the whole run, so give it before the --")
 
 
-def _added_options() -> list[str]:
+def _folder_of(caller: Caller | None) -> str | None:
+    with contextlib.suppress(OSError):
+        return caller and os.readlink(f"/proc/{caller.pid}/cwd")
+    return None
+
+
+def _added_options(variables: Mapping[str, str]) -> list[str]:
     try:
-        return shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+        return shlex.split(variables.get("PYTEST_ADDOPTS", ""))
     except ValueError:
         return []  # pytest will report it
 
@@ -143,7 +162,8 @@ def _without_isolation(policy: Policy, program: list[str], result_file: ResultFi
         expected=policy.expect,
     )
     if not is_off and policy.required.unmet(achieved):
-        display.say(text := display.refusal(policy.required, achieved))
+        display.say(display.refusal(policy.required, achieved))
+        text = display.refusal_in_a_sentence(policy.required, achieved)
         facts = facts._replace(refusal=run_status.Refusal("not_isolated", text, EXIT_NOT_ISOLATED))
     else:
         if not is_off:

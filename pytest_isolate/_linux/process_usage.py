@@ -7,7 +7,7 @@ import contextlib
 import re
 from typing import NamedTuple
 
-from pytest_isolate._linux import host
+from pytest_isolate._linux import host, processes
 from pytest_isolate._linux.unpatched import os
 
 _STATUS_FIELDS = re.compile(r"\n(State|Threads|VmRSS|RssAnon|RssShmem|VmSwap):\s+(\w+)")
@@ -67,3 +67,24 @@ def share(pid: int) -> Share | None:
         return None
     resident = sizes["Pss_Anon"] + sizes["Pss_Shmem"]
     return Share(min(sizes["Private_Dirty"], resident), resident + sizes["SwapPss"])
+
+
+def family(ancestor: int) -> list[int]:
+    """Its descendants, parents first, without a look at any other process of the host.
+
+    It may miss one while others are ending (see proc_tid_children(5)), so it serves only for measuring.
+    """
+    if not (processes.has_own_proc() and os.path.exists("/proc/thread-self/children")):
+        return processes.descendants(ancestor)
+    found = [ancestor]
+    for pid in found:
+        with contextlib.suppress(OSError):
+            for task in os.listdir(f"/proc/{pid}/task"):
+                found += map(int, host.read_or(f"/proc/{pid}/task/{task}/children", "").split())
+    return found[1:]
+
+
+def cpu_seconds(pid: int) -> float:
+    """With that of the children that it has reaped."""
+    ticks = host.read_or(f"/proc/{pid}/stat", "").rpartition(")")[2].split()[11:15]
+    return sum(map(int, ticks)) / os.sysconf("SC_CLK_TCK")

@@ -35,9 +35,3 @@ def starts_pytest(command: Sequence[str]) -> bool:
         for words in command_lines(command)
         for before, word in itertools.pairwise(["", *words])
     )
-
-
-def programs_of_environments(command: Sequence[str]) -> set[str]:
-    """What the command names in a virtual environment's `bin`, such as `/env/bin/activate`."""
-    paths = {word for words in command_lines(command) for word in words if os.path.isabs(word)}
-    return {path for path in paths if os.path.exists(f"{os.path.dirname(path)}/../pyvenv.cfg")}

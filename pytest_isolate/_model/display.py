@@ -83,6 +83,16 @@ def refusal(required: Requirement, achieved: Achieved, where: str = "this run") 
     )
 
 
+def refusal_in_a_sentence(required: Requirement, achieved: Achieved) -> str:
+    """For a result, which a program shows without our other lines."""
+    causes = dict.fromkeys(achieved.mechanisms[guarantee].reason for guarantee in required.unmet(achieved))
+    headline, cause = refusal(required, achieved).partition("\n")[0], "; ".join(filter(None, causes))
+    return (
+        f"{headline}{f' ({printable(cause)})' if cause else ''}; "
+        'to run with what there is, pass require="none" or --isolate-require=none'
+    )
+
+
 def discarded(paths: list[str], count: int, here: str, shown: int = 5) -> str:
     names = [os.path.relpath(path, here) if path.startswith(f"{here}/") else path for path in paths[:shown]]
     more = f" and {count - len(names)} more" if count > len(names) else ""

@@ -8,12 +8,13 @@ class Needs(NamedTuple):
 
     `kept_runs` is the number of runs whose `tmp_path` folders pytest leaves in the temp folder.
     `is_imported` says that the tests were collected before the sandbox was made.
+    With a `caller_folder`, that and all else but the system's folders are out of sight unless needed.
     """
 
     project: str
     readable: tuple[str, ...] = ()
     config_files: tuple[str, ...] = ()
-    programs: tuple[str, ...] = ()
     is_unread: bool = False
     kept_runs: int = 0
     is_imported: bool = False
+    caller_folder: str | None = None

@@ -20,6 +20,7 @@ class Output(NamedTuple):
     """`path` has no symlinks. `given` is the same place before they were resolved, and `typed` its text.
 
     `guessed_from` is the flag, if only its name suggests that this is an output.
+    One that `is_dropped` is thrown away after all, and only does not count as a changed file.
     """
 
     path: str
@@ -27,6 +28,7 @@ class Output(NamedTuple):
     given: str = ""
     typed: str = ""
     guessed_from: str = ""
+    is_dropped: bool = False
 
     def covers(self, path: str) -> bool:
         separators = "/." if self.kind is Kind.COVERAGE else "/"

@@ -14,8 +14,9 @@ from pytest_isolate._supervisor.outputs import changes
 from pytest_isolate._supervisor.run import Intervention, Run
 
 _DISK_POLL_SECONDS = 0.1
+_FASTEST_BYTES_PER_SECOND = 4 * 2**30
 _REST_PER_SECOND_MEASURED = 3
-_READ_BYTES = 64 * 1024
+_READ_BYTES = _TAIL_BYTES = 64 * 1024
 _READER_PATIENCE_SECONDS = 5
 
 
@@ -31,14 +32,21 @@ class DiskMeter:
     def __init__(self, run: Run, ceiling_bytes: int | None) -> None:
         self._run, self._ceiling_bytes = run, ceiling_bytes
         self.peak_bytes = 0
+        self._earlier_output_bytes = changes.direct_bytes(run.sandbox.files)
         if ceiling_bytes:
-            run.loop.after(_DISK_POLL_SECONDS, self._poll)
+            run.loop.after(self._seconds_to_ceiling(), self._poll)
+
+    def _seconds_to_ceiling(self) -> float:
+        """Far from the ceiling there is little need to look, and every job has one."""
+        left_bytes = (self._ceiling_bytes or 0) - self.peak_bytes
+        return max(_DISK_POLL_SECONDS, left_bytes / _FASTEST_BYTES_PER_SECOND)
 
     def measure(self, unnamed_bytes: int = 0, has_stopped: bool = False) -> None:
         """A folder that a test has locked is opened only at the end, as the test would notice."""
         named_bytes = sum(
             changes.disk_bytes(one.files, has_stopped) for one in self._run.sandbox.with_workers()
         )
+        named_bytes += max(0, changes.direct_bytes(self._run.sandbox.files) - self._earlier_output_bytes)
         self.peak_bytes = max(self.peak_bytes, named_bytes + unnamed_bytes)
         if self._ceiling_bytes and self.peak_bytes > self._ceiling_bytes:
             self._run.end(_passed(Ending.DISK, self._ceiling_bytes))
@@ -47,7 +55,7 @@ class DiskMeter:
         started = time.process_time()
         self.measure(sum(dict(self._unnamed_files()).values()))
         rest = _REST_PER_SECOND_MEASURED * (time.process_time() - started)
-        self._run.loop.after(max(_DISK_POLL_SECONDS, rest), self._poll)
+        self._run.loop.after(max(self._seconds_to_ceiling(), rest), self._poll)
 
     def _unnamed_files(self) -> Iterator[tuple[tuple[int, int], int]]:
         """pytest captures output in files that it has removed, so a test that prints fills no folder."""
@@ -74,6 +82,7 @@ class OutputMeter:
     """Stands between the sandbox and our standard output and error. Make it before the fork."""
 
     def __init__(self, ceiling_bytes: int) -> None:
+        self._tail = bytearray()
         self._ceiling_bytes = self._bytes_left = ceiling_bytes
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
@@ -103,6 +112,10 @@ class OutputMeter:
             thread.join(_READER_PATIENCE_SECONDS)
         self._check(run)
 
+    def tail(self) -> str:
+        with self._lock:
+            return self._tail.decode(errors="replace")
+
     def close(self) -> None:
         while self._pipes:
             for end in self._pipes.popitem()[1]:
@@ -119,5 +132,7 @@ class OutputMeter:
                 with self._lock:
                     allowed = data[: max(0, self._bytes_left)]
                     self._bytes_left -= len(data)
+                    self._tail += allowed
+                    del self._tail[:-_TAIL_BYTES]
                 while allowed:
                     allowed = allowed[os.write(stream, allowed) :]

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from pytest_isolate._linux import host, namespaces, processes
+from pytest_isolate._linux import host, namespaces, process_usage, processes
 from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os, socket
@@ -88,7 +88,7 @@ class Sandbox:
         return [self, *self.workers]
 
     def all_pids(self) -> list[int]:
-        return [pid for one in self.with_workers() for pid in processes.descendants(one.keeper)]
+        return [pid for one in self.with_workers() for pid in process_usage.family(one.keeper)]
 
     def new_group(self, limits: Limits | None) -> ResourceGroup | None:
         """A group for a child, or without `limits` for init and the session."""

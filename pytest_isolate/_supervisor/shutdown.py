@@ -6,7 +6,7 @@ from pytest_isolate._linux import paths
 from pytest_isolate._model import display, errors
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import BadValue
-from pytest_isolate._model.levels import Achieved
+from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
@@ -51,12 +51,13 @@ class Shutdown:
         self.outputs = KeptOutputs(run.sandbox.files)
         self.lines: list[str] = []
 
-    def of_refusal(self, text: str) -> Facts:
+    def of_refusal(self, required: Requirement) -> Facts:
         self._sandbox.stop()
         self.outputs.collect()
         self._reports.start_empty()
-        self.lines.append(text)
-        refusal = Refusal("not_isolated", text, errors.EXIT_NOT_ISOLATED)
+        self.lines.append(display.refusal(required, self._server.achieved))
+        reason = display.refusal_in_a_sentence(required, self._server.achieved)
+        refusal = Refusal("not_isolated", reason, errors.EXIT_NOT_ISOLATED)
         return Facts(
             self._stamp(), is_command=self._job.is_command, refusal=refusal, expected=self._policy.expect
         )

@@ -132,7 +132,7 @@ class Supervisor:
             end = shutdown.Shutdown(self._run, self._job, self._reports, self._changes_folder)
             cancellation = Cancellation(self._run, self._signals)
             if required := self._policy.unmet(self.achieved):
-                facts = end.of_refusal(display.refusal(required, self.achieved))
+                facts = end.of_refusal(required)
             else:
                 disk = self._supervise(cancellation)
                 facts = end.of_run(self._connections, disk, self._output)

@@ -66,6 +66,11 @@ def test_run_follows_no_link_or_gitdir_in_the_tree(walled):
     assert "the tool ran" not in output and "ref:" not in output
 
 
+def in_a_test(project, *command):
+    project.tests(f"def test_it(): assert not subprocess.call({[*map(str, command)]})", "in_a_test.py")
+    return project.isolated("-s", "in_a_test.py")
+
+
 @pytest.mark.parametrize("in_worktree", [False, True])
 def test_git_works_from_a_sub_package(walled, in_worktree):
     top = walled.home / "repository"
@@ -87,7 +92,8 @@ def test_git_works_from_a_sub_package(walled, in_worktree):
     (walled.path / "../../.env").write_text("made-up")
     walled.isolated().expect(0, passed=1)
     walled.run(*GIT, "remote", "add", "origin", "https://me:made-up@example.com/x").expect(0)
-    run = walled.command("run", "--", "cat", top / ".git/HEAD", top / ".git/config")
+    assert "ref:" not in walled.command("run", "--", "cat", top / ".git/HEAD").output
+    run = in_a_test(walled, "cat", top / ".git/HEAD", top / ".git/config")
     assert "ref:" in run.output and "made-up" not in run.output
 
 
@@ -116,11 +122,11 @@ def test_only_what_git_needs_is_shown_of_its_folder(walled):
     secrets.append(top / ".git/REVERT_HEAD")
     secrets[-1].symlink_to(secrets[0])
     git = "git describe --dirty=; git config user.name; git status -suno .; git -C vendor/library log --format=%s"
-    walled.command("run", "--", "sh", "-ec", git).expect(0, "v1\nIncluded\n", "First\n")
+    in_a_test(walled, "sh", "-ec", git).expect(0, "v1\nIncluded\n", "First\n")
 
     walled.run(*GIT, "config", "--add", "include.path", "private.inc").expect(0)
     assert walled.run("cat", *secrets).output.count("made-up") == len(secrets)
-    assert "made-up" not in walled.command("run", "--", "cat", *secrets).expect(1).output
+    assert "made-up" not in in_a_test(walled, "cat", *secrets).expect(1).output
     walled.command("run", f"--isolate-read={secrets[0]}", "--", "cat", secrets[0]).expect(0, "made-up")
 
 

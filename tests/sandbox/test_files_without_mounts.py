@@ -238,7 +238,7 @@ def test_each_way_of_isolating_lets_tests_add_files_and_keeps_coverage(container
     container.environment["PYTHONDONTWRITEBYTECODE"] = "1"
     before, flags = everything(container), ["-p", "pytest_cov.plugin", "--cov=lib", "--cov-report="]
     if way == "run":
-        run = container.command("run", "--", "pytest", *flags)
+        run = container.command("run", "--", "pytest", *flags, env={"COVERAGE_FILE": ".coverage"})
     else:
         run = container.pytest(*flags, *["--isolate", "-p", "xdist.plugin", "-n2"] * (way == "workers"))
     run.expect(0, "discarded changes to 1 file: one", passed=2)

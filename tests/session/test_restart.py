@@ -104,7 +104,9 @@ def test_under_run_and_with_last_failed_and_maxfail(walled):
     walled.tests(
         "def test_one(): pass\ndef test_dies(): os.abort()\ndef test_two(): pass\ndef test_also(): os.abort()"
     )
-    walled.command("run", "--", "pytest", SESSION).expect(1, passed=2, failed=2)
+    walled.command("run", "--isolate-write=.pytest_cache", "--", "pytest", SESSION).expect(
+        1, passed=2, failed=2
+    )
     assert "passed" not in walled.isolated(SESSION, "--lf").expect(1, failed=2).output
     walled.isolated(SESSION, "-x").expect(1, "stopping after 1 failures", passed=1, failed=1)
 

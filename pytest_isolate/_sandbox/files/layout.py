@@ -12,7 +12,7 @@ from pytest_isolate._linux import host, paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.needs import Needs as Needs
 from pytest_isolate._model.options import Policy
-from pytest_isolate._sandbox.files import linked_tools, repository, secrets
+from pytest_isolate._sandbox.files import linked_tools, repository, secrets, system_folders
 
 
 class Access(Enum):
@@ -57,12 +57,14 @@ class Layout:
                 self.links |= paths.symlinks_on_the_way(given)
         for given in (needs.project, *_given_homes(), os.path.abspath(tempfile.gettempdir())):
             self.links |= paths.symlinks_on_the_way(given)
+        self._closed: list[str] = []
+        self._close_all_but_the_system(needs)
         self._add_working_folders()
         self._add_layers(policy)
         self._open_the_way_for_root()
         for device in _DEVICES:
             self._keep_readable(f"/dev/{device}")
-        for path in sorted({*needs.readable, *_runtime_paths(needs.programs, policy.network == "host")}):
+        for path in sorted({*needs.readable, *_runtime_paths(policy.network == "host")}):
             # The tree's own symlinks reveal nothing, but for the Python of a virtual environment in it.
             if not (needs.is_unread and paths.link_within(path, self.project)) or _is_python(path):
                 self._keep_readable(path)
@@ -96,6 +98,24 @@ class Layout:
         for path in map(os.path.realpath, host.socket_paths()):
             if path not in self.revealed and path not in self.write and not os.path.isdir(path):
                 self.hide(path)
+
+    def _close_all_but_the_system(self, needs: Needs) -> None:
+        """The caller's folder and that of the tree's neighbours are closed even within the system's."""
+        if needs.caller_folder is None:
+            return
+        prefixes = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *needs.readable)]
+        self._closed = [
+            folder
+            for folder in (os.path.realpath(needs.caller_folder), os.path.dirname(self.project))
+            if not paths.is_within_any(folder, (self.project, *self.revealed, *self.write))
+            and not system_folders.is_needed(folder, prefixes)
+        ]
+        for path in (*system_folders.others(), *filter(os.path.isdir, self._closed)):
+            if self.access(path) is Access.READ and not paths.is_within_any(path, self.revealed):
+                self.places[path] = Access.PRIVATE if os.path.isdir(path) else Access.HIDE
+        self.links |= paths.symlinks_on_the_way("/var/run")
+        for path in system_folders.DATA:
+            self._keep_readable(path)
 
     def _add_working_folders(self) -> None:
         here = os.getcwd()
@@ -132,9 +152,10 @@ class Layout:
 
     def _add_repository(self, needs: Needs) -> None:
         found = repository.find(self.project, needs.is_unread, {*self.homes, *self.temp_folders})
-        if found is None:
+        self.is_below_repository = found is not None and found.top != self.project
+        # One around the tree has the caller's files and the neighbours' in its history.
+        if found is None or needs.caller_folder:
             return
-        self.is_below_repository = found.top != self.project
         for path in repository.files_of_working_tree(self.project, found.top):
             self._keep_readable(path)
         for folder in found.folders:
@@ -168,7 +189,12 @@ class Layout:
         self.links |= links
         if self.access(real) not in OURS:
             return
-        if real not in self.places or (whole and real not in self.hidden):
+        if not whole and any(paths.is_within(folder, real) for folder in self._closed):
+            # It is on a search path, or is an environment, and holds much else.
+            for entry in {*_runnable_entries(real), *system_folders.parts_of(real)}:
+                if not (os.path.islink(entry) and os.path.dirname(os.path.realpath(entry)) != real):
+                    self._keep_readable(entry)
+        elif real not in self.places or (whole and real not in self.hidden):
             self.places[real] = Access.READ
         elif self.places[real] is Access.PRIVATE:
             # `python -m pytest` in the home folder puts it on sys.path. That is no reason to show it all.
@@ -184,7 +210,10 @@ class Layout:
     def _hide_secrets(self, policy: Policy, needs: Needs) -> None:
         named = {*self.revealed, *self.write}
         trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
-        above = secrets.dotenv_files_above(self.project) if needs.is_unread else ()
+        above = [*secrets.dotenv_files_above(self.project)] if needs.is_unread else []
+        shown = (place for place, access in self.places.items() if access is Access.READ)
+        if needs.caller_folder:
+            above += filter(os.path.isfile, (os.path.join(place, ".env") for place in shown))
         for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
             self.hide(path)
         for path in map(os.path.realpath, policy.hide):
@@ -254,7 +283,7 @@ def _is_python(path: str) -> bool:
     return name.startswith("python") and os.path.basename(folder) == "bin" and os.path.isfile(path)
 
 
-def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[str]:
+def _runtime_paths(host_network: bool) -> Iterator[str]:
     """The interpreter, and wherever it finds modules, programs and libraries."""
     yield from (sys.executable, sys.prefix, sys.exec_prefix, sys.base_prefix, sys.base_exec_prefix)
     yield from map(os.path.abspath, sys.path)
@@ -263,8 +292,7 @@ def _runtime_paths(programs: tuple[str, ...], host_network: bool) -> Iterator[st
         for path in filter(os.path.isabs, os.environ.get(name, "").split(os.pathsep)):
             # The shims of pyenv and its kind run programs from their parent folder.
             yield os.path.dirname(path) if os.path.basename(path) == "shims" else path
-    yield from programs
-    for folder in {*map(os.path.dirname, programs), *os.environ.get("PATH", "").split(os.pathsep)}:
+    for folder in set(os.environ.get("PATH", "").split(os.pathsep)):
         # The programs of a virtual environment need all of it, and the Python that it was made from.
         python = f"{folder}/python"
         if os.path.isabs(folder) and os.path.exists(f"{folder}/../pyvenv.cfg") and _is_python(python):

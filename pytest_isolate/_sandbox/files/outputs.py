@@ -12,6 +12,7 @@ from pytest_isolate._model.outputs import Kind as Kind
 from pytest_isolate._model.outputs import Output as Output
 
 COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.md", "htmlcov")
+_COVERAGE_STYLES = dict(zip(("xml", "json", "lcov", "markdown", "html"), COVERAGE_REPORTS, strict=True))
 _JUNIT_FLAGS = ("--junitxml", "--junit-xml")
 _FILE_FLAGS = """
     --html --report-log --json-report-file --benchmark-json --csv --md --ctrf
@@ -93,6 +94,8 @@ def from_arguments(arguments: Sequence[str], project: str) -> Iterator[Output]:
             style, _, destination = value.partition(":")
             if destination and not style.startswith("term"):
                 yield output(destination, Kind.REPORT)
+            elif style in _COVERAGE_STYLES and not os.path.islink(_COVERAGE_STYLES[style]):
+                yield output(_COVERAGE_STYLES[style], Kind.REPORT)
         elif flag in ("-o", "--override-ini") and value.startswith("cache_dir="):
             yield output(value.removeprefix("cache_dir="), Kind.CACHE, project)
         elif flag in ("-o", "--override-ini") and re.match("log_file=.", value):

@@ -121,6 +121,8 @@ class Files:
                     with contextlib.suppress(OSError):
                         shutil.copy2(one.path, self.redirects[one.path])
                 continue
+            if one.is_dropped:
+                continue
             with contextlib.suppress(OSError):
                 if one.kind is not Kind.STATE:  # an empty one would be read
                     self._add_placeholder(one)
@@ -189,7 +191,7 @@ class Files:
         """Remove what was made on the host for the run alone. Returns a line if some had to stay."""
         if self.reservation:
             self.reservation.release()
-        coverage = [one for one in self.kept if one.kind is Kind.COVERAGE]
+        coverage = [one for one in self.kept if one.kind is Kind.COVERAGE and not one.is_dropped]
         problems = self.scratch.remove_made_files(lambda path: any(one.covers(path) for one in coverage))
         while self._new_caches:
             # pytest adds this only to a cache folder that it has made itself.

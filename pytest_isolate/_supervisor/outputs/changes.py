@@ -62,6 +62,16 @@ def disk_bytes(files: Files, unlock: bool = False) -> int:
     return max(0, used - (given.copied_bytes if given else 0))
 
 
+def direct_bytes(files: Files) -> int:
+    """The space of the outputs that a sandbox without mounts writes in place."""
+    total = 0
+    for path in files.direct:
+        with contextlib.suppress(OSError), trees.closing(os.open(os.path.dirname(path), _FOLDER)) as parent:
+            total += os.lstat(path).st_blocks * 512
+            total += _bytes_beneath(parent, os.path.basename(path), set(), _MAX_DEPTH_MEASURED, unlock=False)
+    return total
+
+
 def _bytes_beneath(parent: int, name: str, seen: set[tuple[int, int]], depth_left: int, unlock: bool) -> int:
     total = 0
     with contextlib.suppress(OSError), trees.closing(_open_folder(name, parent, unlock)) as folder:

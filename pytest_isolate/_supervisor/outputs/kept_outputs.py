@@ -15,7 +15,7 @@ from pytest_isolate._supervisor.outputs import changes, export
 
 class KeptOutputs:
     def __init__(self, files: Files) -> None:
-        self._files = files
+        self._files, self._kept = files, [one for one in files.kept if not one.is_dropped]
         layout = files.layout
         protected, writable = ((*layout.protected, files.scratch.path), layout.write) if layout else ((), [])
         self._exporter = export.Exporter(protected, writable)
@@ -45,7 +45,7 @@ class KeptOutputs:
         self._lines = self.copy_changes(changes_folder) if changes_folder else []
         # First, as a test may have left anything on the way to an output.
         self._lines += self._files.settle_placeholders()
-        for one in self._files.kept:
+        for one in self._kept:
             try:
                 self._keep(one)
                 if one.guessed_from and os.lstat(one.path).st_ctime_ns > self._files.started_ns:
@@ -67,7 +67,7 @@ class KeptOutputs:
 
         copy, written = files.copy, set()
         for path, folder, _ in changes.in_copy(files, unlock=True):
-            kinds = {one.kind for one in files.kept if one.covers(path)}
+            kinds = {one.kind for one in self._kept if one.covers(path)}
             with contextlib.suppress(OSError):
                 if folder is None:
                     if kinds & {Kind.CACHE, Kind.STATE, Kind.COVERAGE}:
