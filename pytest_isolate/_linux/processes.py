@@ -5,6 +5,7 @@ import contextlib
 import resource
 import signal
 import sys
+import threading
 import warnings
 from collections.abc import Callable, Iterable
 from typing import NoReturn
@@ -54,6 +55,21 @@ def send(pid: int, number: int) -> None:
     """Signal a process, or a group if `pid` is negative, that may already be gone."""
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.kill(pid, number)
+
+
+def is_running(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError:
+        return False
+    return not has_own_proc() or bool(_living([pid]))
+
+
+def thread_ids() -> set[int]:
+    """This process's, as the kernel counts them where it can."""
+    if host.is_linux():
+        return set(map(int, os.listdir("/proc/self/task")))
+    return {thread.native_id for thread in threading.enumerate() if thread.native_id}
 
 
 def reap(pid: int) -> None:
