@@ -12,22 +12,22 @@ _FOLDER_NAME = "plugin"
 _SOURCE = os.path.join(
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "_standalone", "plugin.py"
 )
-# Random, so that no `-p no:NAME` in a tree blocks it.
-_NAME = f"isolate_{os.urandom(4).hex()}"
+_PREFIX = "isolate_"
 # An older Python or pytest must still run, though it reports no tests.
-_LOADER = f"""'PYTEST_DONT_REWRITE'
+_LOADER = """'PYTEST_DONT_REWRITE'
 import sys, pytest
 if sys.version_info >= (3, 8) and hasattr(pytest, "version_tuple"):
-    from _{_NAME} import pytest_collection, pytest_load_initial_conftests
+    from _{name} import pytest_collection, pytest_load_initial_conftests
 """
 
 
 def install(control_folder: str) -> None:
-    name, folder = _NAME, f"{control_folder}/{_FOLDER_NAME}"
+    # Random, so that no `-p no:NAME` in a tree blocks it.
+    name, folder = _PREFIX + os.urandom(4).hex(), f"{control_folder}/{_FOLDER_NAME}"
     information = "pytest_isolate_standalone-1.dist-info"
     os.makedirs(f"{folder}/{information}")
     contents = {
-        f"{name}.py": _LOADER,
+        f"{name}.py": _LOADER.format(name=name),
         f"{information}/METADATA": "Metadata-Version: 2.1\nName: pytest-isolate-standalone\nVersion: 1\n",
         f"{information}/entry_points.txt": f"[pytest11]\n{name} = {name}\n",
     }
@@ -48,11 +48,12 @@ def announce(is_pytest: bool) -> None:
     pytest stops if it cannot import a plugin that it is told of by name, as when a script has replaced
     PYTHONPATH. So the entry point has to do, unless there is no script or entry points are off.
     """
-    control_folder = os.path.dirname(os.environ[SUPERVISOR_VARIABLE])
-    _append("PYTHONPATH", os.pathsep, f"{control_folder}/{_FOLDER_NAME}")
+    folder = f"{os.path.dirname(os.environ[SUPERVISOR_VARIABLE])}/{_FOLDER_NAME}"
+    _append("PYTHONPATH", os.pathsep, folder)
     has_ours = "pytest_isolate" in os.environ.get("PYTEST_PLUGINS", "")
     if is_pytest or (os.environ.get("PYTEST_DISABLE_PLUGIN_AUTOLOAD") and not has_ours):
-        _append("PYTEST_PLUGINS", ",", _NAME)
+        loader = next(file for file in os.listdir(folder) if file.startswith(_PREFIX))
+        _append("PYTEST_PLUGINS", ",", loader.removesuffix(".py"))
 
 
 def _append(variable: str, separator: str, entry: str) -> None:
