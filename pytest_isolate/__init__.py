@@ -8,13 +8,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from pytest_isolate._api.jobs import run, run_async
+    from pytest_isolate._api.pool import Pool
     from pytest_isolate._model.levels import Level
     from pytest_isolate._model.results import Ending, Limits, Result
     from pytest_isolate._model.run_result import RunResult
 
-__all__ = ["Ending", "Level", "Limits", "Result", "RunResult", "run", "run_async"]
+__all__ = ["Ending", "Level", "Limits", "Pool", "Result", "RunResult", "run", "run_async"]
 _MODULES = {
     "Level": "_model.levels",
+    "Pool": "_api.pool",
     "RunResult": "_model.run_result",
     "run": "_api.jobs",
     "run_async": "_api.jobs",

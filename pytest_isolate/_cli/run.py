@@ -7,7 +7,8 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
 from pytest_isolate._cli import run_defaults
 from pytest_isolate._model import commands, display, levels, options
@@ -34,8 +35,20 @@ _CONFIG_FILES = (
 )
 
 
+class Interpreter(NamedTuple):
+    """A pool's. `become` runs the program in this process, or returns. It needs `descriptor` inside."""
+
+    become: Callable[[list[str]], None]
+    descriptor: int
+
+
 def execute(
-    settings: list[Setting], program: list[str], here: str, result_file: ResultFile, is_worker: bool = False
+    settings: list[Setting],
+    program: list[str],
+    here: str,
+    result_file: ResultFile,
+    is_worker: bool = False,
+    interpreter: Interpreter | None = None,
 ) -> int:
     result_file.claim(settings, here, is_unread=True)
     defaults = [Setting("mode", "auto", "the default", here)]
@@ -86,6 +99,7 @@ def execute(
         starts_pytest=commands.starts_pytest(program),
         is_remote_worker=is_worker,
         is_whole_program=True,
+        open_descriptors=(interpreter.descriptor,) if interpreter else (),
     )
     supervisor = Supervisor(policy, job, result_file)
     status = _EXIT_NOT_EXECUTABLE
@@ -97,8 +111,11 @@ def execute(
             os.environ["COVERAGE_FILE"] = os.path.join(tempfile.mkdtemp(), ".coverage")
         else:
             standalone.announce(commands.is_pytest(program))
-        copy = supervisor.sandbox.files.copy
-        _, why, status = _become(copy.in_arguments(program, here) if copy else program)
+        if copy := supervisor.sandbox.files.copy:
+            program = copy.in_arguments(program, here)
+        if interpreter:
+            interpreter.become(program)
+        _, why, status = _become(program)
         connection.send(NotStarted(why, status))
     finally:
         if not supervisor.is_outside:

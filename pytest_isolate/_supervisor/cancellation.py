@@ -1,6 +1,5 @@
 """What the caller does to a run: signals, which we pass on, pausing, and going away."""
 
-import os
 import select
 import signal
 
@@ -42,9 +41,7 @@ class Cancellation:
         verdict = Verdict(Ending.SIGNAL, "was cancelled by its caller.")
         cancelled = Intervention(verdict, signal_number=signal.SIGTERM)
         self._run.loop.watch(caller.connection, lambda: self._run.end(cancelled))
-        self._run.loop.every(
-            POLL_SECONDS, lambda: None if os.getppid() == caller.pid else self._run.end(cancelled)
-        )
+        self._run.loop.every(POLL_SECONDS, lambda: None if caller.is_alive() else self._run.end(cancelled))
 
     def _pass_on_signals(self) -> None:
         for number in self._signals.take():

@@ -16,13 +16,15 @@ from pytest_isolate._model.results import Limits
 DEFAULT_MEMORY_SHARE = 0.8
 
 
+def default_memory_bytes() -> int:
+    inherited = discovery.inherited_limits(discovery.positions() if host.is_linux() else {})
+    return int(min(host.physical_memory_bytes(), inherited.memory_bytes or 2**62) * DEFAULT_MEMORY_SHARE)
+
+
 class ResourceLimits:
     def __init__(self, policy: Policy) -> None:
         positions = discovery.positions() if host.is_linux() else {}
-        usable = min(
-            host.physical_memory_bytes(), discovery.inherited_limits(positions).memory_bytes or 2**62
-        )
-        memory_bytes = policy.ceilings.memory_bytes or int(usable * DEFAULT_MEMORY_SHARE)
+        memory_bytes = policy.ceilings.memory_bytes or default_memory_bytes()
         self.ceilings = dataclasses.replace(policy.ceilings, memory_bytes=memory_bytes)
         self.tree: Tree | None = None
         self._serial = 0

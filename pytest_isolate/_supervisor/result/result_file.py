@@ -22,6 +22,12 @@ class Caller(NamedTuple):
 
     pid: int
     connection: socket.socket
+    is_parent: bool
+
+    def is_alive(self) -> bool:
+        from pytest_isolate._linux import processes
+
+        return os.getppid() == self.pid if self.is_parent else processes.is_running(self.pid)
 
 
 def _is_stream(path: str) -> bool:
@@ -90,7 +96,7 @@ class ResultFile:
             return ""
         content = json.dumps(run_result.to_json(result), indent=1).encode() + b"\n"
         # A dead caller's fork may hold the connection open, and would never read from it.
-        if self.caller and self.caller.pid == os.getppid():
+        if self.caller and self.caller.is_alive():
             with contextlib.suppress(OSError):
                 self.caller.connection.sendall(content)
         try:
