@@ -25,7 +25,7 @@ _PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CAPABILITY_VERSION_3, _OVERRIDE_FILE_PERMISSIONS = 0x20080522, 1 << 1
 _STATX_BASIC, _STATX_BIRTH = 0x7FF, 0x800
-_STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4x24xQ")
+_STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4xqI4x8xQ")
 _MFD_CLOEXEC = 1
 
 # Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
@@ -157,6 +157,11 @@ class FileStatus(NamedTuple):
     size: int
     stored_bytes: int
     changed_ns: int
+    modified_ns: int
+
+    @property
+    def version(self) -> tuple[int, int]:
+        return self.modified_ns, self.size
 
 
 def file_status(path: str, folder: int = _AT_FDCWD) -> FileStatus:
@@ -165,8 +170,9 @@ def file_status(path: str, folder: int = _AT_FDCWD) -> FileStatus:
     flags = _AT_SYMLINK_NOFOLLOW | _AT_EMPTY_PATH
     _call("statx", folder, path, flags, _STATX_BASIC | _STATX_BIRTH, ctypes.addressof(answer))
     known, links, mode, inode, size, blocks, *times, device = _STATX.unpack_from(answer)
-    born_ns = times[0] * 10**9 + times[1] if known & _STATX_BIRTH else 0
-    return FileStatus((device, inode, born_ns), mode, links, size, blocks * 512, times[2] * 10**9 + times[3])
+    born_ns, changed_ns, modified_ns = (times[at] * 10**9 + times[at + 1] for at in (0, 2, 4))
+    identity = device, inode, born_ns if known & _STATX_BIRTH else 0
+    return FileStatus(identity, mode, links, size, blocks * 512, changed_ns, modified_ns)
 
 
 def rename(old: str, new: str, flags: int) -> None:

@@ -51,6 +51,7 @@ class LandlockedFiles:
     def _add_handlers(self, broker: "Broker", private: list[str], log: TouchLog) -> "Zones":
         from pytest_isolate._sandbox.broker.files import (
             attributes,
+            edits,
             entries,
             operations,
             refused_changes,
@@ -67,7 +68,8 @@ class LandlockedFiles:
             if path not in files.streams and not paths.is_within_any(path, self._layout.hidden)
         ]
         allowed = zones.Zones(self._layout, outputs, private, files.copy)
-        carrying_out = operations.Operations(allowed, files.scratch.journal)
+        journal = files.scratch.journal
+        carrying_out = operations.Operations(allowed, journal, edits.Edits(broker, journal))
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
             broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))
         return allowed

@@ -203,6 +203,51 @@ def test_it():
     assert os.listdir(container / "folder") == ["theirs"]
 
 
+@pytest.mark.parametrize("end", ["passes", "is killed"])
+def test_a_file_that_a_test_made_is_left_once_a_person_has_edited_it(container, end):
+    edited = ["closed", "moved-in", "/tmp/closed", *["held"] * (end == "passes")]
+    container.tests(
+        WAIT
+        + """
+def test_it(tmp_path):
+    for name in ("closed", "/tmp/closed", "ours", tmp_path / "draft"): open(name, "w").close()
+    os.rename(tmp_path / "draft", "moved-in")
+    with open("ours", "a") as first, open("ours", "a"): first.write("more")
+    os.utime("ours", (1, 1)), os.truncate("ours", 2)
+    with open(tmp_path / "draft", "w") as draft: os.rename(draft.name, "ours-moved"), draft.write("late")
+    with open("held", "w"), open("ours-held", "w", buffering=1) as ours:
+        ours.write("line\\n"), wait()
+    with pytest.raises(PermissionError): os.remove("closed")
+"""
+    )
+    process = container.start_pytest(*WAITING, "--isolate-accept=file:closed")
+    wait_for((container / "out/ready").exists)
+    theirs = [container / name.replace("/tmp", "../tmp") for name in edited]
+    for path in theirs:
+        path.write_text("theirs")
+    if end == "passes":
+        (container / "out/go").touch()
+        finish(process).expect(0, "edited from outside the run", passed=1)
+    else:
+        next(one for one in container.processes() if one.ppid() == process.pid).kill()
+        finish(process)
+        wait_for(lambda: not container.processes())
+    assert [path.read_text() for path in theirs] == ["theirs"] * len(theirs)
+    assert not [*container.path.glob("ours*")]
+
+
+def test_a_socket_goes_although_a_rename_onto_it_failed(container):
+    container.tests("""
+    import socket
+    def test_it():
+        socket.socket(socket.AF_UNIX).bind("s"), os.mkdir("folder")
+        with pytest.raises(NotADirectoryError): os.rename("folder", "s")
+    """)
+    before = everything(container)
+    container.isolated().expect(0, passed=1)
+    assert everything(container) == before
+
+
 def test_the_removal_follows_no_symlink_of_a_tests(container):
     container.tests(
         WAIT

@@ -1,7 +1,8 @@
 """The journal of the files that the broker has made on the host for tests, and their removal.
 
 A file is known by its identity, not by its name, so one that a person or another run has put at the same
-name is left alone. Each step is noted before it is taken, as the broker may be killed at any moment.
+name is left alone, as is one that they have edited. Each step is noted before it is taken, as the broker
+may be killed at any moment.
 """
 
 import contextlib
@@ -51,7 +52,20 @@ class Gone(NamedTuple):
     identity: Identity
 
 
-Record = Making | NotMade | Made | Gone
+class Written(NamedTuple):
+    """The time and size with which tests have left the file. None while they are writing it."""
+
+    identity: Identity
+    version: tuple[int, int] | None
+
+
+class Edited(NamedTuple):
+    """Someone outside the sandbox has written the file."""
+
+    identity: Identity
+
+
+Record = Making | NotMade | Made | Gone | Written | Edited
 _DECODER: codec.Decoder[Record] = codec.Decoder(Record)
 
 
@@ -64,6 +78,8 @@ class MadeFilesJournal:
         self._read_bytes = 0
         self._names: dict[Identity, set[str]] = {}
         self._pending: dict[str, Making] = {}
+        self._versions: dict[Identity, tuple[int, int] | None] = {}
+        self._edited: set[Identity] = set()
         self._removed: dict[str, FileStatus] = {}
 
     def note(self, *records: Record) -> None:
@@ -79,17 +95,36 @@ class MadeFilesJournal:
     def _apply(self, record: Record) -> None:
         if isinstance(record, Gone):
             self._names.pop(record.identity, None)
+            self._versions.pop(record.identity, None)
+        elif isinstance(record, Written):
+            self._versions[record.identity] = record.version
+        elif isinstance(record, Edited):
+            self._edited.add(record.identity)
         elif isinstance(record, Making):
             self._pending[record.path] = record
-        else:
+        elif isinstance(record, NotMade):
             self._pending.pop(record.path, None)
-            if isinstance(record, Made):
-                self._names.setdefault(record.identity, set()).add(record.path)
+        else:
+            self._names.setdefault(record.identity, set()).add(record.path)
+            # A socket has no other note, and the move onto its name may yet fail.
+            if record.path in self._pending and not self._pending[record.path].is_socket:
+                del self._pending[record.path]
 
     def owns(self, path: str, status: FileStatus) -> bool:
-        return status.identity in self._names or (
-            path in self._pending and self._pending[path].explains(status)
-        )
+        if status.identity in self._names:
+            return not self._was_edited(status)
+        return path in self._pending and self._pending[path].explains(status)
+
+    def _was_edited(self, status: FileStatus) -> bool:
+        left_as = self._versions.get(status.identity)
+        return status.identity in self._edited or left_as not in (None, status.version)
+
+    def path_of(self, identity: Identity) -> str | None:
+        for path in self._names.get(identity, ()):
+            with contextlib.suppress(OSError):
+                if libc.file_status(path).identity == identity:
+                    return path
+        return None
 
     def files(self, unlock: bool = False) -> dict[str, FileStatus]:
         """What the tests have left, folders before their content. `remove_all` does not change the answer.
@@ -129,6 +164,9 @@ class MadeFilesJournal:
         """Returns a line if something had to stay. Folders still in use pass to the runs that go on."""
         found, failures, in_use = self._find(unlock=True), [], []
         self._removed = self._removed or found
+        for path in filter(None, map(self.path_of, self._versions)):
+            if path not in found and not is_kept(path):
+                failures.append(f"left {path}, which a test made, as it was then edited from outside the run")
         for path, status in reversed(found.items()):
             if stat.S_ISREG(status.mode) and is_kept(path):
                 continue
@@ -151,7 +189,7 @@ class MadeFilesJournal:
                 finally:
                     os.close(descriptor)
         # Once removed, their inode numbers are free for anyone's files.
-        self._names, self._pending = {}, {}
+        self._names, self._pending, self._versions = {}, {}, {}
         with contextlib.suppress(OSError):
             os.unlink(self._path)
         return failures[:1]

@@ -138,6 +138,7 @@ class Attributes:
         with _named_file(call, naming, call.integer(flags_position) if flags_position else 0) as file:
             self._check(file)
             change(call, file.handle, call.arguments[2 if naming is _By.FOLDER_AND_PATH else 1 :])
+            self._operations.edits.note_change(file.status().identity)
         return 0
 
     def _check(self, file: File) -> None:

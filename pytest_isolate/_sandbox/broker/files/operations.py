@@ -1,15 +1,18 @@
 """Opening, making, moving and removing files for a test. None leaves a call to Landlock."""
 
 import collections
+import contextlib
 import errno
 import stat
 from collections.abc import Callable, Iterator
+from fcntl import F_GETFL, fcntl
 from typing import TypeVar
 
 from pytest_isolate._linux import libc
 from pytest_isolate._linux.libc import FileStatus, Identity
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._sandbox.broker.dispatch import Answer, Descriptor, Later
+from pytest_isolate._sandbox.broker.files.edits import Edits
 from pytest_isolate._sandbox.broker.files.lookup import File, FolderEntry
 from pytest_isolate._sandbox.broker.files.zones import KEPT, THROWAWAY, Zone, Zones
 from pytest_isolate._sandbox.files.made_files import Gone, Made, MadeFilesJournal, NotMade
@@ -27,8 +30,8 @@ def refusal(code: int = errno.EACCES) -> OSError:
 
 
 class Operations:
-    def __init__(self, zones: Zones, journal: MadeFilesJournal) -> None:
-        self.zones, self._journal = zones, journal
+    def __init__(self, zones: Zones, journal: MadeFilesJournal, edits: Edits) -> None:
+        self.zones, self._journal, self.edits = zones, journal, edits
         # A test may still hold these open, and reach them through /proc.
         self._removed: collections.deque[Identity] = collections.deque(maxlen=_REMEMBERED_REMOVALS)
         self.refused: list[str] = []  # in the call at hand, as no test made them
@@ -70,7 +73,10 @@ class Operations:
                 raise refusal()
             return None
         if is_regular:
-            return _reopen(file, flags)
+            opened = _reopen(file, flags)
+            if writes:
+                (self.edits.note_writer if flags & os.O_ACCMODE else self.edits.note_change)(status.identity)
+            return opened
         if stat.S_ISFIFO(status.mode):
             pipe = os.dup(file.descriptor)
             return Later(lambda: Descriptor(_open_and_close(pipe, flags & ~_ABOUT_THE_NAME), close_on_exec))
@@ -113,6 +119,9 @@ class Operations:
             if isinstance(result, Descriptor):
                 os.close(result.number)
             raise
+        if status and stat.S_ISREG(status.mode):
+            is_open = isinstance(result, Descriptor) and fcntl(result.number, F_GETFL) & os.O_ACCMODE
+            self.edits.watch(entry.handle, status.identity, bool(is_open))
         return result
 
     def _takes_no_symlink(self, path: str) -> bool:
@@ -170,6 +179,8 @@ class Operations:
         if destination in THROWAWAY and not stat.S_ISDIR(status.mode):
             _check_length(entry.path)
             self._journal.note(Made(entry.path, status.identity))
+        if destination not in THROWAWAY:
+            self.edits.stop_watching(status.identity)
         folder = entry.folder.descriptor
         self._in_folder(lambda: os.link(file.handle, entry.name, dst_dir_fd=folder), entry)
         return 0
@@ -196,11 +207,23 @@ class Operations:
                 self._journal.note(*(Gone(made.identity) for made in before))
             raise
         self._journal.note(*after)
+        self._follow_move(old.path, new.path, moved)
+        if replaced and flags & _EXCHANGE:
+            self._follow_move(new.path, old.path, replaced)
         if replaced and not flags & _EXCHANGE and replaced.identity != moved.identity:
             self._note_removal(new.path, replaced)
         self.zones.forget_rule(old.path)
         self.zones.forget_rule(new.path)
         return 0
+
+    def _follow_move(self, old: str, new: str, status: FileStatus) -> None:
+        comes, goes = self.zones.of(new) in THROWAWAY, self.zones.of(old) in THROWAWAY
+        with contextlib.suppress(OSError):
+            for path, inner in _tree(new, status) if comes != goes else ():
+                if goes:
+                    self.edits.stop_watching(inner.identity)
+                elif stat.S_ISREG(inner.mode) and inner.links == 1:
+                    self.edits.watch(path, inner.identity)
 
     def _notes_for_move(self, old: str, new: str, status: FileStatus) -> tuple[list[Made], list[Gone]]:
         """What to note before and after. Raises if the move would lose or expose something."""
