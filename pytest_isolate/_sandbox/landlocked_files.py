@@ -11,6 +11,7 @@ from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox.files import landlock
 from pytest_isolate._sandbox.files.layout import OURS, Access
 from pytest_isolate._sandbox.files.preparation import Files
+from pytest_isolate._sandbox.files.scratch import APPENDED
 
 if TYPE_CHECKING:
     from pytest_isolate._sandbox.broker.dispatch import Broker
@@ -69,7 +70,9 @@ class LandlockedFiles:
         ]
         allowed = zones.Zones(self._layout, outputs, private, files.copy)
         journal = files.scratch.journal
-        carrying_out = operations.Operations(allowed, journal, edits.Edits(broker, journal))
+        carrying_out = operations.Operations(
+            allowed, journal, edits.Edits(broker, journal), files.scratch.folder(APPENDED)
+        )
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
             broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))
         return allowed

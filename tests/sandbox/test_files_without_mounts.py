@@ -110,7 +110,8 @@ def test_tests_use_the_project_and_the_shared_temp_folders_and_nothing_stays(con
 
 CHANGES = {
     "write": "open(path, 'w').write('new')",
-    "append": "open(path, 'a').write('new')",
+    "update": "open(path, 'r+').write('new')",
+    "append_anew": "os.open(path, os.O_WRONLY | os.O_APPEND | os.O_TRUNC)",
     "empty": "os.open(path, os.O_RDONLY | os.O_TRUNC)",
     "truncate": "os.truncate(path, 1)",
     "remove": "os.remove(real)",
@@ -156,6 +157,27 @@ def test_what_was_there_before_never_changes(container, landlock):
     assert everything(container) == before
     control = container.pytest("--tb=no", "-k", "not xattr").expect(0)
     assert control.counts["passed"] == count - 2 * len(places)
+
+
+def test_an_old_file_that_is_appended_to_gets_a_copy(container):
+    for name in ("logs/app.log", "sealed", "../tmp/theirs"):
+        container.write(name, "old\n")
+    (container / "sealed").chmod(0o444)
+    container.tests("""
+    import logging
+    logging.getLogger("app").addHandler(logging.FileHandler("logs/app.log"))
+    def test_logs():
+        logging.getLogger("app").warning("one")
+        subprocess.run("echo two >> logs/app.log", shell=True, check=True)
+        assert open("logs/app.log").read().split() == ["old", "one", "two"]
+    @pytest.mark.parametrize("name", ["sealed", ".git/HEAD", ".env", "pytest.ini", "/tmp/theirs"])
+    def test_closed(name):
+        with pytest.raises(PermissionError): open(name, "a")
+    """)
+    before = everything(container)
+    container.isolated().expect(0, "discarded changes to 1 file: logs/app.log", passed=6)
+    assert container.report.cases["test_logs"].isolation["changed_files"] == '["logs/app.log"]'
+    assert everything(container) == before
 
 
 def test_hidden_files_stay_hidden_through_links_that_a_test_makes(container):

@@ -96,6 +96,7 @@ class MadeFilesJournal:
         if isinstance(record, Gone):
             self._names.pop(record.identity, None)
             self._versions.pop(record.identity, None)
+            self._edited.discard(record.identity)
         elif isinstance(record, Written):
             self._versions[record.identity] = record.version
         elif isinstance(record, Edited):

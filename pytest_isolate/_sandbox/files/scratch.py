@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from pytest_isolate._sandbox.files.made_files import MadeFilesJournal
 
 PREFIX = "pytest-isolate-scratch-"
+APPENDED = "shared/appended"  # without mounts, the copies of old files that tests append to
 _JOURNAL, _HAS_SHORT_FOLDER = "made-files", "has-short-folder"
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from pytest_isolate._linux import locked_folders, paths, trees
 from pytest_isolate._sandbox.files.layout import Access
 from pytest_isolate._sandbox.files.preparation import Files
+from pytest_isolate._sandbox.files.scratch import APPENDED
 from pytest_isolate._supervisor.outputs import export
 
 MAX_LISTED = 10_000
@@ -108,6 +109,13 @@ def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:
     yield from (
         one for one in in_copy(files, unlock) if not any(kept.covers(one.path) for kept in files.kept)
     )
+    with (
+        contextlib.suppress(OSError),
+        trees.closing(export.open_stored_folder(files.storages["scratch"], APPENDED)) as folder,
+    ):
+        # Tests can write in there, so a name alone proves nothing.
+        appended = _stored_changes(files, folder, "", trees.MAX_DEPTH, unlock)
+        yield from (one for one in appended if files.layout.access(one.path) is Access.LAYER)
     for home in files.layout.homes[:1]:
         with (
             contextlib.suppress(OSError),

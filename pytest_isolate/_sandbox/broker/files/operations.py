@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from fcntl import F_GETFL, fcntl
 from typing import TypeVar
 
-from pytest_isolate._linux import libc
+from pytest_isolate._linux import libc, trees
 from pytest_isolate._linux.libc import FileStatus, Identity
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._sandbox.broker.dispatch import Answer, Descriptor, Later
@@ -30,12 +30,15 @@ def refusal(code: int = errno.EACCES) -> OSError:
 
 
 class Operations:
-    def __init__(self, zones: Zones, journal: MadeFilesJournal, edits: Edits) -> None:
+    def __init__(self, zones: Zones, journal: MadeFilesJournal, edits: Edits, appended_root: str) -> None:
         self.zones, self._journal, self.edits = zones, journal, edits
+        self.appended_root = appended_root
+        self._appended: set[str] = set()
         # A test may still hold these open, and reach them through /proc.
         self._removed: collections.deque[Identity] = collections.deque(maxlen=_REMEMBERED_REMOVALS)
         self.refused: list[str] = []  # in the call at hand, as no test made them
         self.masked: list[str] = []  # likewise, the hidden files that it opened
+        self.appending: list[str] = []  # and the old files that it opened to append to their copies
 
     def may_change(self, path: str, status: FileStatus) -> bool:
         zone = self.zones.of(path)
@@ -56,7 +59,10 @@ class Operations:
     def open(self, file: File, flags: int) -> Answer:
         zone, writes, copy = self.zones.of(file.path), flags & _WRITING, self.zones.copy
         if copy and copy.stamps.get(file.path) and file.path not in copy.shared:
+            # Such as `python -I` with an editable install, which knows only the project's own path.
             return self._open_in_copy(copy.root, file.path, flags)
+        if not writes and file.path in self._appended:
+            return self._open_in_copy(self.appended_root, file.path, flags)
         if not writes and (zone is Zone.CLOSED or self.zones.landlock_reads(file.path)):
             return None
         if self.zones.landlock_writes(file.path):
@@ -66,6 +72,11 @@ class Operations:
         if zone is Zone.HIDDEN and is_regular and not writes and file.path in self.zones.places:
             self.masked.append(file.path)
             return Descriptor(libc.memory_file("hidden"), close_on_exec)
+        only_appends = (
+            is_regular and flags & os.O_ACCMODE and flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND
+        )
+        if only_appends and zone is Zone.PROJECT and status.links and not self.may_change(file.path, status):
+            return self._append_to_copy(file, flags)
         is_allowed = self.admits_change if writes and is_regular else self.may_change
         if not is_allowed(file.path, status) and (writes or zone is not Zone.PROJECT):
             # Before ABI 3, Landlock lets whoever may read a file empty it.
@@ -82,8 +93,23 @@ class Operations:
             return Later(lambda: Descriptor(_open_and_close(pipe, flags & ~_ABOUT_THE_NAME), close_on_exec))
         return None
 
+    def _append_to_copy(self, file: File, flags: int) -> Answer:
+        """From now on, whoever reads the file gets the copy too."""
+        if not os.access(file.handle, os.W_OK, effective_ids=True):
+            return None
+        if file.path not in self._appended:
+            os.umask(0o022)  # the last caller's may shut us out
+            with (
+                trees.closing(os.open(file.handle, os.O_RDONLY | os.O_NONBLOCK)) as original,
+                trees.closing(trees.open_parent(None, self.appended_root + file.path, create=True)) as folder,
+            ):
+                mode, name = stat.S_IMODE(file.status().mode), file.path.rpartition("/")[2]
+                trees.replace(folder, name, mode | 0o600, lambda copy: trees.copy_data(original, copy))
+            self._appended.add(file.path)
+        self.appending.append(file.path)
+        return self._open_in_copy(self.appended_root, file.path, flags)
+
     def _open_in_copy(self, root: str, path: str, flags: int) -> Answer:
-        """For a process that knows the project's own path, such as `python -I` with an editable install."""
         if "/__pycache__/" in path:  # it would be checked against the time of the wrong source
             raise refusal(errno.ENOENT)
         with File(root + path, follow=not flags & os.O_NOFOLLOW) as file:

@@ -1,7 +1,7 @@
 """Logging each existing file that a process was not allowed to change or read, so that a hint can name it."""
 
 from pytest_isolate._linux.notifications import Call
-from pytest_isolate._protocol.touch_log import OpenedMask, RefusedChange
+from pytest_isolate._protocol.touch_log import Changing, OpenedMask, RefusedChange, version_of
 from pytest_isolate._sandbox.broker.dispatch import Answer, Handler
 from pytest_isolate._sandbox.broker.files.operations import Operations
 from pytest_isolate._sandbox.broker.recorder import TouchRecorder
@@ -20,6 +20,11 @@ class RefusedChanges:
         finally:
             while self._operations.refused:
                 self._log(call, self._operations.refused.pop())
+            while self._operations.appending:
+                path = self._operations.appending.pop()
+                copy = self._operations.appended_root + path
+                if (owner := self._recorder.owner_if_new(call, copy)) is not None:
+                    self._recorder.append(Changing(owner, copy, path, version_of(copy)))
             while self._operations.masked:
                 path = self._operations.masked.pop()
                 if (owner := self._recorder.owner_if_new(call, (OpenedMask, path))) is not None:
