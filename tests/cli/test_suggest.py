@@ -157,7 +157,7 @@ def test_a_layer_on_a_shared_folder_is_left_to_a_person(sandboxed, folder):
     sandboxed.pytest().expect(0, passed=1)
 
 
-def test_without_namespaces_the_block_has_no_layer(locked_down):
+def test_without_namespaces_the_only_layer_is_the_projects_copy(locked_down):
     for name in (
         *(f"../home/{folder[2:]}/data" for folder in FOLDERS),
         "../home/.state/count",
@@ -178,12 +178,22 @@ def test_without_namespaces_the_block_has_no_layer(locked_down):
     """
     locked_down.tests(REWRITING + CACHES + more)
     status, block, errors = suggest(locked_down)
-    assert status == 0 and "isolate_layer" not in block, errors + block
-    expected = ["appended", "out", "replaced", *FOLDERS, "~/.rc", "~/.state"]
+    assert status == 0 and settings_in(block)["isolate_layer"] == ["."], errors + block
+    expected = [*FOLDERS, "~/.rc", "~/.state"]
     assert sorted(settings_in(block)["isolate_write"]) == expected
     assert block.count("REVIEW: this host has no layer") == len(expected)
     adopt(locked_down, block)
     locked_down.pytest().expect(0, passed=9)
+
+
+@pytest.mark.parametrize(
+    "change, is_needed",
+    [("shutil.rmtree('build')", True), ("os.utime('build/old')", True), ("open('build/old', 'a')", False)],
+)
+def test_a_copy_is_suggested_for_what_would_be_refused(locked_down, change, is_needed):
+    locked_down.write("build/old", "old")
+    locked_down.tests(f"import shutil\ndef test_it(): {change}")
+    assert ("--isolate-layer=." in suggest(locked_down)[1]) == is_needed
 
 
 def test_an_internet_host_is_left_to_a_person(sandboxed):

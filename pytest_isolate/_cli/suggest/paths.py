@@ -15,7 +15,7 @@ from pytest_isolate._sandbox.files.layout import OURS, Access, Layout
 _MAX_FILES_OF_A_FOLDER = 5
 _MAX_GUESSES = 10
 _CHANGING_ENTRY = ("rename", "remove")
-_CHANGING = ("write", "replace", *_CHANGING_ENTRY)
+_CHANGING = ("write", "append", "replace", *_CHANGING_ENTRY)
 _NO_LAYER = "this host has no layer, so the changes are real"
 _SHARED_IN_HOME = (".cache", ".config", ".local", ".local/share", ".local/state")
 
@@ -42,7 +42,7 @@ class _Grants:
         read = self._readable(asked)
         layer, write = self._writable(asked, read)
         if not self._has_layers:
-            layer, write = {}, layer | write | self._changed_in_project(asked)
+            layer, write = self._copy_of_project(asked), layer | write
         read = {path: one for path, one in read.items() if not self._is_opened_by(path, [*layer, *write])}
         granted = [*read, *layer, *write]
         guesses = [
@@ -56,7 +56,7 @@ class _Grants:
             SuggestedSetting(
                 "read", [*(self._value(*pair) for pair in read.items()), *guesses[:_MAX_GUESSES]]
             ),
-            SuggestedSetting("layer", [self._value(*pair) for pair in layer.items()]),
+            SuggestedSetting("layer", [self._layer_value(*pair) for pair in layer.items()]),
             SuggestedSetting("write", [self._written_value(*pair) for pair in write.items()]),
         ]
 
@@ -139,19 +139,23 @@ class _Grants:
         }
         return outermost, {path: one for path, one in write.items() if not paths.nearest(path, layer)}
 
-    def _changed_in_project(self, uses: list[UsedPath]) -> dict[str, UsedPath]:
-        """Without a layer, a run cannot change a file that it finds there, such as one that this run left."""
-        by_folder: dict[str, dict[str, UsedPath]] = defaultdict(dict)
+    def _copy_of_project(self, uses: list[UsedPath]) -> dict[str, UsedPath]:
+        """Without one, a run cannot change a file that it finds there, such as one that this run left."""
+        project = self._layout.project
         for one in uses:
-            is_in_project = paths.is_within(one.path, self._layout.project)
-            if one.use in _CHANGING and is_in_project and os.path.isfile(one.path):
-                by_folder[os.path.dirname(one.path)].setdefault(one.path, one)
-        changed: dict[str, UsedPath] = {}
-        for folder, files in sorted(by_folder.items()):
-            if not paths.nearest(folder, changed):
-                is_many = len(files) > _MAX_FILES_OF_A_FOLDER and folder != self._layout.project
-                changed |= {folder: next(iter(files.values()))} if is_many else files
-        return changed
+            is_change = one.use in _CHANGING and one.use != "append" and "/__pycache__" not in one.path
+            if is_change and paths.is_within(one.path, project) and (one.is_old or os.path.lexists(one.path)):
+                return {project: one}
+        return {}
+
+    def _layer_value(self, path: str, use: UsedPath) -> Value:
+        value = self._value(path, use)
+        if self._has_layers:
+            return value
+        name = os.path.relpath(use.path, path)
+        return value._replace(
+            reason=f"{value.reason} changes {name}; the flag is --isolate-layer=.", doubt=""
+        )
 
     def _written_value(self, path: str, use: UsedPath) -> Value:
         value = self._value(path, use)

@@ -21,7 +21,7 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._pytest_api import stdlib_repair
 
 # "replace" gives a file new contents, and "rename" puts another file in its place.
-Use = Literal["read", "write", "replace", "rename", "remove", "mkdir", "test", "stat", "argument"]
+Use = Literal["read", "write", "append", "replace", "rename", "remove", "mkdir", "test", "stat", "argument"]
 _PATH_MODULES = ("os", "pathlib", "genericpath", "posixpath", "glob", "shutil", "pytest_isolate")
 _ASKING_FOR_STATUS = (
     "stat",
@@ -68,7 +68,8 @@ def watch(on_use: Callable[[str, Use], None]) -> None:
             tell(f"{text_of(path)}/unnamed", "replace")
         # tempfile passes its folder to open(), with an opener that makes the file.
         elif mode is None or not _is_called_by("tempfile"):
-            tell(path, "replace" if flags & (os.O_TRUNC | os.O_EXCL) else "write")
+            is_anew = flags & (os.O_TRUNC | os.O_EXCL)
+            tell(path, "replace" if is_anew else "append" if flags & os.O_APPEND else "write")
 
     def tell_entry(path: object, folder: object, use: Use) -> None:
         """`folder` is the descriptor that a relative path starts from, or -1."""
@@ -92,6 +93,10 @@ def watch(on_use: Callable[[str, Use], None]) -> None:
         "os.mkdir": lambda path, *_: tell(path, "mkdir"),
         "os.rename": on_rename,
         "os.remove": lambda path, folder: tell_entry(path, folder, "remove"),
+        "os.rmdir": lambda path, folder: tell_entry(path, folder, "remove"),
+        "shutil.rmtree": lambda path, folder: tell_entry(path, -1 if folder is None else folder, "remove"),
+        "os.chmod": lambda path, _, folder: tell_entry(path, folder, "write"),
+        "os.utime": lambda path, _, __, folder: tell_entry(path, folder, "write"),
         "os.link": lambda _, path, __, folder: tell_entry(path, folder, "replace"),
         "os.symlink": lambda _, path, folder: tell_entry(path, folder, "replace"),
         "os.truncate": lambda path, _: tell(path, "write"),
