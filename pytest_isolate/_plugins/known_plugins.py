@@ -1,8 +1,8 @@
 """Other plugins and tools that we have to make room for, or cannot run beside."""
 
+import _io
 import _socket
 import contextlib
-import io
 import threading
 
 import pytest
@@ -65,7 +65,7 @@ def own_descriptors(config: pytest.Config) -> set[int]:
     for plugin in config.pluginmanager.get_plugins():
         if plugin_table.package_of(plugin) in plugin_table.BY_PACKAGE:
             for value in getattr(plugin, "__dict__", {}).values():
-                if issubclass(type(value), io.IOBase | _socket.socket):
+                if issubclass(type(value), _io._IOBase | _socket.socket):
                     with contextlib.suppress(OSError, ValueError):
                         found.add(value.fileno())
     return found
