@@ -12,7 +12,7 @@ from pytest_isolate._protocol.job_messages import JobRequest
 from pytest_isolate._supervisor.result.result_file import Caller, ResultFile
 
 
-def serve(descriptor: int, interpreter: run.Interpreter | None = None) -> int:
+def serve(descriptor: int, warm_process: int = 0, interpreter: run.Interpreter | None = None) -> int:
     # The thread that started us may have had signals blocked, and the command would inherit that.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
     with socket.socket(fileno=descriptor) as connection, connection.makefile("rb") as reader:
@@ -22,7 +22,7 @@ def serve(descriptor: int, interpreter: run.Interpreter | None = None) -> int:
         if request.variables is not None:
             os.environ.clear()
             os.environ.update(request.variables)
-        result_file = ResultFile(Caller(request.caller, connection, is_parent=request.variables is None))
+        result_file = ResultFile(Caller(request.caller, connection, warm_process or request.caller))
         with result_file.covering_failures():
             here = main.enter_folder(request.folder)
             settings = [*options.from_variables(os.environ, here), *request.settings]

@@ -8,7 +8,7 @@ import functools
 import json
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Generic, Literal, TypeVar
 
 _Message = TypeVar("_Message")
@@ -59,6 +59,13 @@ def convert(plain: object, annotation: Any) -> Any:
         return _converter(annotation)(plain)
     except (ValueError, TypeError, OverflowError):
         raise ProtocolError("a message has the wrong shape") from None
+
+
+def prepare(candidates: Iterable[object]) -> None:
+    """Build the converters of those that are messages now, so that forks inherit them."""
+    for one in candidates:
+        if isinstance(one, type) and issubclass(one, tuple):
+            _converter(one)
 
 
 def to_plain(value: object) -> Any:

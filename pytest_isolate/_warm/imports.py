@@ -143,6 +143,7 @@ def _is_environments(name: str, tree: Tree) -> bool:
 def load_our_plugin() -> None:
     for name in ("startup", "joining"):
         importlib.import_module(f"pytest_isolate._plugin.{name}")
+    sys.modules["pytest_isolate._pytest_api.pytest_private"].misfits()  # which caches what it finds
 
 
 def exempt_plugins_from_rewriting() -> None:

@@ -21,7 +21,7 @@ from pytest_isolate._model.errors import EXIT_FAULT, BadValue
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.pool_messages import TAKEN, BadPreload, Ready, WarmUp
 from pytest_isolate._supervisor.outputs import bytecode
-from pytest_isolate._warm import imports
+from pytest_isolate._warm import imports, rehearsal
 from pytest_isolate._warm.fingerprint import Fingerprint
 from pytest_isolate._warm.start import WarmStart
 
@@ -42,6 +42,7 @@ def main(descriptor: int) -> NoReturn:
     except BadValue as error:
         print(error, flush=True)
         processes.exit_now(EXIT_FAULT)
+    rehearsal.rehearse_supervisor(order.tree, dict(os.environ))
     pool.sendall(codec.encode(Ready([*sys.path, sys.prefix])) + b"\n")
     processes.flush_streams()
     descriptors.disconnect([1, 2])
@@ -88,7 +89,7 @@ class _Server:
         self._pool, self._caller, self._fingerprint, self._start = pool, caller, fingerprint, start
         self._jobs: dict[int, _Job] = {}
         self._selector = selectors.PollSelector()
-        self._wake_up = os.pipe()
+        self._pid, self._wake_up = os.getpid(), os.pipe()
 
     def serve(self) -> None:
         """Until no more jobs can come and the last has ended, or the caller has died."""
@@ -135,7 +136,7 @@ class _Server:
             interpreter = None
             if self._start:
                 interpreter = Interpreter(functools.partial(self._start.become, notes=notes), notes)
-            status = with_errors_reported(lambda: job.serve(connection, interpreter))
+            status = with_errors_reported(lambda: job.serve(connection, self._pid, interpreter))
         except BaseException:
             traceback.print_exc()
         finally:

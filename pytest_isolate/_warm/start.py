@@ -33,14 +33,19 @@ class WarmStart:
         from pytest_isolate._child.after_fork import process_exit
 
         self._garbage, self._process_exit = shutdown.Garbage, process_exit
-        self._tree, self._script, self._own_path, self._fingerprint = tree, script, own_path, fingerprint
+        self._script, self._own_path, self._fingerprint = script, own_path, fingerprint
         self._borrowed = {
             name: one for name, one in sys.modules.items() if name.partition(".")[0] in borrowed
         }
         self._loaded = {name for name in sys.modules if "." not in name} - {"__main__", *borrowed}
         self._loaded -= set(sys.builtin_module_names)
         self._folders_read = set(sys.path)
-        self._folders_in_tree = [folder for folder in own_path if tree.holds(folder)]
+        self._folders_in_tree = {
+            # From the working folder, which may be a copy of the tree.
+            folder: os.path.relpath(os.path.realpath(folder), tree.top)
+            for folder in own_path
+            if tree.holds(folder)
+        }
         self.bytecode = BytecodeCache(tree.top)
 
     def become(self, program: Sequence[str], notes: int) -> None:
@@ -53,7 +58,7 @@ class WarmStart:
         if names & self._loaded - _START_UP_MODULES or not self._fingerprint.holds_in_tree():
             return
         # An editable install's folders come last on the path, unless its .pth file moves them.
-        in_tree = set().union(*map(_importable_in, self._folders_in_tree))
+        in_tree = set().union(*map(_importable_in, self._folders_in_tree.values()))
         if in_tree & (self._loaded | _START_UP_MODULES):
             return
         self._forget_the_supervisor(notes)

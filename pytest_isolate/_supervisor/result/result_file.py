@@ -18,16 +18,20 @@ Writer = Callable[[str, bytes], None]
 
 
 class Caller(NamedTuple):
-    """The process that called `pytest_isolate.run`."""
+    """The process that called `pytest_isolate.run`, and the one that started us: it, or its pool's."""
 
     pid: int
     connection: socket.socket
-    is_parent: bool
+    first_parent: int
 
     def is_alive(self) -> bool:
         from pytest_isolate._linux import processes
 
-        return os.getppid() == self.pid if self.is_parent else processes.is_running(self.pid)
+        parent = os.getppid()
+        # A pool's warm process ends when the caller does.
+        return parent == self.first_parent or (
+            self.first_parent != self.pid and processes.is_running(self.pid)
+        )
 
 
 def _is_stream(path: str) -> bool:
@@ -94,7 +98,8 @@ class ResultFile:
         self._is_written = True
         if not self.is_wanted:
             return ""
-        content = json.dumps(run_result.to_json(result), indent=1).encode() + b"\n"
+        # Indenting is several times slower, and only a file is read by people.
+        content = json.dumps(run_result.to_json(result), indent=1 if self._path else None).encode() + b"\n"
         # A dead caller's fork may hold the connection open, and would never read from it.
         if self.caller and self.caller.is_alive():
             with contextlib.suppress(OSError):
