@@ -97,20 +97,21 @@ def test_the_nearest_marker_wins_argument_by_argument(project):
 
 
 @pytest.mark.parametrize("flags", [[], ["--isolate"]])
-@pytest.mark.parametrize(
-    ("arguments", "words"),
-    [
-        ("memory='1G'", "no argument 'memory' (did you mean 'mem'?)"),
-        ("timout=1", "did you mean 'timeout'?"),
-        ("mem='lots'", "invalid value 'lots'"),
-        ("pids=True", "invalid value True"),
-        ("network='no'", "expected True or False"),
-        ("'256M'", "keyword arguments only, not '256M'"),
-    ],
-)
-def test_a_bad_marker_is_an_error_without_a_traceback(project, flags, arguments, words):
-    project.tests(f"@pytest.mark.isolated({arguments})\ndef test_bad(): pass\ndef test_good(): pass")
-    assert "pytest_isolate/" not in project.pytest(*flags).expect(1, words, error=1, passed=1).output
+def test_a_bad_marker_is_an_error_without_a_traceback(project, flags):
+    errors = {
+        "memory='1G'": "no argument 'memory' (did you mean 'mem'?)",
+        "timout=1": "did you mean 'timeout'?",
+        "mem='lots'": "invalid value 'lots'",
+        "pids=True": "invalid value True",
+        "network='no'": "expected True or False",
+        "'256M'": "keyword arguments only, not '256M'",
+    }
+    bad = (f"@pytest.mark.isolated({given})\ndef test_{n}(): pass\n" for n, given in enumerate(errors))
+    project.tests("".join(bad) + "def test_good(): pass")
+    run = project.pytest("--junitxml=r.xml", *flags).expect(1, *errors.values(), error=len(errors), passed=1)
+    assert "pytest_isolate/" not in run.output
+    for n, words in enumerate(errors.values()):
+        assert words in project.report.cases[f"test_{n}"].text
 
 
 def test_a_marker_cannot_widen_the_sessions_walls(sandboxed):

@@ -12,28 +12,48 @@ from helpers.harness import run_cgroups, wait_for
 SECRET = "made-up-secret"
 
 
-def attempt(project, code, *flags, **keywords):
-    """Whether `code` ran to its end, from the conftest and from the test."""
-    body = textwrap.indent(textwrap.dedent(code).strip(), "        ")
-    project.write(
-        "attempt.py",
-        "import ctypes, glob, os, signal, socket, subprocess, sys\n"
-        f"def attempt(place):\n    try:\n{body}\n"
-        "    except (OSError, AssertionError, KeyError, subprocess.CalledProcessError) as error:\n"
-        "        print(f'\\n{place}: blocked', type(error))\n    else:\n        print(f'\\n{place}: worked')\n",
-    )
+def attempt_each(project, codes, *flags, **keywords):
+    """For each code, whether it ran to its end, from the conftest and from the test. They share one run."""
+    text = "import ctypes, glob, os, signal, socket, subprocess, sys\ndef attempt(place):\n"
+    for number, code in enumerate(codes):
+        body = textwrap.indent(textwrap.dedent(code).strip(), "        ")
+        text += (
+            f"    try:\n{body}\n"
+            "    except (OSError, AssertionError, KeyError, subprocess.CalledProcessError) as error:\n"
+            f"        print(f'\\n{{place}} {number}: blocked', type(error))\n"
+            f"    else:\n        print(f'\\n{{place}} {number}: worked')\n"
+        )
+    project.write("attempt.py", text)
     project.conftest("from attempt import attempt\nattempt('conftest')")
     project.tests("from attempt import attempt\ndef test_it(): attempt('test')")
     output = project.pytest("-s", "-p", "no:cacheprovider", *flags, **keywords).expect(0, passed=1).output
-    results = dict(re.findall(r"^(conftest|test): (\w+)", output, re.M))
-    assert len(results) == 2, output
-    return set(results.values())
+    results = dict(re.findall(r"^((?:conftest|test) \d+): (\w+)", output, re.M))
+    assert len(results) == 2 * len(codes), output
+    return {code: {results[f"conftest {n}"], results[f"test {n}"]} for n, code in enumerate(codes)}
+
+
+def attempt(project, code, *flags, **keywords):
+    return attempt_each(project, [code], *flags, **keywords)[code]
+
+
+def assert_each_contained(project, codes, *flags, **keywords):
+    __tracebackhide__ = True
+    isolated = attempt_each(project, codes, "--isolate=sandbox", *flags, **keywords)
+    assert isolated == {code: {"blocked"} for code in codes}
+    control = attempt_each(project, codes, **keywords)
+    assert [code for code in codes if "worked" not in control[code]] == []
 
 
 def assert_contained(project, code, *flags, **keywords):
     __tracebackhide__ = True
-    assert attempt(project, code, "--isolate=sandbox", *flags, **keywords) == {"blocked"}
-    assert "worked" in attempt(project, code, **keywords)
+    assert_each_contained(project, [code], *flags, **keywords)
+
+
+def plant_secret(path):
+    """Returns the code that reads it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(SECRET)
+    return f"assert {SECRET!r} in open({str(path)!r}).read()"
 
 
 @pytest.fixture
@@ -57,15 +77,16 @@ class TestNetwork:
         attempt(walled, code)
         assert listener.recv(9) == b"query"
 
-    @pytest.mark.parametrize("place", ["abstract", "temp", "project", "written", "read"])
-    def test_unix_sockets(self, walled, server, place):
-        address = f"\0isolate-{os.getpid()}"
-        if place != "abstract":
+    def test_unix_sockets(self, walled, server):
+        addresses = [f"\0isolate-{os.getpid()}"]
+        for place in ("temp", "project", "written", "read"):
             (walled.base / place).mkdir(exist_ok=True)
-            address = str(walled.base / place / "s")
-        server(socket.AF_UNIX, socket.SOCK_STREAM, address)
+            addresses.append(str(walled.base / place / "s"))
+        for address in addresses:
+            server(socket.AF_UNIX, socket.SOCK_STREAM, address)
+        codes = [f"socket.socket(socket.AF_UNIX).connect({address!r})" for address in addresses]
         flags = [f"--isolate-write={walled.base}/written", f"--isolate-read={walled.base}/read"]
-        assert_contained(walled, f"socket.socket(socket.AF_UNIX).connect({address!r})", *flags)
+        assert_each_contained(walled, codes, *flags)
 
     def test_a_datagram_pair_cannot_address_the_host(self, walled, server):
         address = server(socket.AF_UNIX, socket.SOCK_DGRAM, str(walled.temp / "s")).getsockname()
@@ -85,17 +106,14 @@ class TestNetwork:
 
 
 class TestSecrets:
-    @pytest.mark.parametrize(
-        "code",
-        [
+    def test_variables(self, walled):
+        codes = [
             "os.environ['MADE_UP']",
             "assert ctypes.CDLL(None).getenv(b'MADE_UP')",
             "assert 'MADE_UP' in open('/proc/self/environ').read()",
             "assert b'MADE_UP' in subprocess.run('cat /proc/$PPID/environ; env', shell=True, capture_output=True).stdout",
-        ],
-    )
-    def test_variables(self, walled, code):
-        assert_contained(walled, code, env={"MADE_UP": SECRET})
+        ]
+        assert_each_contained(walled, codes, env={"MADE_UP": SECRET})
 
     def test_the_variables_of_our_own_ancestors(self, walled):
         code = """
@@ -109,17 +127,18 @@ class TestSecrets:
         walled.prefix = [*walled.prefix, "sh", "-c", '"$@"; exit $?', "sh"]
         assert_contained(walled, code, env={"MADE_UP": SECRET})
 
-    @pytest.mark.parametrize(
-        "name",
-        ["project/.env", "project/app/deep/.env.local", "home/.aws/credentials", "home/notes", "temp/token"],
-    )
-    def test_files(self, walled, name):
-        path = walled.base / name
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(SECRET)
-        code = f"assert {SECRET!r} in open({str(path)!r}).read()"
-        assert_contained(walled, code)
-        assert attempt(walled, code, "--isolate", f"--isolate-read={path}") == {"worked"}
+    def test_files(self, walled):
+        names = [
+            "project/.env",
+            "project/app/deep/.env.local",
+            "home/.aws/credentials",
+            "home/notes",
+            "temp/token",
+        ]
+        codes = [plant_secret(walled.base / name) for name in names]
+        assert_each_contained(walled, codes)
+        flags = [f"--isolate-read={walled.base / name}" for name in names]
+        assert attempt_each(walled, codes, "--isolate", *flags) == {code: {"worked"} for code in codes}
 
     @pytest.mark.parametrize("hidden", ["private", "private/key"])
     def test_hide(self, walled, hidden):
@@ -132,13 +151,10 @@ class TestSecrets:
         )
 
     @pytest.mark.parametrize("option", ["write", "read"])
-    @pytest.mark.parametrize("name", ["data/key", ".ssh/key"])
-    def test_hiding_holds_inside_a_folder_that_was_opened(self, walled, option, name):
-        path = walled.home / name
-        path.parent.mkdir()
-        path.write_text(SECRET)
+    def test_hiding_holds_inside_a_folder_that_was_opened(self, walled, option):
+        codes = [plant_secret(walled.home / name) for name in ("data/key", ".ssh/key")]
         flags = [f"--isolate-{option}={walled.home}", f"--isolate-hide={walled.home}/data/key"]
-        assert_contained(walled, f"assert {SECRET!r} in open({str(path)!r}).read()", *flags)
+        assert_each_contained(walled, codes, *flags)
 
     def test_a_template_is_not_hidden(self, walled):
         walled.write(".env.example", "KEY=")
@@ -163,39 +179,37 @@ class TestSecrets:
 
 
 class TestFiles:
-    @pytest.mark.parametrize("place", ["project", "home", "temp", "elsewhere"])
-    def test_the_host_does_not_change(self, walled, place):
-        canary = walled.base / place / "canary"
-        canary.parent.mkdir(exist_ok=True)
-        canary.write_text("untouched")
-        code = (
+    def test_the_host_does_not_change(self, walled):
+        canaries = [walled.base / place / "canary" for place in ("project", "home", "temp", "elsewhere")]
+        for canary in canaries:
+            canary.parent.mkdir(exist_ok=True)
+            canary.write_text("untouched")
+        codes = [
             f"assert not os.system('echo changed > {canary}; touch {canary}.new; mv {canary} {canary}.moved')"
-        )
-        attempt(walled, code, "--isolate=sandbox", f"--isolate-read={walled.base}/elsewhere")
-        assert [path.read_text() for path in canary.parent.glob("canary*")] == ["untouched"]
-        attempt(walled, code)
-        assert not canary.exists()
+            for canary in canaries
+        ]
+        attempt_each(walled, codes, "--isolate=sandbox", f"--isolate-read={walled.base}/elsewhere")
+        for canary in canaries:
+            assert [path.read_text() for path in canary.parent.glob("canary*")] == ["untouched"], canary
+        attempt_each(walled, codes)
+        assert [canary for canary in canaries if canary.exists()] == []
 
-    @pytest.mark.parametrize("path", [".git/config", "pytest.ini", "rules/deep/guard.txt"])
     @pytest.mark.parametrize(
         "action",
         [
             "open(path, 'a').write('#')",
             "os.remove(path)",
             "os.rename(path, path + '.old')",
-            "os.rename(path.split('/')[0], 'aside')",
-            "os.link(path, 'alias'); open('alias', 'a').write('#')",
+            "os.rename(top, f'aside-{top}')",
+            "os.link(path, f'alias-{top}'); open(f'alias-{top}', 'a').write('#')",
         ],
     )
-    def test_protected_paths_hold_inside_a_writable_folder(self, walled, path, action):
-        for name in (path, "rules/deep/guard.txt"):
-            walled.write(name, "[pytest]\n")
-        assert_contained(
-            walled,
-            f"path = {path!r}; {action}",
-            "--isolate-write=.",
-            "--isolate-protect=rules/deep/guard.txt",
-        )
+    def test_protected_paths_hold_inside_a_writable_folder(self, walled, action):
+        paths = [".git/config", "pytest.ini", "rules/deep/guard.txt"]
+        for path in paths:
+            walled.write(path, "[pytest]\n")
+        codes = [f"path = {path!r}; top = path.split('/')[0]; {action}" for path in paths]
+        assert_each_contained(walled, codes, "--isolate-write=.", "--isolate-protect=rules/deep/guard.txt")
 
     def test_a_protected_symlink_cannot_be_replaced(self, walled):
         (walled / "guard").symlink_to(walled.write("real", ""))
