@@ -3,9 +3,12 @@
 import tempfile
 from pathlib import Path
 
+import pytest
 from helpers.harness import Project
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+pytestmark = pytest.mark.long
 
 # What a wide fixture holds: how it is made, how a test uses it, and how many uses its teardown finds.
 HOLDINGS = {

@@ -4,9 +4,12 @@ import re
 import tempfile
 from pathlib import Path
 
+import pytest
 from helpers.harness import Project
 from hypothesis import given, settings
 from hypothesis import strategies as st
+
+pytestmark = pytest.mark.long
 
 SCOPES = ["session", "package", "module", "class", "function"]
 ISOLATION_SCOPES = ["test", "class", "module", "session"]
