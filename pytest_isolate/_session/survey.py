@@ -9,9 +9,8 @@ from typing import Any
 import pytest
 
 from pytest_isolate import _configuration
-from pytest_isolate._explain.lookups import files, removals, variables
+from pytest_isolate._explain.lookups import files, variables
 from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
-from pytest_isolate._explain.lookups.removals import Purpose
 from pytest_isolate._linux.unpatched import os, socket, time
 from pytest_isolate._model import options
 from pytest_isolate._protocol import packets
@@ -65,11 +64,11 @@ class Survey:
         return is_new
 
     def _on_variable(self, name: str) -> None:
-        purpose = removals.purpose_of_lookup(name)
+        is_needed, is_replaced = variables.use_of(name)
         is_callers = name not in self._replaced and variables.peek(name) == self._values[name]
-        if purpose is not Purpose.DISCARD and is_callers:
+        if is_needed and is_callers:
             self._note_variable(name, self._callers.of_variable(name))
-        if purpose is not Purpose.READ:
+        if is_replaced:
             self._replaced.add(name)
 
     def _note_variable(self, name: str, place: str | None) -> None:

@@ -8,9 +8,8 @@ import traceback
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from pytest_isolate._explain.lookups import removals, variables
+from pytest_isolate._explain.lookups import variables
 from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
-from pytest_isolate._explain.lookups.removals import Purpose
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, VARIABLE, Request
@@ -72,11 +71,11 @@ class Hidden:
                 self._waiting[kind, name] = place, os.getpid()
 
     def _on_variable(self, name: str) -> None:
-        purpose = removals.purpose_of_lookup(name)
-        if purpose is not Purpose.DISCARD and name not in self._replaced:
+        is_needed, is_replaced = variables.use_of(name)
+        if is_needed and name not in self._replaced:
             self._probed.add(name)
             self._add(VARIABLE, name, self._callers.of_variable(name))
-        if purpose is not Purpose.READ:
+        if is_replaced:
             self._replaced.add(name)
 
     def _classify(self, path: str) -> tuple[str, str] | None:

@@ -1,6 +1,7 @@
 """Seeing lookups in `os.environ`, which keeps its identity, its type and its methods."""
 
 import contextlib
+import linecache
 import os
 import re
 import sys
@@ -9,9 +10,19 @@ from os import fsdecode
 from types import FrameType
 from typing import Any
 
-from pytest_isolate._explain.lookups import removals
-
 _MAX_FRAMES = 9
+_ON_THE_WAY = ("os", "collections.abc", "_pytest.monkeypatch", "unittest.mock")
+_CHANGING = {
+    "pop",
+    "popitem",
+    "clear",
+    "__delitem__",
+    "setitem",
+    "delitem",
+    "undo",
+    "_patch_dict",
+    "_unpatch_dict",
+}
 
 
 class _Watched(dict[bytes, bytes]):
@@ -42,8 +53,11 @@ class _Watched(dict[bytes, bytes]):
 
 
 class _WatchedWhenPresent(_Watched):
+    listed_at: object = None
+
     def __getitem__(self, key: bytes) -> bytes:
-        if key in self.names and key in self and not _is_copying():
+        # A copy of the whole environment lists the names and looks up each in one step, and asks for none.
+        if key in self.names and key in self and _step_of_caller() != self.listed_at:
             self.tell(fsdecode(key))
         return super().__getitem__(key)
 
@@ -53,7 +67,7 @@ class _WatchedWhenPresent(_Watched):
         super().__delitem__(key)
 
     def __iter__(self) -> Iterator[bytes]:
-        removals.note_listing()
+        self.listed_at = _step_of_caller()
         return super().__iter__()
 
     def __missing__(self, key: bytes) -> bytes:
@@ -77,22 +91,37 @@ def named_in(argument: str) -> list[str]:
     return re.findall(r"\$\{?(\w+)", argument) if "$" in argument else []
 
 
-def _is_copying() -> bool:
-    """A copy of the whole environment looks up every name, and asks for none."""
-    frame = sys._getframe(3)  # past our __getitem__ and that of os.environ
-    if frame.f_globals.get("__name__") in ("os", "collections.abc"):
-        return frame.f_code.co_name not in ("get", "__contains__", "setdefault", "pop")
-    return frame.f_code.co_code[frame.f_lasti] in _COPYING_OPCODES
+def use_of(name: str) -> tuple[bool, bool]:
+    """Whether the lookup that is under way would miss the variable, and whether it replaces or removes it."""
+    *passed, caller = _way_to_caller()
+    changing = {frame.f_code.co_name: frame.f_locals for frame in passed if frame.f_code.co_name in _CHANGING}
+    if not changing:
+        return True, False
+    file = caller.f_code.co_filename
+    if "pop" in changing:
+        pop = changing["pop"]
+        is_statement = re.search(r"(^|\):|;)\s*[\w.]+\.pop\(", linecache.getline(file, caller.f_lineno))
+        is_needed = not is_statement or pop["default"] is pop["self"].pop.__defaults__[0]
+    else:
+        is_needed = changing.keys() == {"__delitem__"} or changing.get("delitem", {}).get("raising") is True
+    # A name that came from a listing would not have come up if the variable were hidden.
+    return is_needed and any(name in line for line in linecache.getlines(file)), True
 
 
-def _opcodes(*prefixes: str) -> frozenset[int]:
-    from opcode import opmap
+def _way_to_caller() -> list[FrameType]:
+    """The frames up to the one that uses `os.environ`, or has a patcher do so."""
+    frames = [sys._getframe(1)]
+    while frames[-1].f_back and (
+        (module := str(frames[-1].f_globals.get("__name__"))) in _ON_THE_WAY
+        or module.startswith("pytest_isolate.")
+    ):
+        frames.append(frames[-1].f_back)
+    return frames
 
-    return frozenset(number for name, number in opmap.items() if name.startswith(prefixes))
 
-
-# `dict(os.environ)` and `{**os.environ}` have no frame of their own.
-_COPYING_OPCODES = _opcodes("CALL", "PRECALL", "DICT_")
+def _step_of_caller() -> object:
+    caller = _way_to_caller()[-1]
+    return caller.f_code, caller.f_lasti
 
 
 def _fields_of_settings(names: Iterable[str]) -> Iterator[str]:
