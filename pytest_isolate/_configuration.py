@@ -105,7 +105,8 @@ def named_paths(config: pytest.Config, arguments: list[str]) -> Iterator[str]:
         path = os.path.abspath(argument.partition("::")[0])
         # A test file needs the conftests and helpers beside it.
         yield from (path, os.path.dirname(path)) if os.path.isfile(path) else (path,)
-    yield from (os.path.abspath(argument[1:]) for argument in arguments if argument.startswith("@"))
+    typed = [*arguments, *map(str, config.invocation_params.args)]  # as xdist's workers will parse them
+    yield from (os.path.abspath(argument[1:]) for argument in typed if argument.startswith("@"))
     if getattr(known, "cov_config", None):
         yield os.path.abspath(known.cov_config)
     if config.inipath:

@@ -7,8 +7,10 @@ from typing import Any
 import pytest
 
 from pytest_isolate._model import display, hidden_requests
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.hidden_requests import Request
 
+IS_EXPLAINED = "isolation_explained"  # on a report that only we have failed, and that needs no hint
 _ATTRIBUTE = "isolation_hidden"
 _MAX_LINES = 10
 _MAX_KEPT = 1000
@@ -21,6 +23,8 @@ def words_for(request: Request) -> str:
     value = shlex.quote(name)
     if kind == hidden_requests.VARIABLE:
         return f"{place} asked for the hidden variable {name}; allow it with --isolate-env={value}"
+    if kind == hidden_requests.SERVICE:
+        return f"{place} was refused {name}; open it with --isolate-allow={value}"
     flag = f"--isolate-{'write' if kind == hidden_requests.MISSING_FOLDER else 'read'}={value}"
     if not place:
         return f"tests get an empty home and temp folder; if the host has {name}, pass {flag}"
@@ -45,21 +49,23 @@ def was_shown(config: pytest.Config) -> bool:
 
 
 class HiddenSummary:
-    def __init__(self) -> None:
+    def __init__(self, accepted: Accepted) -> None:
+        self._accepted = accepted
         self._requests: dict[tuple[str, str], Request] = {}
 
-    def _add(self, rows: object) -> None:
+    def _add(self, rows: object, nodeid: str = "") -> None:
         for row in rows if isinstance(rows, list) else ():
             if isinstance(row, list | tuple) and len(row) == 3 and len(self._requests) < _MAX_KEPT:
                 request = Request(*map(str, row))
-                self._requests.setdefault((request.kind, request.name), request)
+                if not request.is_accepted(self._accepted, nodeid):
+                    self._requests.setdefault((request.kind, request.name), request)
 
     def add_from(self, report: pytest.TestReport) -> None:
         if _ATTRIBUTE in report.__dict__:
-            self._add(report.__dict__[_ATTRIBUTE])
+            self._add(report.__dict__[_ATTRIBUTE], report.nodeid)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        self._add(report.__dict__.get(_ATTRIBUTE))
+        self._add(report.__dict__.get(_ATTRIBUTE), report.nodeid)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: Any) -> None:

@@ -19,7 +19,6 @@ from pytest_isolate._protocol.layer_link import LAYER
 from pytest_isolate._protocol.touch_log import RefusedChange
 from pytest_isolate._pytest_api import pytest_private
 
-ONLY_FOR_TOUCHING = "isolation_side_effect"  # on a report that only --isolate-fail-on has failed
 _MAX_LINES = 3
 _SEEN, _REFUSED = "isolation_lookups", "isolation_file_errors"
 
@@ -68,12 +67,12 @@ class Hints:
         self._earlier: dict[Request, str] = {}
         self._unsent: list[Request] = []
 
-    def watch_session(self, sandbox_facts: SandboxFacts) -> None:
+    def watch_session(self, sandbox_facts: SandboxFacts) -> Hidden:
         self._sandbox_facts = sandbox_facts
-        self.watch(sandbox_facts.hidden_variables, sandbox_facts.hidden_paths, sandbox_facts.homes)
         self._config.add_cleanup(self._on_exit)
+        return self.watch(sandbox_facts.hidden_variables, sandbox_facts.hidden_paths, sandbox_facts.homes)
 
-    def watch(self, variables: list[str], paths: list[str], homes: list[str]) -> None:
+    def watch(self, variables: list[str], paths: list[str], homes: list[str]) -> Hidden:
         """Call this inside the walls. Without home folders, the files were left alone."""
         self._hidden = Hidden(str(self._config.rootpath), variables, paths, homes)
         self._hidden.watch()
@@ -81,6 +80,7 @@ class Hints:
         # For one test, a walk of the layer costs less than a queue.
         if paths or self._sandbox_facts:
             LAYER.listen()
+        return self._hidden
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_makereport(self, call: pytest.CallInfo[None]) -> Generator[None, Any, Any]:
@@ -111,8 +111,8 @@ class Hints:
         if _SEEN in report.__dict__:
             rows = _rows(report.__dict__.pop(_SEEN), str, str, str)
             self._of_test += self._confirmed(Request(*row) for row in rows)
-        # An xdist worker has seen to its own, and --isolate-fail-on gives its own reason.
-        if report.failed and not hasattr(report, "node") and ONLY_FOR_TOUCHING not in vars(report):
+        # An xdist worker has seen to its own.
+        if report.failed and not hasattr(report, "node") and hidden_summary.IS_EXPLAINED not in vars(report):
             if self._sandbox_facts:
                 touches.look_now(report.nodeid)
             self._take_own(test=report.nodeid)

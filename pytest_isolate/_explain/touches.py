@@ -3,6 +3,8 @@
 import _socket
 import contextlib
 import functools
+import inspect
+import sys
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,14 +16,14 @@ from pytest_isolate._explain import leaked_processes, network_hints
 from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import options
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.touched import NOTHING, Touched
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
 from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
 from pytest_isolate._pytest_api import pytest_private
 
-_OUTSIDE_TESTS = "a hook or a plugin"
-_WIDE_SCOPES = ("class", "module", "package", "session")
+_HOOKS = Named(owner_tags.NOBODY, "a hook or a plugin")
 
 
 class Findings(NamedTuple):
@@ -74,7 +76,7 @@ def take_opened_masks(nodeid: str = "") -> tuple[list[tuple[str, str]], list[tup
     if _log and _log.opened_masks:
         for owner, path in _log.opened_masks:
             if not _log.is_test(owner):
-                name = _log.names.get(owner, _OUTSIDE_TESTS)
+                name = _log.names.get(owner, _HOOKS).name
                 (own if nodeid and name == THE_RUN else others).append((path, name))
             elif owner == owner_tags.owner_named(nodeid):
                 own.append((path, nodeid))
@@ -86,10 +88,31 @@ def fixture_name(scope: str, name: str) -> str:
     return f"the {scope} fixture {name!r}"
 
 
-def _wide_fixtures_of(item: pytest.Item) -> Iterator[int]:
+def _named(name: str, nodeid: str) -> Named:
+    return Named(owner_tags.owner_named(f"{name} in {nodeid}"), name, nodeid)
+
+
+def _from_root(path: Path, config: pytest.Config) -> str:
+    return str(path.relative_to(config.rootpath) if path.is_relative_to(config.rootpath) else path)
+
+
+def fixture_as_owner(fixture: pytest.FixtureDef[Any], scope: str, node: Any) -> Named:
+    """It lies in the class or module that it serves or, if it is wider, in the file that defines it."""
+    if scope in ("class", "module"):
+        nodeid = (node.getparent(pytest.Class if scope == "class" else pytest.File) or node).nodeid
+    else:
+        file = getattr(getattr(inspect.unwrap(fixture.func), "__code__", None), "co_filename", "/")
+        nodeid = _from_root(Path(file), node.config)
+    is_foreign = nodeid.startswith("/") or "-packages/" in nodeid
+    return _named(fixture_name(scope, fixture.argname), "" if is_foreign else nodeid)
+
+
+def wide_fixtures_of(item: pytest.Item) -> Iterator[int]:
     """As owners."""
     for name in pytest_private.fixture_names(item):
-        yield from (owner_tags.owner_named(fixture_name(scope, name)) for scope in _WIDE_SCOPES)
+        for fixture in pytest_private.definitions(item, name):
+            if (scope := pytest_private.scope_and_parameter(item, fixture)[0]) != "function":
+                yield fixture_as_owner(fixture, scope, item).owner
 
 
 class Touches:
@@ -100,9 +123,11 @@ class Touches:
         log: TouchLog,
         project: str,
         homes: list[str],
+        accepted: Accepted,
         has_changed: Callable[[], Callable[[Changing], bool]] = lambda: touch_log.differs_now,
     ) -> None:
-        self.log, self._has_changed = log, has_changed
+        self.log, self.accepted, self._has_changed = log, accepted, has_changed
+        self.imported: dict[int, set[object]] = {}  # the files of the modules that each owner loaded
         self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
         self._new_processes = owner_tags.NewProcesses()
         self._session_pid = os.getpid()
@@ -132,13 +157,19 @@ class Touches:
         """An error in the set-up or teardown may be a wide fixture's."""
         if own.refusals or failure.when == "call":
             return own.refusals
-        return [one for owner in _wide_fixtures_of(item) for one in self.log.refusals(owner)]
+        return [one for owner in wide_fixtures_of(item) for one in self.log.refusals(owner)]
 
     def dialled_behind(self, item: pytest.Item, failure: pytest.TestReport, own: Findings) -> Collection[str]:
         """A call can also fail on a connection that a wide fixture opened."""
         if failure.when == "call" and not network_hints.is_cut_off(failure):
             return own.dialled
-        return {*own.dialled}.union(*map(self.log.dialled, _wide_fixtures_of(item)))
+        return {*own.dialled}.union(*map(self.log.dialled, wide_fixtures_of(item)))
+
+    def importers_of(self, files: Collection[str]) -> list[int]:
+        """The owners of what these files' top levels did and, for a conftest, of what its hooks did."""
+        has_hooks = any(file.endswith("/conftest.py") for file in files)
+        owners = [owner for owner, imported in self.imported.items() if not imported.isdisjoint(files)]
+        return owners + [_HOOKS.owner] * has_hooks
 
     def of_others(self) -> dict[str, Touched]:
         """What is put down to no test. A plugin may yet end its processes, so those are left out."""
@@ -148,7 +179,7 @@ class Touches:
         for pid in owner_tags.all_pids() if self.log.names else ():
             running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
         found = {}
-        for owner, name in [*self.log.names.items(), (owner_tags.NOBODY, _OUTSIDE_TESTS)]:
+        for owner, name, _ in [*self.log.names.values(), _HOOKS]:
             pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
             left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid())
             if any(touched := self.of(owner, left).touched):
@@ -159,38 +190,39 @@ class Touches:
         prefix = next(filter(path.startswith, self._prefixes), None)
         return path if prefix is None else self._prefixes[prefix] + path.removeprefix(prefix)
 
-    def enter(self, name: str) -> int:
-        """This process works for `name` from now on. Returns the tag that it had."""
-        owner, before = owner_tags.owner_named(name), owner_tags.tag_of()
-        self.log.append(Named(owner, name))
-        _change_tag(owner_tags.new_tag(owner))
+    def enter(self, named: Named) -> int:
+        """This process works for that owner from now on. Returns the tag that it had."""
+        before = owner_tags.tag_of()
+        self.log.append(named)
+        _change_tag(owner_tags.new_tag(named.owner))
         return before
 
     @contextlib.contextmanager
-    def working_for(self, name: str) -> Iterator[int]:
-        before = self.enter(name)
+    def working_for(self, named: Named) -> Iterator[None]:
+        before = self.enter(named)
         try:
-            yield owner_tags.owner_named(name)
+            yield
         finally:
             _change_tag(before)
 
     @contextlib.contextmanager
-    def setting_up(self, fixture: pytest.FixtureDef[Any], name: str) -> Iterator[None]:
+    def setting_up(self, fixture: pytest.FixtureDef[Any], request: Any) -> Iterator[None]:
         """Its teardown is its own too. Finalizers run in reverse."""
+        named = fixture_as_owner(fixture, request.scope, request.node)
         before: list[int] = []
 
         def leave() -> None:
             if before:
                 _change_tag(before.pop())
                 if os.getpid() != self._session_pid:
-                    self._log_left_in_child(owner_tags.owner_named(name))
+                    self._log_left_in_child(named.owner)
 
         fixture.addfinalizer(leave)
         try:
-            with self.working_for(name):
+            with self.working_for(named):
                 yield
         finally:
-            fixture.addfinalizer(lambda: before.append(self.enter(name)))
+            fixture.addfinalizer(lambda: before.append(self.enter(named)))
 
     def _log_left_in_child(self, owner: int) -> None:
         """Another worker may be using a fixture of the same name, so only this child's group counts."""
@@ -222,7 +254,8 @@ class Touches:
 
 def _check_fail_on(config: pytest.Config) -> None:
     """`run` builds the walls before this pytest's options are known, and calls cannot be held afterwards."""
-    policy = options.resolve([*_configuration.from_project(config), *_configuration.from_caller(config)])
+    settings = [*_configuration.from_project(config), *_configuration.from_caller(config)]
+    policy = options.resolve(one for one in settings if one.name in options.PER_CHILD)
     if "files" in policy.fail_on and policy.workers != "private" and not LAYER.do_file_calls_wait:
         raise pytest.UsageError(
             "pytest-isolate: with xdist, give --isolate-fail-on=files to `pytest-isolate run` itself"
@@ -233,16 +266,26 @@ class Imports:
     """Gives each test file and conftest what its import touched, and a hint if that import fails."""
 
     def __init__(self, config: pytest.Config, touches: Touches) -> None:
-        self._root, self._touches = config.rootpath, touches
+        self._config, self._touches = config, touches
         pytest_private.around_conftest_imports(config, self._importing_conftest)
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
         _check_fail_on(config)
 
-    def _importing(self, path: Path) -> contextlib.AbstractContextManager[int]:
-        shown = path.relative_to(self._root) if path.is_relative_to(self._root) else path
-        return self._touches.working_for(f"importing {shown}")
+    @contextlib.contextmanager
+    def _importing(self, path: Path) -> Iterator[int]:
+        __tracebackhide__ = True
+        shown, count, log = _from_root(path, self._config), len(sys.modules), self._touches.log
+        named = _named(f"importing {shown}", shown)
+        try:
+            with self._touches.working_for(named):
+                yield named.owner
+        finally:
+            log.catch_up()
+            if named.owner in log.services or named.owner in log.masks:
+                new = (getattr(module, "__dict__", {}) for module in [*sys.modules.values()][count:])
+                self._touches.imported[named.owner] = {str(path), *(one.get("__file__") for one in new)}
 
     def _hint(self, owner: int) -> str | None:
         return network_hints.for_refusals(self._touches.of(owner).refusals)

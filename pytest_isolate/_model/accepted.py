@@ -15,6 +15,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.node_ids import EVERYWHERE
 
 ENV, FILE, NETWORK, PROCESS = KINDS = ("env", "file", "network", "process")
+ANYWHERE = "*"  # stands for a node id that is not known, so that every entry counts
 MAX_FILE_CHARACTERS = 8 * 2**20
 MAX_ENTRY_CHARACTERS = 4096
 _LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
@@ -95,17 +96,21 @@ class Accepted:
         self._project, self._home = project, home or os.path.expanduser("~")
         self._entries: dict[tuple[str, str], dict[str, Entry]] = {}
         self._patterns: dict[tuple[str, str], list[str]] = {}
+        self.used: set[Entry] = set()
         for entry in entries:
-            glob = self._shortened(entry.glob) if entry.kind == FILE else entry.glob
-            self._entries.setdefault((entry.kind, entry.nodeid), {})[glob] = entry
-            if re.search(r"[*?\[]", glob):
-                self._patterns.setdefault((entry.kind, entry.nodeid), []).append(glob)
+            glob = self.shortened(entry.glob) if entry.kind == FILE else entry.glob
+            for key in ((entry.kind, entry.nodeid), (entry.kind, ANYWHERE)):
+                is_new = glob not in self._entries.setdefault(key, {})
+                self._entries[key][glob] = entry
+                if is_new and re.search(r"[*?\[]", glob):
+                    self._patterns.setdefault(key, []).append(glob)
 
     def covers(self, kind: str, name: str, *nodeids: str) -> bool:
         """`nodeids` say where it happened. Without one, only an entry that holds everywhere counts."""
-        return any(self.matching(kind, name, *nodeids))
+        self.used.update(matching := [*self._matching(kind, name, nodeids)])
+        return bool(matching)
 
-    def matching(self, kind: str, name: str, *nodeids: str) -> Iterator[Entry]:
+    def _matching(self, kind: str, name: str, nodeids: Iterable[str]) -> Iterator[Entry]:
         places = {EVERYWHERE}.union(*map(node_ids.covering, nodeids)) if self._entries else ()
         keys = [(kind, place) for place in places if (kind, place) in self._entries]
         names = self._spellings(kind, name) if keys else []
@@ -113,7 +118,7 @@ class Accepted:
             patterns = (glob for glob in self._patterns.get(key, ()) if any(map(_matcher(glob), names)))
             yield from filter(None, map(self._entries[key].get, itertools.chain(names, patterns)))
 
-    def _shortened(self, path: str) -> str:
+    def shortened(self, path: str) -> str:
         for folder, short in ((self._project, ""), (self._home, "~/")):
             if path.startswith(f"{folder}/"):
                 return short + path.removeprefix(f"{folder}/")
@@ -122,7 +127,7 @@ class Accepted:
     def _spellings(self, kind: str, name: str) -> list[str]:
         """All that an entry may call it: a file's folders, a service's host or port, a command's program."""
         if kind == FILE:
-            path = self._shortened(name)
+            path = self.shortened(name)
             folders = [path[: slash.start()] for slash in re.finditer("(?<=.)/", path)]
             return [path, *folders, *([] if path.startswith(("/", "~/")) else ["."])]
         if kind == NETWORK:

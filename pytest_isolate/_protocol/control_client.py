@@ -160,8 +160,8 @@ class ControlClient:
         request = packets.line_of(messages.AskAboutDeath(name, wait_status, stderr))
         return _checked(_ANSWERS.decode_or_none(self._ask_in_private(request)), messages.DeathAnswer).facts
 
-    def is_on_host(self, path: str) -> bool | None:
-        answer = self._ask_in_private(packets.line_of(messages.LookOnHost(path)))
+    def is_on_host(self, path: str, variables: tuple[str, ...] = ()) -> bool | None:
+        answer = self._ask_in_private(packets.line_of(messages.LookOnHost(path, variables)))
         return _checked(_ANSWERS.decode_or_none(answer), messages.OnHost).exists
 
     def _ask_in_private(self, request: bytes) -> bytes:

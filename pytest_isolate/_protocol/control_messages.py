@@ -136,9 +136,13 @@ class Discarded(NamedTuple):
 
 
 class LookOnHost(NamedTuple):
-    """Whether the host has a path that was missing inside. A socket for the answer comes with it."""
+    """Whether the host has a path that was missing inside. A socket for the answer comes with it.
+
+    With `variables`, the path is a hidden file such as .env, and the question is whether it sets one of them.
+    """
 
     path: str
+    variables: tuple[str, ...] = ()
 
 
 class OnHost(NamedTuple):

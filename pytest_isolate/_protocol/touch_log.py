@@ -21,10 +21,11 @@ Version = tuple[int, int, int]  # a file's mode, size and time of modification
 
 
 class Named(NamedTuple):
-    """An owner that is not a test."""
+    """An owner that is not a test. `nodeid` is where an entry of --isolate-accept would say that it lies."""
 
     owner: int
     name: str
+    nodeid: str = ""
 
 
 class Changing(NamedTuple):
@@ -132,7 +133,10 @@ class TouchLog:
         self._dialled: defaultdict[int, set[str]] = defaultdict(set)
         self.refused_changes: dict[int, list[RefusedChange]] = {}
         self.opened_masks: list[OpenedMask] = []
-        self.names: dict[int, str] = {}
+        # These two outlast a test's turn, as a later skip may depend on them.
+        self.masks: defaultdict[int, set[str]] = defaultdict(set)
+        self.services: defaultdict[int, set[str]] = defaultdict(set)
+        self.names: dict[int, Named] = {}
         self.left: dict[int, list[str]] = {}
         self.is_full = False
 
@@ -161,14 +165,17 @@ class TouchLog:
                         self._note_handover(event)
                     case Refused() | Sought():
                         self._refusals[event.owner][event] = None
+                        if isinstance(event, Refused) and event.kind == "service":
+                            self.services[event.owner].add(event.target)
                     case RefusedChange():
                         self.refused_changes.setdefault(event.owner, []).append(event)
                     case OpenedMask():
                         self.opened_masks.append(event)
+                        self.masks[event.owner].add(event.path)
                     case Dialled():
                         self._dialled[event.owner].add(event.service)
                     case Named():
-                        self.names[event.owner] = event.name
+                        self.names[event.owner] = event
                     case Left():
                         self.left[event.owner] = event.commands
                     case Full():

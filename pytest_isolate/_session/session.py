@@ -15,9 +15,11 @@ from pytest_isolate._child import interrupted_calls
 from pytest_isolate._child.after_fork import process_exit
 from pytest_isolate._child.shutdown import Garbage
 from pytest_isolate._explain.hints import Hints
+from pytest_isolate._explain.skips import Skips
 from pytest_isolate._explain.touches import Imports, Touches
 from pytest_isolate._linux import processes
 from pytest_isolate._model import display, options
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WITH_FILES, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
@@ -64,10 +66,11 @@ class Session:
         )
         self._planner = planning.Planner(config, policy, vet, is_unread=link.default_scope == "session")
         notices = [*notices, *sandbox_facts.notices]
-        self._summary = Summary(config, policy, sandbox_facts.achieved, notices)
-        self._summary.ask_discarded, self._summary.copy_root = link.discarded, sandbox_facts.copy_root
         project = os.path.realpath(config.rootpath).removeprefix(sandbox_facts.copy_root)
-        touches = Touches(link.touch_log, project, sandbox_facts.homes)
+        accepted = Accepted(policy.accept, project, *sandbox_facts.homes[:1])
+        self._summary = Summary(config, policy, sandbox_facts.achieved, notices, accepted)
+        self._summary.ask_discarded, self._summary.copy_root = link.discarded, sandbox_facts.copy_root
+        touches = Touches(link.touch_log, project, sandbox_facts.homes, accepted)
         if not sandbox_facts.unwatched:
             interrupted_calls.repeat_once_signals_are_handled()
             touches.log_failed_lookups()
@@ -78,7 +81,9 @@ class Session:
             config.pluginmanager.register(plugin)
         hints = Hints(config, link.is_on_host)
         config.pluginmanager.register(hints)
-        hints.watch_session(sandbox_facts)
+        hidden = hints.watch_session(sandbox_facts)
+        if link.is_on_host("/"):  # a tree under `run` must not learn what the host has
+            config.pluginmanager.register(Skips(hidden, touches, link.is_on_host))
         if restart_state and restart_state.death:
             has_seen = self._supervision.has_seen_earlier_tests
             config.pluginmanager.register(

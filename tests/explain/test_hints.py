@@ -177,7 +177,10 @@ def test_the_summary_names_what_the_project_asked_for_and_no_probe(sandboxed, ar
     sandboxed.tests("os.getenv('AT_IMPORT'); pytest.skip(allow_module_level=True)", "test_other.py")
     asked = ["APP_PORT", "DATABASE_URL", "EXPANDED", *["AT_IMPORT"] * ("--isolate" in arguments)]
     variables = dict.fromkeys((*asked, "BROWSER", "REPLACED", "UNREAD", "http_proxy"), "912345")
-    run = sandboxed.pytest("-pxdist", *arguments.split(), env=variables).expect(0, passed=1, skipped=2)
+    run = sandboxed.pytest("-pxdist", *arguments.split(), env=variables)
+    run.expect(1, passed=1, failed=1, error=1) if "--isolate" in arguments else run.expect(
+        0, skipped=2, passed=1
+    )
     assert "912345" not in run.output
     expected = [*(f"--isolate-env={name}" for name in asked), f"--isolate-read={sandboxed / '.env'}"]
     assert flags_in(summary_of(run)) == sorted(expected)

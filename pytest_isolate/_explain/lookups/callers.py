@@ -5,6 +5,7 @@ import inspect
 import itertools
 import posixpath
 import sys
+import traceback
 from collections.abc import Iterator
 from pathlib import PurePath
 from types import FrameType
@@ -84,10 +85,21 @@ class Callers:
             frame = frame.f_back
         return reader if reader == "pytest_dotenv" or reader == "dotenv" else None
 
+    def outermost(self) -> FrameType | None:
+        """The project's frame that pytest, or an import, has called."""
+        found = None
+        for frame, _ in traceback.walk_stack(sys._getframe()):
+            if _package(frame) in _IMPORTING or (found and _package(frame) == "pluggy"):
+                break
+            found = frame if self.is_projects(frame) else found
+        return found
+
     def is_projects(self, frame: FrameType) -> bool:
-        file, package = frame.f_code.co_filename, _package(frame)
+        return self.is_own(frame.f_code.co_filename, _package(frame))
+
+    def is_own(self, file: str, package: str) -> bool:
         if package == "pytest_isolate" or file.startswith("<"):
-            return False
+            return file.endswith(" condition>")  # as pytest names a mark's condition in a string
         if "-packages/" in file:
             return package in self._packages
         return not file.startswith(self._standard_library) and (

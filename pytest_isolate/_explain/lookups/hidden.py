@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_isolate._explain.lookups import variables
 from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
-from pytest_isolate._linux import paths
+from pytest_isolate._linux import owner_tags, paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, VARIABLE, Request
 from pytest_isolate._sandbox.files import scratch
@@ -35,7 +35,7 @@ class Hidden:
     def __init__(
         self, project: str, hidden_variables: Iterable[str], hidden_paths: Iterable[str], homes: list[str]
     ) -> None:
-        self._callers = Callers(project)
+        self.callers = Callers(project)
         temp_folder = os.environ.get("TMPDIR", "").rstrip("/") or "/tmp"
         self._own = f"{os.path.realpath(project)}/", f"{temp_folder}/pytest-of-"
         self._variables, self._paths = frozenset(hidden_variables), frozenset(hidden_paths)
@@ -47,6 +47,8 @@ class Hidden:
         folders = (*homes, *filter(None, [given_home]), *_SHARED_FOLDERS, temp_folder)
         self._private = tuple(f"{folder}/" for folder in folders if homes)
         self._waiting: dict[tuple[str, str], tuple[str, int]] = {}
+        # For skips: under the owner that asked, and with a line under the file whose top level or hook did.
+        self._asked: dict[int | str, dict[Request, int]] = {}
         self._probed: set[str] = set()
         self._replaced: set[str] = set()
 
@@ -74,9 +76,43 @@ class Hidden:
         is_needed, is_replaced = variables.use_of(name)
         if is_needed and name not in self._replaced:
             self._probed.add(name)
-            self._add(VARIABLE, name, self._callers.of_variable(name))
+            if place := self.callers.of_variable(name):
+                self._add(VARIABLE, name, place)
+                self._keep(Request(VARIABLE, name, place))
         if is_replaced:
             self._replaced.add(name)
+
+    def _keep(self, request: Request) -> None:
+        owner, frame = owner_tags.owner_in(owner_tags.tag_of()), self.callers.outermost()
+        code = frame.f_code if frame and frame.f_code.co_filename[0] != "<" else None
+        is_top_level = code and code.co_name == "<module>"
+        if frame and code and (is_top_level or not owner or code.co_name.startswith("pytest_")):
+            self._asked.setdefault(code.co_filename, {})[request] = frame.f_lineno
+        if not is_top_level:
+            self._asked.setdefault(owner, {})[request] = 0
+
+    def asked_by(self, *askers: int | str) -> Iterator[Request]:
+        for asker in askers:
+            yield from self._asked.get(asker, ())
+
+    def asked_at(self, file: str, lines: range) -> Iterator[Request]:
+        return (request for request, line in self._asked.get(file, {}).items() if line in lines)
+
+    def asked_outside_tests(self) -> Iterator[Request]:
+        return self.asked_by(*(asker for asker in self._asked if isinstance(asker, str)))
+
+    def named_by(self, errors: list[BaseException]) -> list[Request]:
+        """What the errors behind a skip name. That is worth no line unless the skip is an error."""
+        waiting, self._waiting = self._waiting, {}
+        self.on_failure(errors[0])
+        named, self._waiting = self.take(), waiting
+        return named
+
+    def missed(self, path: str) -> str | None:
+        """The host's name for this path, if the sandbox shows nothing of the host's there."""
+        with contextlib.suppress(OSError, ValueError):
+            return (found := self._classify(absolute(path))) and found[1]
+        return None
 
     def _classify(self, path: str) -> tuple[str, str] | None:
         """For a path that was missed. MISSING_FOLDER says that its folder is missing too."""
@@ -96,10 +132,10 @@ class Hidden:
     def on_failure(self, raised: BaseException) -> list[FileError]:
         """What an exception names was needed, whoever looked for it. Returns the files that were refused."""
         refused = []
-        for error in _chain(raised):
+        for error in chain(raised):
             with contextlib.suppress(Exception):
                 steps = list(traceback.walk_tb(error.__traceback__))
-                own = [self._callers.place(*step) for step in steps if self._callers.is_projects(step[0])]
+                own = [self.callers.place(*step) for step in steps if self.callers.is_projects(step[0])]
                 place = own[-1] if own else "a library"
                 self._note_variables(error, place)
                 self._note_mentioned_paths(error, place)
@@ -169,7 +205,7 @@ def _blame(code: int, path: str, is_removal: bool) -> Iterator[FileError]:
         yield FileError(code, path)
 
 
-def _chain(raised: BaseException) -> list[BaseException]:
+def chain(raised: BaseException) -> list[BaseException]:
     found = [raised]
     for error in found:
         inner = error.exceptions if isinstance(error, BaseExceptionGroup) else ()

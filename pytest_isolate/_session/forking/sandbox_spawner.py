@@ -12,6 +12,7 @@ from pytest_isolate._explain.touches import Touches
 from pytest_isolate._linux import descriptors, processes, rlimits
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import CGROUPS, Achieved
 from pytest_isolate._model.options import Policy
@@ -42,7 +43,9 @@ def _touches_in(sandbox: Sandbox) -> Touches:
         return lambda change: change.on_host in changed
 
     homes = sandbox.files.layout.homes if sandbox.files.layout else []
-    return Touches(sandbox.touch_log, os.path.realpath(sandbox.spec.needs.project), homes, has_changed)
+    project = os.path.realpath(sandbox.spec.needs.project)
+    accepted = Accepted(sandbox.spec.policy.accept, project, *homes[:1])
+    return Touches(sandbox.touch_log, project, homes, accepted, has_changed)
 
 
 class _Sandboxed(ChildHandle):

@@ -12,7 +12,7 @@ from typing import Literal, NamedTuple
 
 import pytest
 
-from pytest_isolate._explain.hints import ONLY_FOR_TOUCHING
+from pytest_isolate._explain.hidden_summary import IS_EXPLAINED
 from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
 from pytest_isolate._model.touched import KINDS, NOTHING, Touched
@@ -226,7 +226,7 @@ class Attempt:
         else:
             self._may_xfail = False
             self._fail(Verdict(Ending.COMPLETED, explanation), now)
-            self.phases["call"].__dict__[ONLY_FOR_TOUCHING] = True
+            self.phases["call"].__dict__[IS_EXPLAINED] = True
 
     def _entries_that_failed(self) -> list[pytest.TestReport]:
         return [

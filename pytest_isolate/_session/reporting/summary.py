@@ -10,6 +10,7 @@ import pytest
 from pytest_isolate._explain.hidden_summary import HiddenSummary
 from pytest_isolate._explain.touch_summary import TouchSummary
 from pytest_isolate._model import display, levels
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import EXIT_NOT_ISOLATED
 from pytest_isolate._model.levels import Achieved, Level
@@ -30,7 +31,12 @@ class Summary:
     """`achieved` is what is known before any test has run. Reports may lower it."""
 
     def __init__(
-        self, config: pytest.Config, policy: Policy, achieved: Achieved | None, notices: list[str]
+        self,
+        config: pytest.Config,
+        policy: Policy,
+        achieved: Achieved | None,
+        notices: list[str],
+        accepted: Accepted | None = None,
     ) -> None:
         self._config, self._policy = config, policy
         self.achieved = achieved
@@ -42,6 +48,7 @@ class Summary:
             sorted(self._discarded),
             len(self._discarded),
         )
+        accepted = accepted or Accepted(policy.accept, os.path.realpath(config.rootpath))
         self.touched = TouchSummary()
         self.has_own_sandbox = False  # as a worker, into which the controller cannot look
         self.copy_root = ""
@@ -51,7 +58,7 @@ class Summary:
         self._levels = {Level.STRICT.value}
         self._was_skipped: set[str] = set()
         self._usage: list[tuple[int, float, str]] = []
-        self._hidden = HiddenSummary()
+        self._hidden = HiddenSummary(accepted)
         config.pluginmanager.register(self._hidden)
 
     def lower_to(self, achieved: Achieved) -> None:

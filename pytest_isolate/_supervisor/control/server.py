@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import signal
 import socket
 from collections.abc import Iterator
@@ -27,6 +28,7 @@ from pytest_isolate._supervisor.sandbox import Sandbox
 
 MAX_CHILDREN_PER_CLIENT = 40
 MAX_SOURCES = 50_000
+_MAX_DOTENV_CHARACTERS = 2**20
 _MAX_NAMES_SHOWN = 200
 
 
@@ -149,10 +151,9 @@ class ControlServer:
                 client.session_pid = packet.pid or pid
             case messages.AskAboutDeath() as question:
                 self._judge_death(client, question, packet)
-            case messages.LookOnHost(path):
+            case messages.LookOnHost(path, variables):
                 with _answering(packet) as answer:
-                    is_unread = self._sandbox.spec.needs.is_unread
-                    answer.send(messages.OnHost(None if is_unread else os.path.exists(path)))
+                    answer.send(messages.OnHost(self._is_on_host(path, variables)))
             case messages.Retire(tickets):
                 self._retire(client, tickets)
             case messages.Dismiss(ticket):
@@ -177,6 +178,18 @@ class ControlServer:
                 client.connection.send(in_session_tests.after_phase(client, is_last, limits, ceilings))
             case _:
                 raise ProtocolError
+
+    def _is_on_host(self, path: str, variables: tuple[str, ...]) -> bool | None:
+        layout = self._sandbox.files.layout
+        if self._sandbox.spec.needs.is_unread:
+            return None
+        if variables and layout and path in layout.hidden and os.path.isfile(path):
+            with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+                assigned = re.findall(
+                    r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", file.read(_MAX_DOTENV_CHARACTERS)
+                )
+                return not set(variables).isdisjoint(assigned)
+        return not variables and os.path.exists(path)
 
     def child_holding(self, pid: int | None) -> ResourceGroup | None:
         for client in self.clients:
