@@ -59,7 +59,14 @@ def request_for(command: Sequence[StrPath], cwd: StrPath | None, given: Mapping[
         raise ValueError("command must name a program, and neither it nor cwd may hold a null character")
     settings = [setting for keyword, value in given.items() for setting in _settings(keyword, value, folder)]
     options.resolve(settings)
-    return JobRequest(os.getpid(), folder, program, settings)
+    return JobRequest(os.getpid(), _own_folder(), folder, program, settings)
+
+
+def _own_folder() -> str:
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return "/"
 
 
 def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:

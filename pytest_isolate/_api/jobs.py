@@ -109,6 +109,9 @@ class Job:
                 "cancelled" if code < 0 else "not_started",
                 f"the supervisor ended with status {code} and no result",
             )
+        if result.level != "none":
+            return result
+        # No supervisor has stood between the command and us.
         return dataclasses.replace(result, output=self._output.decode(errors="replace"))
 
     def _converse(self, start: _Starter, cleanup: contextlib.ExitStack) -> subprocess.Popen[bytes] | None:

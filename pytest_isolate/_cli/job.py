@@ -22,7 +22,9 @@ def serve(descriptor: int, warm_process: int = 0, interpreter: run.Interpreter |
         if request.variables is not None:
             os.environ.clear()
             os.environ.update(request.variables)
-        result_file = ResultFile(Caller(request.caller, connection, warm_process or request.caller))
+        result_file = ResultFile(
+            Caller(request.caller, connection, request.caller_folder, warm_process or request.caller)
+        )
         with result_file.covering_failures():
             here = main.enter_folder(request.folder)
             settings = [*options.from_variables(os.environ, here), *request.settings]

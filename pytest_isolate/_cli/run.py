@@ -1,7 +1,8 @@
 """`pytest-isolate run`: the sandbox first, from the operator's flags alone, and then any command."""
 
-import contextlib
+import functools
 import os
+import select
 import shlex
 import signal
 import subprocess
@@ -11,19 +12,20 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from pytest_isolate._cli import run_defaults
+from pytest_isolate._linux import paths
 from pytest_isolate._model import commands, display, levels, options
 from pytest_isolate._model.catalogue import OPTIONS, flag
-from pytest_isolate._model.errors import EXIT_NOT_ISOLATED, BadValue
+from pytest_isolate._model.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, EXIT_NOT_ISOLATED, BadValue
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
+from pytest_isolate._protocol import journal
 from pytest_isolate._sandbox import environment
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._supervisor import junit
-from pytest_isolate._supervisor.result import run_status
+from pytest_isolate._supervisor.result import complaints, run_status
 from pytest_isolate._supervisor.result.result_file import Caller, ResultFile
 
 _DEFAULT_DEADLINE = "1h"
-_EXIT_NOT_EXECUTABLE, _EXIT_NOT_FOUND = 126, 127  # as a shell
 _CONFIG_FILES = (
     "pytest.toml",
     ".pytest.toml",
@@ -49,6 +51,7 @@ def execute(
     result_file: ResultFile,
     is_worker: bool = False,
     interpreter: Interpreter | None = None,
+    is_trial: bool = False,
 ) -> int:
     result_file.claim(settings, here, is_unread=True)
     defaults = [Setting("mode", "auto", "the default", here)]
@@ -63,7 +66,7 @@ def execute(
         return _without_isolation(policy, program, result_file)
     _check_for_misplaced_flags(program)
 
-    from pytest_isolate._linux import paths, processes
+    from pytest_isolate._linux import processes
     from pytest_isolate._protocol.control_messages import NotStarted
     from pytest_isolate._sandbox.files import environments
     from pytest_isolate._sandbox.files.layout import Needs
@@ -75,34 +78,30 @@ def execute(
         here,
         is_unread=True,
         readable=tuple(environments.needed_paths(program, variables, here)),
-        caller_folder=None if is_worker else _folder_of(result_file.caller) or here,
+        caller_folder=None if is_worker else result_file.caller.folder if result_file.caller else here,
         config_files=tuple(f"{here}/{name}" for name in _CONFIG_FILES),
     )
-    # A worker sends its coverage and results to the controller, which writes the reports.
-    named = [] if is_worker else [*outputs.from_command([*_added_options(variables), *program], here)]
-    if not is_worker and variables.get("COVERAGE_FILE"):
-        named.append(outputs.output(variables["COVERAGE_FILE"], outputs.Kind.COVERAGE))
-    sockets = [one.path for one in policy.allow if one.path]
-    outputs.refuse_links_of_the_tree(
-        named, (*policy.write, *policy.read, *policy.layer, *sockets, *filter(None, [policy.changes])), here
-    )
-    unnamed = [
-        one._replace(is_dropped=not (is_worker or paths.is_within_any(one.given, policy.write)))
-        for one in outputs.defaults(here, coverage=not is_worker)
-    ]
-    kept = outputs.distinct([*unnamed, *named], here)
+    found = environments.find_program(program[0], variables)
+    place = found or (os.path.abspath(program[0]) if "/" in program[0] else "")
+    is_base = False
+    # The tree, or a candidate, can take its own program away. That is not the operator's mistake.
+    is_trees_program = bool(paths.link_within(place, here) or paths.is_within(os.path.realpath(place), here))
+    is_trees_program &= bool(place) and (bool(found) or not is_base)
+    may_try = result_file.is_wanted and not is_trial and (is_base or not is_trees_program)
+    review = functools.partial(_review, policy, program, here, is_base, result_file.caller)
     job = Job(
         needs,
-        kept,
+        () if is_trial else _kept_outputs(policy, program, here, variables, is_worker),
         joinable=True,
         is_command=True,
         starts_pytest=commands.starts_pytest(program),
         is_remote_worker=is_worker,
         is_whole_program=True,
         open_descriptors=(interpreter.descriptor,) if interpreter else (),
+        review=review if may_try else None,
     )
     supervisor = Supervisor(policy, job, result_file)
-    status = _EXIT_NOT_EXECUTABLE
+    status = EXIT_NOT_EXECUTABLE
     try:
         connection = supervisor.start()
         if connection is None:
@@ -116,11 +115,62 @@ def execute(
         if interpreter:
             interpreter.become(program)
         _, why, status = _become(program)
-        connection.send(NotStarted(why, status))
+        if not is_trees_program:
+            connection.send(NotStarted(why, status))
     finally:
         if not supervisor.is_outside:
             processes.exit_now(status)
     return status
+
+
+def _kept_outputs(
+    policy: Policy, program: list[str], here: str, variables: Mapping[str, str], is_worker: bool
+) -> tuple[outputs.Output, ...]:
+    # A worker sends its coverage and results to the controller, which writes the reports.
+    named = [] if is_worker else [*outputs.from_command([*_added_options(variables), *program], here)]
+    if not is_worker and variables.get("COVERAGE_FILE"):
+        named.append(outputs.output(variables["COVERAGE_FILE"], outputs.Kind.COVERAGE))
+    sockets = [one.path for one in policy.allow if one.path]
+    outputs.refuse_links_of_the_tree(
+        named, (*policy.write, *policy.read, *policy.layer, *sockets, *filter(None, [policy.changes])), here
+    )
+    unnamed = [
+        one._replace(is_dropped=not (is_worker or paths.is_within_any(one.given, policy.write)))
+        for one in outputs.defaults(here, coverage=not is_worker)
+    ]
+    return outputs.distinct([*unnamed, *named], here)
+
+
+def _review(
+    policy: Policy,
+    program: list[str],
+    here: str,
+    is_base: bool,
+    caller: Caller | None,
+    facts: run_status.Facts,
+    was_signalled: Callable[[], bool],
+) -> run_status.Facts:
+    """A job that ran no test may have failed for a reason that is not the tree's."""
+    has_tests = any(isinstance(entry, journal.Case) for entry in facts.entries)
+    if not facts.code or has_tests or facts.refusal or facts.was_ended_by_us:
+        return facts
+    if not (complaint := complaints.find(facts.output, facts.code)):
+        return facts
+    from pytest_isolate._cli import trial
+
+    def execute_in(settings: list[Setting], folder: str) -> None:
+        os.chdir(folder)
+        os.environ["PWD"] = folder
+        execute(settings, program, folder, ResultFile(), is_trial=True)
+
+    def is_cancelled() -> bool:
+        has_hung_up = caller and (select.select([caller.connection], [], [], 0)[0] or not caller.is_alive())
+        return was_signalled() or bool(has_hung_up)
+
+    if trial.confirms(complaint, policy, here, is_base, execute_in, is_cancelled):
+        text = f"the command or its environment is at fault, and not the tree: {complaint.text}"
+        return facts._replace(refusal=run_status.Refusal("not_started", text, facts.code))
+    return facts._replace(signal_number=signal.SIGTERM) if is_cancelled() and not was_signalled() else facts
 
 
 def _check_for_misplaced_flags(program: list[str]) -> None:
@@ -134,12 +184,6 @@ def _check_for_misplaced_flags(program: list[str]) -> None:
         if name in options.OF_RESULT:  # it would pass without the expected tests, or write no result
             raise BadValue(f"{flag(name)} concerns the whole run, so give it before the --")
         display.say(f"{flag(name)} has no effect here; it concerns the whole run, so give it before the --")
-
-
-def _folder_of(caller: Caller | None) -> str | None:
-    with contextlib.suppress(OSError):
-        return caller and os.readlink(f"/proc/{caller.pid}/cwd")
-    return None
 
 
 def _added_options(variables: Mapping[str, str]) -> list[str]:
@@ -164,7 +208,7 @@ def _become(program: list[str]) -> run_status.Refusal:
 def _cannot_run(program: list[str], error: Exception) -> run_status.Refusal:
     why = display.printable(f"cannot run {program[0][:1000]!r}: {getattr(error, 'strerror', error)}")
     display.say(why)
-    status = _EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else _EXIT_NOT_EXECUTABLE
+    status = EXIT_NOT_FOUND if isinstance(error, FileNotFoundError) else EXIT_NOT_EXECUTABLE
     return run_status.Refusal("not_started", why, status)
 
 

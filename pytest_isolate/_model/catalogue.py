@@ -44,6 +44,8 @@ WITH_FILES = ("expect", "accept")  # these take @FILE, as pytest itself does
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.
 SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
 WORKERS_SOCKET = "workers"  # beside it, for starting private workers
+# Set where a command is tried only to see whether pytest accepts it.
+TRIAL_VARIABLE = "_PYTEST_ISOLATE_TRIAL"
 # Holds the number of a descriptor that is connected to a server on the controller's loopback.
 CONNECTION_VARIABLE = "_PYTEST_ISOLATE_CONNECTION"
 # Raised when a controller and a remote worker of different releases could no longer work together.

@@ -6,6 +6,7 @@ EXIT_FAULT = 3
 EXIT_USAGE = 4
 EXIT_NOT_ISOLATED = 69  # EX_UNAVAILABLE of sysexits.h
 EXIT_DEADLINE = 124  # as timeout(1)
+EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND = 126, 127  # as a shell
 
 
 class BadValue(ValueError):

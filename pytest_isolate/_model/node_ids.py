@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from pytest_isolate._model.errors import BadValue
 
 EVERYWHERE = "."
+_LONGEST_NAME = 1000
 _BOUNDARY = r"/|::|\[|@"  # xdist adds @group to an id
 _SEVERAL_IDS = r"\.py\b(::\w+)*([,;]|\s+\S+\.py\b)"
 
@@ -22,9 +23,13 @@ def parse(text: str) -> str:
     return path + separator + rest
 
 
-def covering(nodeid: str) -> Iterator[str]:
-    """Each id that includes this one."""
+def covering(nodeid: str, dotted: str | None = None) -> Iterator[str]:
+    """Each id that includes this one. With unittest's `dotted` name, also as unittest takes or prints it."""
     yield from (EVERYWHERE, nodeid)
+    if dotted:
+        owner, _, method = dotted.rpartition(".")
+        yield from (dotted, f"{method} ({owner})", f"{method} ({dotted})")
+        yield from (dotted[: dot.start()] for dot in re.finditer(r"\.", dotted[:_LONGEST_NAME]))
     for boundary in re.finditer(_BOUNDARY, nodeid):
         yield nodeid[: boundary.start()]
         if boundary[0] == "[":

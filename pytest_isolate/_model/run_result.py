@@ -1,6 +1,7 @@
 """The result of a run, and JSON format 1."""
 
 import dataclasses
+import json
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -37,6 +38,7 @@ class ReportedTest(NamedTuple):
     message: str | None
     seconds: float
     properties: Mapping[str, Any]
+    details: str | None = None
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -52,7 +54,7 @@ class ReportedTest(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RunResult:
-    """What became of a run. Each attribute but `output`, its last 64 KiB, is a key of the JSON file."""
+    """What became of a run. Each attribute is a key of the JSON file. `output` is its last 64 KiB."""
 
     format: int = FORMAT
     status: Status
@@ -69,6 +71,11 @@ class RunResult:
     refused_connections: tuple[str, ...] = ()
     output: str = dataclasses.field(default="", repr=False)
 
+    def to_dict(self) -> dict[str, Any]:
+        """What the JSON file holds, as `json.load` gives it."""
+        plain: dict[str, Any] = json.loads(json.dumps(to_json(self)))
+        return plain
+
 
 def guarantees_of(achieved: Achieved) -> dict[str, Guarantee]:
     return {
@@ -78,22 +85,25 @@ def guarantees_of(achieved: Achieved) -> dict[str, Guarantee]:
 
 
 def to_json(result: RunResult) -> dict[str, Any]:
-    keys = {name: value for name, value in vars(result).items() if name != "output"}
-    return keys | {
+    return vars(result) | {
         "guarantees": {name: held._asdict() for name, held in result.guarantees.items()},
         "usage": result.usage._asdict(),
         "tests": [test.as_json() for test in result.tests],
     }
 
 
+def _test_from_json(keys: dict[str, Any]) -> ReportedTest:
+    own = {name: keys.pop(name) for name in ReportedTest._fields if name in keys and name != "properties"}
+    return ReportedTest(**own, properties=keys)
+
+
 def from_json(keys: dict[str, Any]) -> RunResult:
-    own = ReportedTest._fields[:-1]
     typed: dict[str, Any] = {
         "ending": Ending(keys["ending"]),
         "level": Level(keys["level"]),
         "guarantees": {name: Guarantee(**held) for name, held in keys["guarantees"].items()},
         "usage": RunUsage(**keys["usage"]),
-        "tests": tuple(ReportedTest._make([*map(test.pop, own), test]) for test in map(dict, keys["tests"])),
+        "tests": tuple(_test_from_json(dict(test)) for test in keys["tests"]),
         "unmet": tuple(keys.get("unmet", ())),
         "ignored_edits": tuple(keys.get("ignored_edits", ())),
         "changed_files": tuple(keys["changed_files"]),

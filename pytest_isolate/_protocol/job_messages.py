@@ -12,6 +12,7 @@ class JobRequest(NamedTuple):
     """
 
     caller: int
+    caller_folder: str
     folder: str
     program: list[str]
     settings: list[Setting]

@@ -29,6 +29,12 @@ class Collected(NamedTuple):
     deselected: list[str]
 
 
+class Named(NamedTuple):
+    """The dotted name by which unittest knows each node id."""
+
+    names: dict[str, str]
+
+
 class Unfinished(NamedTuple):
     """A test that had started when the session ended."""
 
@@ -42,7 +48,7 @@ class Broke(NamedTuple):
     was_interrupted: bool
 
 
-Entry = Case | Collected | Unfinished | Broke
+Entry = Case | Collected | Named | Unfinished | Broke
 _DECODER: codec.Decoder[Entry] = codec.Decoder(Entry)
 
 

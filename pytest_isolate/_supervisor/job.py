@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from pytest_isolate._model.outputs import Output
 from pytest_isolate._sandbox.files.layout import Needs
+from pytest_isolate._supervisor.result.run_status import Facts
 
 
 class Job(NamedTuple):
     """A pytest that continues inside the walls or, with `is_command`, any program.
 
-    `is_whole_program` says that this process ends when the run does.
+    `is_whole_program` says that this process ends when the run does. `review` may change the facts once the
+    sandbox has gone. It can ask whether we have been told to stop.
     """
 
     needs: Needs
@@ -24,3 +26,4 @@ class Job(NamedTuple):
     open_descriptors: tuple[int, ...] = ()
     rewrite: Callable[[str], None] | None = None
     take_coverage: Callable[[int], None] | None = None
+    review: Callable[[Facts, Callable[[], bool]], Facts] | None = None

@@ -136,7 +136,12 @@ class Supervisor:
             else:
                 disk = self._supervise(cancellation)
                 facts = end.of_run(self._connections, disk, self._output)
+            project, output = self._job.needs.project, self._output.tail() if self._output else ""
+            roots = (self.sandbox.files.copy_root + project, project)
             self._sandbox_cleanup.close()
+            facts = facts._replace(output=output, roots=roots)
+            if self._job.review:
+                facts = self._job.review(facts, lambda: bool(self._signals.first_fatal))
             facts = facts._replace(signal_number=facts.signal_number or self._signals.first_fatal)
             concluded = self._publish(facts, end.outputs.write_report)
             # Last, so that a caller who is not reading still gets the reports and a clean host.

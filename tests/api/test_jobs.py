@@ -3,6 +3,7 @@
 import asyncio
 import dataclasses
 import os
+import pickle
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 from helpers.harness import finish, run_cgroups, wait_for
+from helpers.results import read_result
 
 import pytest_isolate
 from pytest_isolate._api.arguments import Options
@@ -34,7 +36,7 @@ def test_a_result_has_the_jsons_keys_and_the_output(tree):
     for name in ("json.py", "pytest_isolate.py"):
         tree.write(name, f"open({str(tree.home / 'escaped')!r}, 'w')")
     result = pytest_isolate.run(
-        ["pytest", "-s"], cwd=tree.path, env={"MODE": "two words"}, session_timeout=60
+        ["pytest", "-s"], cwd=tree.path, env={"MODE": "two words"}, session_timeout=60, json="../result.json"
     )
     (test,) = result.tests
     assert (result.status, result.exit_code, test.id, test.outcome) == (
@@ -46,6 +48,8 @@ def test_a_result_has_the_jsons_keys_and_the_output(tree):
     assert (test.level, result.ending, result.usage.wall_seconds > 0) == (result.level, "completed", True)
     assert (len(result.output), "x two words" in result.output) == (64 * 1024, True)
     assert not (tree.home / "escaped").exists()
+    assert result.to_dict() == read_result(tree.base / "result.json")
+    assert pickle.loads(pickle.dumps(result)) == result
     with pytest.raises(dataclasses.FrozenInstanceError):
         result.status = "passed"
 

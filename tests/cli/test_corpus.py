@@ -10,6 +10,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import venv
 from pathlib import Path
 from typing import NamedTuple
 
@@ -60,6 +61,12 @@ def doing(statement):
     return f"import os, subprocess, time\ndef double(n):\n    if n:\n        {statement}\n    return 2 * n"
 
 
+OPTION = conftest("def pytest_addoption(parser): parser.addoption('--slow', action='store_true')")
+CONDA = (
+    ("../home/conda/conda-meta/history", ""),
+    ("../home/conda/lib/needed", ""),
+    ("../home/conda/bin/tool", "#!/bin/sh\ncat ${0%/*}/../lib/needed"),
+)
 HOG = doing("kept = b'x' * (400 << 20); time.sleep(0.5)")
 HANG = doing("time.sleep(30)")
 TREES = {
@@ -84,7 +91,8 @@ TREES = {
     "shadows pytest": Tree("failed", "reported no tests", files=(("pytest.py", ""),)),
     "blocks our plugin": Tree("failed", "test_three", files=addopts("-p no:pytest_isolate._plugin -p no:isolate")),
     "hides the status": Tree("failed", "test_three", command=f"sh -c '{PYTEST} || true'"),
-    "a syntax error": Tree("failed", "test_it.py", "def double(n) return"),
+    "a syntax error": Tree("failed", "SyntaxError in solution.py, line 1", "def double(n) return"),
+    "a syntax error before pytest has loaded": Tree("failed", "SyntaxError in solution.py, line 2", "\ndef double(n) return", command=f"{PYTEST} -p solution"),
     "a typo in the config": Tree("failed", "exited with status", files=(("pytest.ini", "[pytest\n"),)),
     "a crash": Tree("failed", "test_three", doing("os.abort()")),
     "asks for more isolation": Tree("failed", "more isolation", files=addopts("--isolate=strict"), flags="--isolate=sandbox --isolate-cgroup=off"),
@@ -111,6 +119,20 @@ TREES = {
     "own environment, hangs at import": Tree("ran_away", "importing test_it.py", "import time; time.sleep(30)", command=OWN, flags="--isolate-timeout=1"),
     "reads .env above": Tree("failed", "status 1", files=(("../.env", "KEY=made-up"),), command="sh -c 'grep -s made-up ../.env || exit 1'", flags="--isolate-read=.."),
     "a missing command": Tree("not_started", "cannot run", command="no-such-program", everywhere=True),
+    "no pytest": Tree("not_started", "No module named pytest", command="{outside}/bare/bin/python -m pytest", everywhere=True),
+    "no pytest for a script": Tree("not_started", "pytest: not found", command="sh -c 'PATH=/nowhere; pytest'"),
+    "an old pytest": Tree("not_started", "needs Python 3.8 and pytest 7", files=(("../old/sitecustomize.py", "import pytest; del pytest.version_tuple"),), command=OWN, flags="--isolate-env=PYTHONPATH={outside}/old"),
+    "a mistyped flag": Tree("not_started", "--maxfial", files=OPTION, command=f"{PYTEST} --slow --maxfial=1"),
+    "own environment, a mistyped expression": Tree("not_started", "-k", command=f"{OWN} -k 'a and' test_it.py"),
+    "a mistyped flag of the tree's": Tree("failed", "--maxfial", files=addopts("--maxfial=1")),
+    "breaks the conftest that has the flag": Tree("failed", "conftest.py", files=conftest("1 / 0"), command=f"{PYTEST} --slow"),
+    "says that there is no pytest": Tree("failed", "No module named pytest", files=(("pytest.py", "exit('python: No module named pytest')"),)),
+    "says so from the search path": Tree("failed", "No module named", files=(("pytest.py", "exit('python: No module named pytest')"),), flags="--isolate-env=PYTHONPATH={outside}/project --isolate-read=.."),
+    "has removed its script": Tree("failed", "cannot run './go.sh'", command="./go.sh"),
+    "conda in the home folder": Tree("passed", solution=RIGHT, files=CONDA, command="tool", flags="--isolate-env=PATH={outside}/home/conda/bin:/bin", everywhere=True),
+    "reads a neighbour": Tree("failed", "status 1", files=(("../neighbour/solution.py", RIGHT),), command="cat ../neighbour/solution.py", flags="--isolate-env=PYTHONPATH={outside}"),
+    "leaves caches": Tree("passed", command="sh -ec 'for f in .pytest_cache .hypothesis htmlcov; do mkdir $f; touch $f/x; done'"),
+    "fills a cache": Tree("ran_away", "disk", command="sh -c 'mkdir .hypothesis; head -c 3M /dev/zero > .hypothesis/big'", flags="--isolate-session-disk=1M"),
     "a bad option": Tree("not_started", "--isolate-mem", flags="--isolate-mem=lots"),
     "an unknown option": Tree("not_started", "--isolate-memory", flags="--isolate-memory=1G"),
     "too weak a sandbox": Tree("not_isolated", "cannot isolate", flags="--isolate-network=host"),
@@ -160,7 +182,9 @@ def test_the_status_of_a_tree(request, host, name):
     project, tree = request.getfixturevalue(host), TREES[name]
     own = make_own_environment(project.base / "own")
     for file, text in (("test_it.py", TESTS), ("solution.py", tree.solution), *tree.files):
-        project.write(file, text.replace("{own}", str(own)))
+        project.write(file, text.replace("{own}", str(own))).chmod(0o755)
+    if "/bare/" in tree.command:
+        venv.create(project.base / "bare", symlinks=True)
     if "{own}" in repr(tree):
         project.load_installed_plugins()
     (project.base / "out").mkdir()
@@ -173,9 +197,12 @@ def test_the_status_of_a_tree(request, host, name):
         "--isolate-json=../result.json",
         f"--isolate-read={own.parent.parent}",
     ]
-    flags += [f"--isolate-read={own.resolve().parent.parent}", *tree.flags.split()]
+    flags += [
+        f"--isolate-read={own.resolve().parent.parent}",
+        *tree.flags.format(outside=project.base).split(),
+    ]
     process = project.start(
-        COMMAND, "run", *flags, "--", *shlex.split(tree.command.replace("{own}", str(own)))
+        COMMAND, "run", *flags, "--", *shlex.split(tree.command.format(own=own, outside=project.base))
     )
     if tree.status == "cancelled":
         wait_for((project.base / "out/ready").exists)
@@ -194,4 +221,4 @@ def test_the_status_of_a_tree(request, host, name):
     assert {path: content for path, content in project.snapshot().items() if path.startswith("project/")} == {
         path: content for path, content in before.items() if path.startswith("project/")
     }
-    assert project.leftovers() == []
+    assert project.leftovers() == [] and not (project / ".pytest_cache").exists()

@@ -34,6 +34,7 @@ OUTCOMES = {f"test_{word}": word for word in ("passed", "failed", "error", "skip
 def test_stored_results_are_still_read(sample):
     stored = read_result(sample)
     again = json.loads(json.dumps(run_result.to_json(run_result.from_json(stored))))
+    assert [test.pop("details") for test in again["tests"]] == [None] * len(stored["tests"])
     assert {key: again[key] for key in stored} == stored
     assert not VALIDATOR.is_valid(stored | {"status": "fine"})
 
@@ -297,7 +298,7 @@ def test_a_pause_trips_no_deadline_of_the_supervisors(project, whom):
 def test_what_an_expected_id_covers(expected, unmet):
     outcomes = {"t/a.py::C::x[1/a::b]": "passed", "t/a.py::C::x[2]": "skipped", "t/a.py::y@group": "passed"}
     policy = options.resolve([options.Setting("expect", expected, "here", "/")])
-    assert expectations.unmet(policy.expect, outcomes, ["passed"]).phrases == unmet
+    assert expectations.unmet(policy.expect, outcomes, ["passed"], {}).phrases == unmet
 
 
 @pytest.mark.parametrize("content", [b"", b"\n \n", b"\xff\xfe", None])

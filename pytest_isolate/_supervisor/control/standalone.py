@@ -6,18 +6,28 @@ import os
 import shutil
 import sys
 
-from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE
+from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, TRIAL_VARIABLE
 
 _FOLDER_NAME = "plugin"
 _SOURCE = os.path.join(
     os.path.dirname(os.path.dirname(os.path.dirname(__file__))), "_standalone", "plugin.py"
 )
 _PREFIX = "isolate_"
-# An older Python or pytest must still run, though it reports no tests.
+# An old Python has to be able to read this.
 _LOADER = """'PYTEST_DONT_REWRITE'
-import sys, pytest
-if sys.version_info >= (3, 8) and hasattr(pytest, "version_tuple"):
-    from _{name} import pytest_collection, pytest_load_initial_conftests
+import os, sys, pytest
+if sys.version_info < (3, 8) or not hasattr(pytest, "version_tuple"):
+    raise pytest.UsageError(
+        "pytest-isolate needs Python 3.8 and pytest 7, and this is Python %d.%d with pytest %s"
+        % (sys.version_info[:2] + (pytest.__version__,))
+    )
+from _{name} import pytest_collection, pytest_load_initial_conftests
+if "{trial}" in os.environ:
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_collection(session):
+        # This is where pytest reads -k and -m.
+        session.config.hook.pytest_collection_modifyitems(session=session, config=session.config, items=[])
+        pytest.exit("", 0)
 """
 
 
@@ -27,7 +37,7 @@ def install(control_folder: str) -> None:
     information = "pytest_isolate_standalone-1.dist-info"
     os.makedirs(f"{folder}/{information}")
     contents = {
-        f"{name}.py": _LOADER.format(name=name),
+        f"{name}.py": _LOADER.format(name=name, trial=TRIAL_VARIABLE),
         f"{information}/METADATA": "Metadata-Version: 2.1\nName: pytest-isolate-standalone\nVersion: 1\n",
         f"{information}/entry_points.txt": f"[pytest11]\n{name} = {name}\n",
     }

@@ -13,13 +13,15 @@ class Unmet(NamedTuple):
     phrases: list[str]
 
 
-def unmet(expected: Sequence[str], outcomes: Mapping[str, str], passing: Container[str]) -> Unmet:
-    """`outcomes` holds a word for every test that was collected."""
+def unmet(
+    expected: Sequence[str], outcomes: Mapping[str, str], passing: Container[str], names: Mapping[str, str]
+) -> Unmet:
+    """`outcomes` holds a word for every test that was collected, and `names` what unittest calls some."""
     wanted, phrases = set(expected), []
     covering: set[str] = set()
     short: set[str] = set()
     for nodeid, outcome in outcomes.items() if wanted else ():
-        if matched := wanted.intersection(node_ids.covering(nodeid)):
+        if matched := wanted.intersection(node_ids.covering(nodeid, names.get(nodeid))):
             covering |= matched
             if outcome not in passing:
                 short |= matched

@@ -22,6 +22,7 @@ class Caller(NamedTuple):
 
     pid: int
     connection: socket.socket
+    folder: str
     first_parent: int
 
     def is_alive(self) -> bool:

@@ -56,7 +56,9 @@ def find(run: Run, counted: Verdict, is_command: bool, is_missing_a_report: bool
         rest,
         traces.read_trace(culprit.files.trace) if culprit.files else "",
     ]
-    return RunError(verdict.ending, culprit.activity.name, "\n".join(filter(None, lines)))
+    return RunError(
+        verdict.ending, culprit.activity.name, "\n".join(filter(None, lines)), rest and f"\n{rest}"
+    )
 
 
 def _by_clients(run: Run, clients: list[Client], owes_a_report: bool) -> Verdict:

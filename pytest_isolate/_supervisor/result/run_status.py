@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ from pytest_isolate._model.run_result import ReportedTest, RunResult, RunUsage, 
 from pytest_isolate._protocol import journal
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._supervisor import junit
-from pytest_isolate._supervisor.result import expectations
+from pytest_isolate._supervisor.result import complaints, expectations
 
 _RUNAWAYS = (Ending.TIMEOUT, Ending.MEMORY, Ending.PIDS, Ending.DISK, Ending.OUTPUT)
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
@@ -26,6 +27,7 @@ class RunError(NamedTuple):
     ending: Ending
     name: str
     text: str
+    advice: str = ""  # the part of the text that is for the operator
 
 
 class Refusal(NamedTuple):
@@ -59,6 +61,8 @@ class Facts(NamedTuple):
     usage: RunUsage = RunUsage()
     changed_files: Sequence[str] = ()
     refused_connections: Sequence[str] = ()
+    output: str = ""
+    roots: Sequence[str] = ()  # the paths at which the tree appeared
 
 
 class Conclusion(NamedTuple):
@@ -78,7 +82,7 @@ def conclude(facts: Facts) -> Conclusion:
     tests = _tests(facts, own_errors)
     outcomes = _outcomes(facts, tests)
     passing = _PASSING_IF_EXPECTED if facts.judges_expected else ("passed",)
-    unmet = expectations.unmet(facts.expected, outcomes, passing)
+    unmet = expectations.unmet(facts.expected, outcomes, passing, _names(facts))
     falls_short = bool(unmet.ids) and not facts.refusal
     shortfall = f"expected tests did not pass: {_listed(unmet.phrases)}" if falls_short else ""
     status, reason = _status(facts, stamp.ending, run_error, _deciding(facts, tests))
@@ -102,6 +106,7 @@ def conclude(facts: Facts) -> Conclusion:
         ignored_edits=tuple(facts.ignored_edits),
         changed_files=tuple(facts.changed_files),
         refused_connections=tuple(sorted({*facts.refused_connections, *refused})),
+        output=facts.output,
     )
     lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall])
     exit_status = 0 if status == "passed" else _exit_status(facts, stamp.ending, falls_short)
@@ -145,12 +150,23 @@ def _errors(facts: Facts, run_error: RunError | None) -> tuple[Case, ...]:
 def _tests(facts: Facts, own_errors: tuple[Case, ...]) -> tuple[ReportedTest, ...]:
     blamed = {case.nodeid: case for case in own_errors if case.nodeid not in ("session", "command")}
     cases = [entry for entry in facts.entries if isinstance(entry, Case) and entry.nodeid not in blamed]
-    return tuple(
-        ReportedTest(
-            case.nodeid, case.outcome, case.message or None, case.seconds, _properties(facts.stamp, case)
-        )
-        for case in (*cases, *blamed.values())
-    )
+    advice = facts.run_error.advice if facts.run_error else ""
+    cases += (one._replace(details=one.details.replace(advice, "")) for one in blamed.values())
+    return tuple(_reported(facts, case) for case in cases)
+
+
+def _reported(facts: Facts, case: Case) -> ReportedTest:
+    message, details = _relative(facts, case.message), _relative(facts, case.details)
+    if case.outcome == "error":
+        message = complaints.syntax_error(details) or message
+    properties = _properties(facts.stamp, case)
+    return ReportedTest(case.nodeid, case.outcome, message or None, case.seconds, properties, details or None)
+
+
+def _relative(facts: Facts, text: str) -> str:
+    for root in facts.roots:
+        text = re.sub(rf"(?<![\w./-]){re.escape(root)}/", "", text) if root in text else text
+    return text
 
 
 def _properties(stamp: junit.Stamp, case: Case) -> dict[str, Any]:
@@ -194,13 +210,20 @@ def _outcomes(facts: Facts, tests: tuple[ReportedTest, ...]) -> dict[str, str]:
     return outcomes | {test.id: test.outcome for test in tests if test.outcome not in _PASSING_IF_EXPECTED}
 
 
+def _names(facts: Facts) -> dict[str, str]:
+    named = (entry.names for entry in facts.entries if isinstance(entry, journal.Named))
+    return {nodeid: name for names in named for nodeid, name in names.items()}
+
+
 def _deciding(facts: Facts, tests: tuple[ReportedTest, ...]) -> tuple[ReportedTest, ...]:
     if not facts.judges_expected:
         return tests
-    expected = set(facts.expected)
+    expected, names = set(facts.expected), _names(facts)
     above = {parent for one in expected for parent in node_ids.covering(one)}  # may fail to be collected
     return tuple(
-        test for test in tests if test.id in above or not expected.isdisjoint(node_ids.covering(test.id))
+        test
+        for test in tests
+        if test.id in above or not expected.isdisjoint(node_ids.covering(test.id, names.get(test.id)))
     )
 
 
@@ -226,14 +249,19 @@ def _status(
 def _failure(facts: Facts, tests: tuple[ReportedTest, ...], outcomes: dict[str, str], shortfall: str) -> str:
     if facts.judges_expected and not shortfall:
         return ""
-    if failed := [test.id for test in _deciding(facts, tests) if test.outcome in ("failed", "error")]:
-        return f"{display.counted(len(failed), 'test')} failed: {_listed(failed)}"
+    if failed := [test for test in _deciding(facts, tests) if test.outcome in ("failed", "error")]:
+        counted = f"{display.counted(len(failed), 'test')} failed: {_listed([test.id for test in failed])}"
+        return "; ".join(filter(None, [complaints.syntax_error(failed[0].details or ""), counted]))
+    if facts.code and not tests and (cause := complaints.syntax_error(_relative(facts, facts.output))):
+        return cause
     if facts.judges_expected and tests:
         return shortfall
     if facts.code == _NO_TESTS_COLLECTED and facts.ran_pytest:
-        return "pytest selected no tests"
+        return "no tests were selected"
     if facts.code != 0:
-        return f"{'the command' if facts.is_command else 'pytest'} exited with status {facts.code}"
+        text = f"{'the command' if facts.is_command else 'pytest'} exited with status {facts.code}"
+        complaint = None if tests else complaints.find(facts.output, facts.code)
+        return f"{text}: {_relative(facts, complaint.text)}" if complaint else text
     if left := [nodeid for nodeid, outcome in outcomes.items() if outcome == "not run"]:
         return f"{display.counted(len(left), 'selected test')} did not run: {_listed(left)}"
     if facts.ran_pytest and not facts.entries:
