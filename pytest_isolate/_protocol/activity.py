@@ -24,7 +24,7 @@ class OwnTest(NamedTuple):
 class Activity(NamedTuple):
     """The name that an error would carry, and the same in words. `in_child` marks a forked test.
 
-    `counts_cpu_time` is set while a test runs, but not in its wide fixtures.
+    `is_test` is set while a test runs, but not in its wide fixtures.
     """
 
     name: str
@@ -32,7 +32,7 @@ class Activity(NamedTuple):
     timeout_seconds: float | None
     test: OwnTest | None = None
     in_child: bool = False
-    counts_cpu_time: bool = False
+    is_test: bool = False
 
     def shortened(self) -> "Activity":
         return Activity(self.name[:MAX_NAME_CHARACTERS], self.words[:MAX_NAME_CHARACTERS], *self[2:])

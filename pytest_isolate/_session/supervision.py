@@ -174,9 +174,7 @@ class Supervision(NoSupervisor):
 
     def on_test(self, item: pytest.Item, plan: Plan) -> None:
         seconds = plan.limits.timeout_seconds
-        self._announce(
-            Activity(item.nodeid, f"running {item.nodeid}", seconds, in_child=True, counts_cpu_time=True)
-        )
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, in_child=True, is_test=True))
 
     def has_passed(self) -> bool:
         return self.link.is_overdue()
@@ -195,7 +193,7 @@ class Supervision(NoSupervisor):
             xfail_reason = pytest_private.expected_failure(item)
             test = OwnTest(plan.limits, xfail_reason and xfail_reason[:MAX_NAME_CHARACTERS], time.time())
         seconds = plan.limits.timeout_seconds or None
-        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, test, counts_cpu_time=True))
+        self._announce(Activity(item.nodeid, f"running {item.nodeid}", seconds, test, is_test=True))
 
     def has_seen_earlier_tests(self, plugin: object) -> bool:
         return plugin is self._results or plugin is self._progress
@@ -221,7 +219,7 @@ class Supervision(NoSupervisor):
         """Without `words`, the work on a wide fixture is over."""
         current = self._current
         seconds = self._seconds_for_fixtures(current.timeout_seconds)
-        in_fixture = current._replace(words=words, timeout_seconds=seconds, test=None, counts_cpu_time=False)
+        in_fixture = current._replace(words=words, timeout_seconds=seconds, test=None, is_test=False)
         self.link.announce(in_fixture if words else current)
 
     def on_exit(self) -> None:

@@ -356,9 +356,9 @@ class _Supervisor:
         return fields
 
     def announce(
-        self, name: str, words: str, seconds: float | None, test: object = None, counts_cpu_time: bool = False
+        self, name: str, words: str, seconds: float | None, test: object = None, is_test: bool = False
     ) -> None:
-        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test, False, counts_cpu_time]
+        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test, False, is_test]
         os.pwrite(self._activity, line_of("Doing", time.monotonic_ns(), activity)[1:], 0)
 
     def properties(self, ending: str, peak_bytes: int | None, cpu_seconds: float) -> list[tuple[str, str]]:
@@ -519,10 +519,10 @@ class _Session(Journal):
         self._started_at = time.time()
         self._announce_test(self._supervisor.timeout_seconds)
 
-    def _announce_test(self, seconds: float | None, counts_cpu_time: bool = True) -> None:
+    def _announce_test(self, seconds: float | None, is_test: bool = True) -> None:
         if self._nodeid and os.getpid() == self._pid:
             test = [self._supervisor.limits, None, self._started_at]
-            self._supervisor.announce(self._nodeid, f"running {self._nodeid}", seconds, test, counts_cpu_time)
+            self._supervisor.announce(self._nodeid, f"running {self._nodeid}", seconds, test, is_test)
 
     @pytest.hookimpl(hookwrapper=True)
     def pytest_fixture_setup(self, request: Any) -> Generator[None, Any, None]:
@@ -531,9 +531,9 @@ class _Session(Journal):
             yield
             return
         seconds = self._supervisor.timeout_seconds
-        self._announce_test(seconds, counts_cpu_time=False)
+        self._announce_test(seconds, is_test=False)
         yield
-        request.addfinalizer(lambda: self._announce_test(seconds, counts_cpu_time=False))
+        request.addfinalizer(lambda: self._announce_test(seconds, is_test=False))
         self._announce_test(seconds)
 
     def _save(self, reports: list[Any]) -> None:

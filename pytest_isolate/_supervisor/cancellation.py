@@ -61,7 +61,7 @@ class Cancellation:
         """A session may log nothing of a test until it has ended, and an interrupted one never does."""
         for client in self._run.server.clients:
             client.read_activity()
-            if client.activity.words.startswith("running "):
+            if client.activity.is_test:
                 self._run.interrupted_tests.append(client.activity.name)
 
     def _pause(self) -> None:

@@ -43,7 +43,7 @@ class Deadlines:
             if client.busy_since is None:
                 client.busy_since = now
             seconds = client.activity.timeout_seconds
-            if client.out_of_cpu_time and client.activity.counts_cpu_time:
+            if client.out_of_cpu_time and client.activity.is_test:
                 since, verdict = client.out_of_cpu_time
                 self._stop_activity(client, now - since, verdict)
             elif not seconds or now < client.busy_since + seconds:
@@ -56,7 +56,7 @@ class Deadlines:
                 self._stop_activity(client, now - client.busy_since - seconds, verdict)
 
     def _check_cpu_time(self, client: Client, now: float) -> None:
-        if not (self._cpu_time and client.activity.counts_cpu_time) or client.out_of_cpu_time:
+        if not (self._cpu_time and client.activity.is_test) or client.out_of_cpu_time:
             return
         if cpu_meter.seconds_used(client) > self._cpu_time:
             client.out_of_cpu_time = now, verdicts.out_of_cpu_time(self._cpu_time)

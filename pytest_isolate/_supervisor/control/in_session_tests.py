@@ -19,7 +19,7 @@ def after_phase(client: Client, is_last: bool, limits: Limits, ceilings: Limits)
     if is_last:
         # The sender is waiting, so no signal for this test can reach the next one.
         client.counted = counted
-        client.activity = client.activity._replace(timeout_seconds=None, counts_cpu_time=False)
+        client.activity = client.activity._replace(timeout_seconds=None, is_test=False)
     verdict = verdicts.by_limits(limits, ceilings, usage, client.interruptions > 0)
     return PhaseAnswer(_naming_the_clock(verdict, client), usage)
 
