@@ -20,6 +20,9 @@ class Cancellation:
     def __init__(self, run: Run, signals: Signals) -> None:
         self._run, self._signals = run, signals
         self._interrupts = 0
+        # An operator's SIGTERM must end unread code, whatever handler that has set.
+        is_unread = run.sandbox.spec.needs.is_unread
+        self._left_to_session = (signal.SIGINT,) if is_unread else (signal.SIGINT, signal.SIGTERM)
         run.loop.watch(signals.listen(), self._pass_on_signals)
         # If one came while the walls were being built, nothing need run.
         if number := signals.first_fatal:
@@ -48,12 +51,13 @@ class Cancellation:
             if number == signal.SIGTSTP:
                 self._pause()
                 continue
-            if number == signal.SIGINT and not self._interrupts:
+            is_interrupt = number in self._left_to_session
+            if is_interrupt and not self._interrupts:
                 self._note_running_tests()
             for sandbox in self._run.sandbox.with_workers():
                 processes.send(-sandbox.pid, number)
-            self._interrupts += number == signal.SIGINT
-            is_left_to_session = number == signal.SIGINT and self._interrupts < _INTERRUPTS_BEFORE_KILL
+            self._interrupts += is_interrupt
+            is_left_to_session = is_interrupt and self._interrupts < _INTERRUPTS_BEFORE_KILL
             if number != signal.SIGWINCH and not is_left_to_session:
                 self._run.end(_stopped_by(number), _TERMINATION_GRACE_SECONDS)
 

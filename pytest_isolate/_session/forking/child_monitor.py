@@ -1,5 +1,6 @@
 """Following one child through one test, and telling the attempt what happened."""
 
+import _signal  # type: ignore[import-not-found]  # without the enums, which are slow for each test
 import contextlib
 import math
 import warnings
@@ -43,6 +44,7 @@ class ChildMonitor:
         self._large_outputs: dict[str, list[str]] = {}
         self._keywords: dict[str, int] = {}
         self._started, self._is_overdue = time.monotonic(), False
+        self._holds_termination = False
         self.conclusion: messages.Conclusion | None = None
         self.fixture = messages.InFixture()
         self.warnings: list[warnings.WarningMessage] = []
@@ -51,6 +53,9 @@ class ChildMonitor:
     def follow(self) -> None:
         """Afterwards the child has either sent its `conclusion` for this test, or is dead."""
         self._child.channel.received_bytes = 0
+        # The test may have a handler that we lack. So SIGTERM goes to it first, and ends us afterwards.
+        self._holds_termination = _signal.getsignal(_signal.SIGTERM) == _signal.SIG_DFL
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [_signal.SIGTERM] * self._holds_termination)
         try:
             self._listen()
         except ProtocolError as error:
@@ -60,6 +65,8 @@ class ChildMonitor:
             # If the supervisor has gone, an interrupt would start teardowns that the keeper cuts short.
             self._child.kill()
             raise
+        finally:
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         if self.conclusion is None:
             self._see_to_its_death()
 
@@ -72,6 +79,9 @@ class ChildMonitor:
                 selector.register(deadline.descriptor, EVENT_READ)
             while not self._take_what_has_come():
                 ready = [key.fd for key, _ in selector.select(0 if has_ended else POLL_SECONDS)]
+                if self._holds_termination and _signal.SIGTERM in _signal.sigpending():
+                    self._holds_termination = False
+                    processes.send(-child.pid, _signal.SIGTERM)
                 is_readable = child.channel.fileno() in ready
                 if is_readable and not child.channel.fill():
                     if processes.wait_until(child.has_ended, traces.TRACE_PATIENCE_SECONDS):
