@@ -7,6 +7,15 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 
+CONFIG_FILES = (
+    "pytest.toml",
+    ".pytest.toml",
+    "pytest.ini",
+    ".pytest.ini",
+    "pyproject.toml",
+    "tox.ini",
+    "setup.cfg",
+)
 _PYTEST = ("pytest", "py.test")
 # What may stand before the name of a program: `a && b`, `python -m b`, `uv run b`, `A=1 b`, `timeout 9 b`.
 _BEFORE_PROGRAM = r"|[;&|(]+|-m|--|exec|env|run|\w+=.*|\d+[smh]?"

@@ -15,7 +15,7 @@ from pytest_isolate._sandbox.files import scratch
 from pytest_isolate._sandbox.files.secrets import NOT_THE_PROJECTS_OWN
 
 MAX_MATCHES = 5_000  # each may become a mount
-_WILDCARD = r"[*?]|\[.+\]"
+WILDCARD = r"[*?]|\[.+\]"
 
 
 def expand(policy: Policy, unread_tree: str | None) -> tuple[Policy, list[str]]:
@@ -49,7 +49,7 @@ def _matches(path: str, any_depth: bool, option: str) -> list[str] | None:
     """None for a plain path. What exists under the very name is no pattern, whatever its characters."""
     start = next(place for place in (path, *paths.ancestors(path)) if os.path.lexists(place))
     parts = [part for part in path.removeprefix(start).split("/") if part]
-    if not any(re.search(_WILDCARD, part) for part in parts):
+    if not any(re.search(WILDCARD, part) for part in parts):
         return None
     found: set[str] = set()
     for match in _walk(start, ["**", *parts] if any_depth else parts):

@@ -1,0 +1,1 @@
+"""Laying a candidate over a base tree that never changes."""
