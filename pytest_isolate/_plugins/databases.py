@@ -73,7 +73,9 @@ class Databases:
                 connection.forget()
         for wrapper in _django_wrappers():
             if wrapper.connection is None and (pools := getattr(wrapper, "_connection_pools", None)):
-                self._inherited.append(pools.pop(wrapper.alias, None))
+                # Oracle's are keyed by alias and user.
+                own = [key for key in pools if (key[0] if isinstance(key, tuple) else key) == wrapper.alias]
+                self._inherited += map(pools.pop, own)
 
 
 def _unsetter(owner: object, attribute: str) -> Callable[[], None]:
