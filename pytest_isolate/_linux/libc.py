@@ -21,12 +21,12 @@ MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 0x1, 0x2, 0x4
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
 _OPEN_TREE_CLONE, _MOVE_MOUNT_F_EMPTY_PATH, _MNT_DETACH = 0x1, 0x4, 0x2
-_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_CAPBSET_DROP = 1, 4, 24
+_PR_SET_PDEATHSIG, _PR_SET_DUMPABLE, _PR_SET_SECCOMP, _PR_CAPBSET_DROP = 1, 4, 22, 24
 _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
 _CAPABILITY_VERSION_3, _OVERRIDE_FILE_PERMISSIONS = 0x20080522, 1 << 1
 _STATX_BASIC, _STATX_BIRTH = 0x7FF, 0x800
 _STATX = struct.Struct("=I12xI8xH2xQQQ24xqI4xqI4xqI4x8xQ")
-_MFD_CLOEXEC = 1
+_MFD_CLOEXEC, _SECCOMP_MODE_FILTER = 1, 2
 
 # Older C libraries have no wrappers for these. Architectures share the numbers from 424 up.
 _SYSCALLS = {
@@ -41,14 +41,17 @@ _SYSCALLS = {
 # musl has no wrappers for these, and their numbers differ. A 32-bit Python has yet others.
 if struct.calcsize("P") == 8:
     _SYSCALLS |= {
-        "x86_64": {"renameat2": 316, "statx": 332},
-        "aarch64": {"renameat2": 276, "statx": 291},
+        "x86_64": {"renameat2": 316, "seccomp": 317, "statx": 332},
+        "aarch64": {"renameat2": 276, "seccomp": 277, "statx": 291},
     }.get(os.uname().machine if hasattr(os, "uname") else "", {})
 
 _libc = ctypes.CDLL(None, use_errno=True)
+FORBIDDEN: set[str] = set()  # calls for which a filter is known to kill us, so they fail instead
 
 
 def _call(name: str, *arguments: int | str | bytes | None) -> int:
+    if name in FORBIDDEN:
+        raise OSError(errno.EPERM, f"{name}: a system call filter forbids it")
     converted = [
         ctypes.c_long(value) if isinstance(value, int) else os.fsencode(value) if value is not None else None
         for value in arguments
@@ -62,6 +65,12 @@ def _call(name: str, *arguments: int | str | bytes | None) -> int:
         paths = [value for value in arguments if isinstance(value, str) and value.startswith("/")]
         raise OSError(code, f"{name}: {os.strerror(code)}", *paths[-1:])
     return result
+
+
+def call_without_effect(name: str) -> None:
+    """As flags, a descriptor or an address, -1 is refused."""
+    with contextlib.suppress(OSError, AttributeError):
+        _call(name, -1, 0, 0, 0, 0)
 
 
 def unshare(flags: int) -> None:
@@ -193,7 +202,18 @@ def forbid_inspection() -> None:
 
 
 def adopt_orphans() -> None:
-    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+    """Where the host refuses, as QEMU's user emulation does, they go to its init."""
+    with contextlib.suppress(OSError):
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def takes_filters() -> bool:
+    """A kernel that does gets as far as missing the filter that we leave out."""
+    try:
+        _prctl(_PR_SET_SECCOMP, _SECCOMP_MODE_FILTER)
+    except OSError as error:
+        return error.errno != errno.EINVAL
+    return True
 
 
 def forbid_new_privileges() -> None:
@@ -218,7 +238,14 @@ def drop_privileges(keep_file_override: bool = False) -> None:
     if keep_file_override:
         with contextlib.suppress(PermissionError):
             return _set_capabilities(0, _OVERRIDE_FILE_PERMISSIONS)
-    return _set_capabilities(0, 0)
+    # A filter may forbid the call, which a process with no capability can do without.
+    return _set_capabilities(0, 0) if has_capabilities() else None
+
+
+def has_capabilities() -> bool:
+    sets = ctypes.create_string_buffer(24)
+    _call("capget", struct.pack("=Ii", _CAPABILITY_VERSION_3, 0), ctypes.addressof(sets))
+    return any(sets.raw)
 
 
 def _set_capabilities(effective: int, permitted: int) -> None:

@@ -6,7 +6,7 @@ import fcntl
 import re
 import struct
 
-from pytest_isolate._linux import host, interfaces, libc
+from pytest_isolate._linux import host, interfaces, libc, outer_filter
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
@@ -21,7 +21,14 @@ _CONTAINER_REMEDY = (
 
 def enter_outer() -> None:
     """The caller's next child becomes pid 1. Needs a process with one thread."""
-    libc.unshare(libc.CLONE_NEWUSER | libc.CLONE_NEWPID)
+    outer_filter.require(*outer_filter.NAMESPACE_CALLS)
+    try:
+        libc.unshare(libc.CLONE_NEWUSER | libc.CLONE_NEWPID)
+    except OSError as error:
+        if error.errno != errno.ENOSPC:
+            raise
+        # "No space left on device" would send people to look at their disks.
+        raise Unavailable("this host or container allows no more of them", _CONTAINER_REMEDY) from None
 
 
 def enter_outer_beside(pid: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from pytest_isolate._linux import libc
+from pytest_isolate._linux import libc, outer_filter
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
@@ -48,6 +48,7 @@ class WatchedCall(NamedTuple):
 
 @functools.cache
 def _binding() -> Any:
+    outer_filter.require("seccomp")
     try:
         with libc.finding_libraries({"seccomp": "libseccomp.so.2"}):
             import pyseccomp
@@ -56,6 +57,8 @@ def _binding() -> Any:
             f"libseccomp cannot be loaded: {error}",
             "sudo apt-get install libseccomp2 (on Alpine: apk add libseccomp)",
         ) from None
+    if not libc.takes_filters():
+        raise Unavailable("this kernel or emulator has no seccomp filters", "use a kernel that has them")
     return pyseccomp
 
 

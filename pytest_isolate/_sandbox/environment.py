@@ -83,16 +83,29 @@ def scrub(hidden: Iterable[str], changes: Mapping[str, str]) -> None:
         os.environ.pop(name, None)
     if host.is_linux():
         libc.clear_environment()
-        libc.zero_memory(*_original_block())
+        _wipe_original_block()
     os.environ.update({**kept, **changes})
 
 
-def _original_block() -> tuple[int, int]:
-    """The bounds of the variables that exec put on the stack, which is what /proc shows."""
-    start, end = map(int, host.read("/proc/self/stat").rpartition(")")[2].split()[47:49])
-    if start:
-        return start, end
-    # gVisor shows zeros there, so look for the block.
+def _wipe_original_block() -> None:
+    """Of the variables that exec put on the stack, which is what /proc shows."""
+    if bounds := _stated_bounds("/proc/self/stat"):
+        libc.zero_memory(*bounds)
+    elif bounds := _stated_bounds("/proc/thread-self/stat"):
+        # QEMU's user emulation makes up the first file. The block is the emulator's, outside our own memory.
+        with open("/proc/self/mem", "r+b", buffering=0) as memory:
+            os.pwrite(memory.fileno(), bytes(bounds[1] - bounds[0]), bounds[0])
+    else:
+        libc.zero_memory(*_find_block())
+
+
+def _stated_bounds(stat: str) -> list[int]:
+    bounds = [*map(int, host.read_or(stat, "").rpartition(")")[2].split()[47:49])]
+    return bounds if all(bounds) else []
+
+
+def _find_block() -> tuple[int, int]:
+    """gVisor states zeros as its bounds."""
     block = os.fsencode(host.read("/proc/self/environ"))
     stack = re.search(r"^(\w+)-(\w+) .*\[stack\]$", host.read("/proc/self/maps"), re.MULTILINE)
     low, high = (int(stack[1], 16), int(stack[2], 16)) if stack else (0, 0)

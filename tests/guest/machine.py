@@ -59,7 +59,8 @@ def play(release, names, scratch):
     root = scratch / "root"
     run("cp", "--archive", base_system(release), root)
     (packages,) = root.glob("usr/local/lib/python3*/dist-packages")
-    run(sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", packages, CHECKOUT)
+    install = (sys.executable, "-m", "pip", "install", "--quiet", "--no-compile", "--target", packages)
+    run(*install, CHECKOUT, "pytest-xdist")
     run("chroot", root, "python3", "-m", "compileall", "-q", Path("/", packages.relative_to(root)))
     for script in ("scenarios.py", "in_container.py"):
         shutil.copy(HERE / script, root / "opt")

@@ -39,6 +39,20 @@ def test_forks():
 def test_modest():
     assert b"x" * (20 << 20)
 """
+SHARES_THE_SESSION = """
+@pytest.fixture(scope="session", autouse=True)
+def shared(): pass
+"""
+# Each worker imports this, so it works only if they have their own files and ports.
+NEEDS_PRIVATE_WORKERS = """
+import socket
+open("fixed", "x").close()
+with socket.socket() as server:
+    server.bind(("127.0.0.1", 47000))
+    server.listen()
+    with socket.create_connection(server.getsockname()):
+        server.accept()[0].close()  # the port stays taken for a minute
+"""
 SWALLOWS_A_REFUSAL = """
 import contextlib, subprocess, threading, time, pytest
 
@@ -154,6 +168,36 @@ def delegated_system_service():
 
 def root_service():
     return observe("root", service())
+
+
+def in_the_session():
+    return observe("lingering", service("Delegate=yes", user="lingering"), suite=SUITE + SHARES_THE_SESSION)
+
+
+def private_workers():
+    script = f"{STRICT} --isolate-workers=private -n2"
+    return observe("plain", service("User=plain", "Delegate=yes"), script, SUITE + NEEDS_PRIVATE_WORKERS)
+
+
+def filtered(*filters):
+    """With no walls a hog could raise its limit, so it is left out."""
+    settings = (shlex.quote(f"SystemCallFilter={calls}") for calls in filters)
+    script = f"python3 -m pytest_isolate doctor --json > doctor.json; {PYTEST} --isolate -k 'not hog'"
+    return observe("plain", service("User=plain", "Delegate=yes", *settings), script)
+
+
+@functools.cache
+def system_service_filter():
+    return filtered("@system-service")
+
+
+def hardened_filter():
+    return filtered("~@mount @privileged @resources")
+
+
+def after_the_filters_remedy():
+    doctor = json.loads(system_service_filter()["files"]["doctor.json"])
+    return filtered("@system-service", doctor["guarantees"]["filesystem"]["remedy"].partition("=")[2])
 
 
 def alone_in_a_user_scope():

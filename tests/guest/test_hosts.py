@@ -19,6 +19,8 @@ STRICT_PLACES = [
     "concurrent_runs",
     "configured_parent",
     "with_swap",
+    "in_the_session",
+    "private_workers",
 ]
 SCOPES = ["alone_in_a_user_scope", "alone_in_a_system_scope"]
 CONTAINERS = ["docker_as_root", "docker_as_a_user", "docker_with_yama"]
@@ -27,6 +29,7 @@ SCENARIOS = [
     *SCOPES,
     *("its_scope_is_stopped", "refused_at_the_ceiling", "refused_at_import", "temp_on_tmpfs"),
     *("without_user_namespaces", "without_delegation_or_bus"),
+    *("system_service_filter", "hardened_filter", "after_the_filters_remedy"),
     # These change the guest, so they come last.
     *CONTAINERS,
     "after_the_remedy",
@@ -98,6 +101,24 @@ def test_a_service_with_no_way_to_a_cgroup_falls_back_to_the_watchdog(records):
     suite = recorded(record)
     assert (suite["level"], suite["memory"]) == ("sandbox", "watchdog")
     assert json.loads(record["files"]["doctor.json"])["level"] == "sandbox"
+
+
+def test_limits_hold_for_tests_that_share_the_session(records):
+    assert set(report(records["in_the_session"]).scopes().values()) == {"session"}
+
+
+def test_a_filter_that_kills_costs_only_what_it_forbids(records, release):
+    endings = {"test_forks": "pids", "test_modest": "completed"}
+    # Later releases of systemd count seccomp and Landlock as part of every service.
+    within_a_service = {"bookworm": ("process", "none"), "trixie": ("strict", "landlock")}[release]
+    for scenario, expected in {
+        "system_service_filter": within_a_service,
+        "hardened_filter": ("strict", "landlock"),
+        "after_the_filters_remedy": ("strict", "overlay"),
+    }.items():
+        suite = recorded(records[scenario], endings)
+        assert (suite["level"], suite["filesystem"], suite["memory"]) == (*expected, "cgroup2"), scenario
+        assert "overlay" in expected or "SystemCallFilter=" in suite["filesystem.reason"]
 
 
 def test_stopping_the_callers_scope_ends_the_run(records):

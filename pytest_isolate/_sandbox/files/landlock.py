@@ -5,7 +5,7 @@ import os
 import stat
 from collections.abc import Iterable, Mapping
 
-from pytest_isolate._linux import libc, paths
+from pytest_isolate._linux import libc, outer_filter, paths
 from pytest_isolate._model.errors import Unavailable
 from pytest_isolate._sandbox.files.layout import Access
 
@@ -26,12 +26,13 @@ _WRITABLE_DEVICES = ("null", "zero", "full", "tty", "ptmx", "pts")
 
 
 def abi() -> int:
+    outer_filter.require(*outer_filter.LANDLOCK_CALLS)
     try:
         return libc.landlock_abi()
     except OSError as error:
         raise Unavailable(
             f"Landlock is unavailable ({os.strerror(error.errno or 0)})",
-            "use Linux 5.13 or newer, with landlock in the kernel's lsm= list",
+            "use Linux 5.13 or newer, with landlock in the kernel's lsm= list, and no filter on its calls",
         ) from None
 
 
