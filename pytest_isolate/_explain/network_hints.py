@@ -14,10 +14,11 @@ from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.touch_log import Refused
 from pytest_isolate._pytest_api import pytest_private
 
-_UNRESOLVED = "Temporary failure in name resolution|Name or service not known"
+# In the words of glibc and of musl.
+_UNRESOLVED = "Temporary failure in name resolution|Name or service not known|Name does not resolve"
 _UNREACHABLE = (
-    "Network is unreachable|Connection refused|Connect call failed"
-    f"|Cannot assign requested address|{_UNRESOLVED}"
+    "Network (is )?unreachable|Connection refused|Connect call failed"
+    f"|Cannot assign requested address|Address not available|{_UNRESOLVED}"
 )
 _CUT_OFF = "(?i)connection (reset|aborted|closed|lost|timed out)|closed the connection|broken pipe"
 _FORBIDDEN = "Operation not permitted"

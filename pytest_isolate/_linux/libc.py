@@ -266,5 +266,12 @@ def clear_environment() -> None:
     _call("clearenv")
 
 
+def write_to_process(pid: int, address: int, data: bytes) -> None:
+    """Unlike /proc/PID/mem, this respects read-only pages."""
+    source = ctypes.create_string_buffer(data)
+    ours, theirs = (struct.pack("PN", start, len(data)) for start in (ctypes.addressof(source), address))
+    _call("process_vm_writev", pid, ours, 1, theirs, 1, 0)
+
+
 def zero_memory(start: int, end: int) -> None:
     ctypes.memset(start, 0, end - start)

@@ -1,7 +1,8 @@
 """Runs a command on a machine of its own, which a cable joins to another with a resolver and two servers.
 
 Start it as root under `unshare --net --mount`, in a folder that holds cert.pem and key.pem. The names `db` and
-`other` are known only to the resolver. Port 443 of each speaks TLS, and port 444 is open too.
+`other` are known only to the resolver, and `db` has two addresses. Port 443 of each speaks TLS, and port 444 is
+open too.
 """
 
 import ctypes
@@ -14,6 +15,7 @@ import threading
 
 NAMES = {b"db": "198.51.100.2", b"other": "198.51.100.3"}
 IPV6 = "2001:db8::2"
+A, AAAA = 1, 28
 CLONE_NEWNET = 0x40000000
 
 
@@ -25,8 +27,11 @@ def resolve(server):
     while True:
         query, client = server.recvfrom(512)
         question = query[12 : query.index(0, 12) + 5]
-        address = NAMES.get(question[1:-5]) if question[-3] == 1 else None
-        answer = b"\xc0\x0c\0\1\0\1\0\0\0\0\0\4" + socket.inet_aton(address) if address else b""
+        name, kind = question[1:-5], question[-3]
+        address = socket.inet_aton(NAMES[name]) if name in NAMES and kind == A else None
+        if (name, kind) == (b"db", AAAA):
+            address = socket.inet_pton(socket.AF_INET6, IPV6)
+        answer = bytes([0xC0, 12, 0, kind, 0, 1, 0, 0, 0, 0, 0, len(address)]) + address if address else b""
         server.sendto(
             query[:2] + b"\x81\x80\0\1\0" + bytes([bool(address), 0, 0, 0, 0]) + question + answer, client
         )

@@ -7,6 +7,7 @@ import shutil
 import socket
 import socketserver
 import struct
+import subprocess
 import sys
 import threading
 
@@ -433,6 +434,7 @@ def test_a_name_on_another_machine(walled):
     def test_allowed(host):
         connection = ssl.create_default_context(cafile="cert.pem").wrap_socket(socket.create_connection((host, 443), 20), server_hostname="db")
         assert connection.recv(9) == b"hello"
+    def test_allowed_lookup_for_any_port(): assert len(socket.getaddrinfo("db", 80, type=socket.SOCK_STREAM)) == 2
     def test_allowed_from_a_subprocess(): subprocess.run(["getent", "ahosts", "db"], check=True)
     def test_allowed_options_survive():
         with socket.socket() as client:
@@ -451,9 +453,39 @@ def test_a_name_on_another_machine(walled):
     def test_another_test(): socket.create_connection(("db", 443), 20)
     """)
     first = ["unshare", "--net", "--mount", sys.executable, str(ROOT / "tests/helpers/two_machines.py")]
-    walled.pytest("--isolate=off", first=first).expect(0, passed=10)
+    walled.pytest("--isolate=off", first=first).expect(0, passed=11)
     flags = ["--isolate=sandbox", "--isolate-allow=https://db", "--isolate-allow=[2001:db8::2]:443"]
-    walled.isolated(*flags, "--isolate-allow=gone:1", first=first).expect(
-        1, "gone:1 is down: its name does not resolve", passed=5, failed=5
+    walled.isolated(*flags, "--isolate-allow=gone:1", "--isolate-fail-on=network", first=first).expect(
+        1, "gone:1 is down: its name does not resolve", passed=6, failed=5
     )
     assert all(("allowed" in name) == (how == "passed") for name, how in walled.report.outcomes().items())
+
+
+@pytest.mark.usefixtures("as_root")
+@pytest.mark.parametrize(
+    ("host", "servers"), [("sandboxed", ["192.0.2.1", "2001:db8::1"]), ("locked_down", ["127.0.0.11"])]
+)
+def test_musl_gets_an_answer_to_a_refused_lookup(request, host, servers):
+    if not (shutil.which("musl-gcc") and shutil.which("ip")):
+        pytest.skip("needs musl-gcc and ip")
+    project = request.getfixturevalue(host)
+    project.write(
+        "look.c",
+        """
+        #include <netdb.h>
+        #include <stdio.h>
+        int main(int count, char **words) {
+            struct addrinfo *found;
+            puts(gai_strerror(getaddrinfo(words[1], 0, 0, &found)));
+        }
+        """,
+    )
+    subprocess.run(["musl-gcc", "-o", "look", "look.c"], cwd=project.path, check=True)
+    project.write("resolv.conf", "".join(f"nameserver {one}\n" for one in servers) + "search corp.invalid\n")
+    # Once it has waited in vain, musl says "Try again".
+    project.tests("""
+    def test_it(): assert subprocess.check_output(["./look", "api"]) == b"Name does not resolve\\n"
+    """)
+    script = 'mount --bind resolv.conf /etc/resolv.conf && ip link set lo up && exec "$@"'
+    project.isolated(first=["unshare", "--net", "--mount", "sh", "-c", script, "sh"]).expect(0, passed=1)
+    assert json.loads(project.report.cases["test_it"].isolation["refused_connections"]) == ["api"]

@@ -69,7 +69,9 @@ class Loopback:
     def _refuse(self, call: Call, destination: Address, code: int) -> Answer:
         is_no_socket = isinstance(destination, SocketFile) and code != errno.EACCES
         stand_in = None if is_no_socket else self._refusals.note(call, destination)
-        return _fail_or_drop(call, destination, code) if stand_in is None else stand_in
+        if stand_in is not None or self._refusals.lookups.is_diverted(call):
+            return stand_in
+        return _fail_or_drop(call, destination, code)
 
     def _make(self, call: Call) -> Answer:
         family, kind, protocol = map(call.integer, range(3))

@@ -1,9 +1,10 @@
 """Logging the connections and name lookups that the walls refuse."""
 
 import contextlib
+import functools
 import stat
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Literal
 
 from pytest_isolate._linux import addresses, host, socket_table
 from pytest_isolate._linux.addresses import Address, Internet, SocketFile
@@ -15,6 +16,9 @@ from pytest_isolate._sandbox.broker.dispatch import Answer, Broker
 from pytest_isolate._sandbox.broker.recorder import TouchRecorder
 from pytest_isolate._sandbox.watchers.name_lookups import NameLookups
 
+if TYPE_CHECKING:
+    from pytest_isolate._sandbox.network.services import Services
+
 # The C library tries these by itself, and does without them.
 _OPTIONAL_SOCKETS = ("/run/nscd/", "/var/run/nscd/", "/run/systemd/", "/var/lib/sss/", "/dev/log")
 _MAX_QUERY_BYTES = 512
@@ -23,9 +27,12 @@ _MAX_QUERY_BYTES = 512
 class Refusals:
     """`host_sockets` is the table of the host's network."""
 
-    def __init__(self, broker: Broker, recorder: TouchRecorder, allowed_names: Iterable[str]) -> None:
-        self._recorder, self._lookups = recorder, NameLookups(broker, allowed_names)
+    def __init__(self, broker: Broker, recorder: TouchRecorder, services: "Services | None") -> None:
+        allowed_names = [one.host for one in services.endpoints] if services else []
+        self._recorder, self.lookups = recorder, NameLookups(broker, allowed_names)
         self.host_sockets = socket_table.SocketTable()
+        self._allowed = services.addresses if services else set()
+        self._hosts_file = services.hosts_file if services else None
 
     def note(self, call: Call, destination: Address) -> Answer:
         """For a call that cannot get through. An answer stands in for the refusal."""
@@ -45,23 +52,32 @@ class Refusals:
 
     def _note_port(self, call: Call, destination: Internet) -> Answer:
         protocol = addresses.protocol_of(call)
-        if protocol == socket.IPPROTO_UDP and self._lookups.is_server(destination):
+        if protocol == socket.IPPROTO_UDP and self.lookups.is_server(destination):
             return self._note_lookup(call)
         if protocol is None or not destination.port:
+            return None
+        if protocol == socket.IPPROTO_UDP and call.name == "connect" and self._is_being_sorted(destination):
             return None
         # Tests poll their own servers as these start, so a closed port on loopback says nothing.
         if not destination.is_loopback or socket_table.receivers(protocol, destination, self.host_sockets):
             self._log(call, _text(destination), "service" if protocol == socket.IPPROTO_TCP else "datagram")
         return None
 
+    def _is_being_sorted(self, destination: Internet) -> bool:
+        """To rank a name's addresses, getaddrinfo connects a UDP socket to each. It sends nothing."""
+        if destination.is_loopback:
+            return destination in self._allowed
+        return destination.ip in _sharing_a_name(self._hosts_file)
+
     def _note_lookup(self, call: Call) -> Answer:
         if call.name == "connect":
-            self._lookups.intercept(call, lambda name: self._log(call, name, "lookup"))
+            self.lookups.intercept(call, lambda name: self._log(call, name, "lookup"))
             return 0
         if call.name == "sendto":
             query = call.read(call.arguments[1], min(call.arguments[2], _MAX_QUERY_BYTES))
-            if name := self._lookups.name_in(query):
+            if name := self.lookups.name_in(query):
                 self._log(call, name, "lookup")
+            self.lookups.divert_musl(call)
         return None
 
     def _log(self, call: Call, target: str, kind: Literal["service", "datagram", "lookup", "closed"]) -> None:
@@ -100,6 +116,21 @@ class NamespaceRefusals:
         # A test may have built a network of its own.
         self._network = self._network or os.readlink("/proc/self/ns/net")
         return os.readlink(f"/proc/{call.pid}/ns/net") == self._network
+
+
+@functools.cache
+def _sharing_a_name(own_hosts_file: bytes | None) -> set[bytes]:
+    """The IP addresses of the names that have several. Inside the walls no other name resolves."""
+    hosts_file = os.fsdecode(own_hosts_file) if own_hosts_file else host.read_or("/etc/hosts", "")
+    by_name: dict[str, list[str]] = {}
+    for row in (line.partition("#")[0].split() for line in hosts_file.lower().splitlines()):
+        for name in row[1:]:
+            by_name.setdefault(name, []).append(row[0])
+    found = set()
+    for ip in {ip for ips in by_name.values() if len(ips) > 1 for ip in ips}:
+        with contextlib.suppress(OSError, ValueError):
+            found.add(Internet.of(ip, 0).ip)
+    return found
 
 
 def _text(address: Internet) -> str:

@@ -6,7 +6,7 @@ from pytest_isolate._linux import addresses
 from pytest_isolate._linux.addresses import Address, Internet, SocketFile
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import WatchedCall
-from pytest_isolate._linux.unpatched import os
+from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.endpoints import Endpoint
 from pytest_isolate._protocol.touch_log import Dialled
 from pytest_isolate._sandbox.broker.recorder import TouchRecorder
@@ -29,7 +29,7 @@ class ServiceCalls:
                         self._recorder.append(Dialled(owner, str(service)))
 
     def _services_at(self, call: Call, destination: Address) -> list[Endpoint]:
-        if isinstance(destination, Internet):
+        if isinstance(destination, Internet) and addresses.protocol_of(call) == socket.IPPROTO_TCP:
             return self._services.at_address(destination.as_destination())
         if isinstance(destination, SocketFile) and self._services.paths:
             # By name, as the socket of a service that is down may be missing.

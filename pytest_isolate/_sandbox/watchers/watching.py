@@ -35,4 +35,4 @@ def add_to(
         from pytest_isolate._sandbox.watchers.service_calls import ServiceCalls
 
         broker.add(ServiceCalls(services, recorder))
-    return Refusals(broker, recorder, [one.host for one in services.endpoints] if services else [])
+    return Refusals(broker, recorder, services)
