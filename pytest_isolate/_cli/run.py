@@ -94,6 +94,7 @@ def execute(
         () if is_trial else _kept_outputs(policy, program, here, variables, is_worker),
         joinable=True,
         is_command=True,
+        command=program,
         starts_pytest=commands.starts_pytest(program),
         is_remote_worker=is_worker,
         is_whole_program=True,

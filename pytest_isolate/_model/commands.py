@@ -44,3 +44,15 @@ def starts_pytest(command: Sequence[str]) -> bool:
         for words in command_lines(command)
         for before, word in itertools.pairwise(["", *words])
     )
+
+
+def is_unittest(command: Sequence[str]) -> bool:
+    return os.path.basename(command[0]).startswith("python") and [*command[1:3]] == ["-m", "unittest"]
+
+
+def may_start_unittest(command: Sequence[str]) -> bool:
+    """Any script may, unless it is seen to start pytest alone."""
+    words = {word for line in command_lines(command) for word in line}
+    return not starts_pytest(command) or (
+        not is_pytest(command) and not {"unittest", "test"}.isdisjoint(words)
+    )

@@ -1,5 +1,6 @@
 """A pytest that starts inside the walls: an xdist worker, or one under `run`."""
 
+import functools
 import os
 
 import pytest
@@ -9,6 +10,7 @@ from pytest_isolate._model.catalogue import CONNECTION_VARIABLE
 from pytest_isolate._plugins import rerunfailures
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session import session
+from pytest_isolate._standalone import threads
 
 
 def join(config: pytest.Config, control_folder: str) -> None:
@@ -19,4 +21,5 @@ def join(config: pytest.Config, control_folder: str) -> None:
     if is_worker and (connection := os.environ.pop(CONNECTION_VARIABLE, None)):
         foreign.discard(int(connection))
         config.pluginmanager.register(rerunfailures.ControllersConnection(int(connection)))
+    config.add_cleanup(functools.partial(threads.limit_wait_at_exit, threads.running(), lambda: None))
     session.join(config, control_folder, is_worker, foreign if is_worker else set())

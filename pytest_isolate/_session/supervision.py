@@ -124,7 +124,7 @@ class Supervision(NoSupervisor):
                 if isinstance(error.__cause__, MemoryError):
                     self.link.tell_of_starvation()
                 elif self._results:
-                    self._results.note_error(self._relative(path), str(error))
+                    self._results.note_conftest_error(self._relative(path), error)
                 raise
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)

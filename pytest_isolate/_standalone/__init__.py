@@ -1,1 +1,1 @@
-"""A pytest in a virtual environment that lacks this package: one plugin file, which `run` hands it."""
+"""What a Python that lacks this package gets. It works from 3.8 on, and imports nothing else of ours."""

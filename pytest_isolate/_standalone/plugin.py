@@ -1,8 +1,5 @@
 """Results, deadlines and limits for a pytest that does not have pytest-isolate.
 
-This file is copied into the sandbox by itself. It must work from Python 3.8 and pytest 7, and import nothing
-else of ours, so it writes the messages of `_protocol` as the lists in which they cross.
-
 Before any conftest is loaded, pytest forks. The child is the real session, and the parent is its restarter.
 When a test dies, the restarter forks again. The new session replays the earlier reports and runs the rest.
 The supervisor keeps the deadlines and judges the tests.
@@ -10,41 +7,25 @@ The supervisor keeps the deadlines and judges the tests.
 
 from __future__ import annotations
 
-import _socket
-import array
 import contextlib
 import faulthandler
-import json
-import os
 import re
 import signal
 import subprocess
 import sys
 import tempfile
-import time
+import traceback
 from collections.abc import Callable, Generator, Iterator
-from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import pytest
 
-if not TYPE_CHECKING:
-    # Copies, which a test that fakes the clock or the files does not reach.
-    os, time, _socket = (SimpleNamespace(**vars(module)) for module in (os, time, _socket))
+from . import threads
+from .link import ADVICE, MESSAGE_CHARACTERS, Supervisor, decode, line_of, os, shortened, time
+from .startup import SUPERVISOR_VARIABLE
 
-SUPERVISOR_VARIABLE = "_PYTEST_ISOLATE_SUPERVISOR"
-_OWN_TICKET = 0
-_TEXT_CHARACTERS = 4000
 _EXIT_PATIENCE_SECONDS = 5
-_NAME_CHARACTERS = 2000
 _REPLAYED_OUTPUT_CHARACTERS = 100_000
-_encode = json.JSONEncoder(default=repr).encode
-_decode = json.JSONDecoder().decode
-
-
-def line_of(*message: object) -> bytes:
-    """It starts a line of its own, whatever a test has written before it."""
-    return f"\n{_encode(message)}\n".encode()
 
 
 def _headline(report: Any) -> str:
@@ -54,18 +35,33 @@ def _headline(report: Any) -> str:
     return str(crash.message if crash else report.longrepr or "")
 
 
-def _outcome_of(reports: list[Any]) -> tuple[str, str, str]:
-    """A test's outcome, message and details. A subtest, which has a context, counts only if it failed."""
+def _without_advice(report: Any, text: str) -> str:
+    """What we tell the operator is of no use to whoever has to mend the code."""
+    for advice in filter(None, getattr(report, ADVICE, ())):
+        text = re.sub(rf"\n?(-+ isolation -+\n)?{re.escape(str(advice))}", "", text)
+    return text
+
+
+def _details(reports: list[Any]) -> str:
+    """Each traceback, and then the captured output, which the last report has for all phases."""
+    failures = (_without_advice(one, str(one.longrepr)) for one in reports if one.failed)
+    sections = dict.fromkeys(tuple(section) for one in reports[-2:] for section in one.sections)
+    output = (f"--- {title} ---\n{shortened(text, MESSAGE_CHARACTERS)}" for title, text in sections)
+    return "\n".join(filter(None, [shortened("\n".join(failures)), shortened("\n".join(output))]))
+
+
+def _outcome_of(reports: list[Any]) -> tuple[str, str]:
+    """A test's outcome and message. A subtest, which has a context, counts only if it failed."""
     for report in reports:
         if report.failed:
             outcome = "error" if report.when in ("setup", "teardown") else "failed"
-            return outcome, _headline(report), str(report.longrepr)
+            return outcome, _without_advice(report, _headline(report))
     for report in (report for report in reports if not hasattr(report, "context")):
         if hasattr(report, "wasxfail"):
-            return "xfailed" if report.skipped else "xpassed", str(report.wasxfail), ""
+            return "xfailed" if report.skipped else "xpassed", str(report.wasxfail)
         if report.skipped or report.when == "call":
-            return report.outcome, _headline(report), ""
-    return "skipped", "only its fixtures were run", ""
+            return report.outcome, _headline(report)
+    return "skipped", "only its fixtures were run"
 
 
 def _callers_of_xfail(reports: list[Any]) -> Iterator[str]:
@@ -91,9 +87,18 @@ class Journal:
     def note(self, *entry: object) -> None:
         self._write(line_of(*entry))
 
-    def note_error(self, name: str, text: str) -> None:
-        last_line = text.strip().rpartition("\n")[2][:_TEXT_CHARACTERS]
-        self.note("Case", name, "error", last_line, text[-_TEXT_CHARACTERS:], 0, [])
+    def note_error(self, name: str, failure: str, details: str) -> None:
+        last_line = failure.strip().rpartition("\n")[2][:MESSAGE_CHARACTERS]
+        self.note("Case", name, "error", last_line, details, 0, [])
+
+    def note_conftest_error(self, name: str, error: BaseException) -> None:
+        """pytest has wrapped the error. Its own frames and those of the import system are left out."""
+        shown = traceback.TracebackException.from_exception(error.__cause__ or error)
+        runner = ("/_pytest/", "<frozen ", "/importlib/")
+        shown.stack[:] = [one for one in shown.stack if not any(part in one.filename for part in runner)]
+        vars(shown)["__notes__"] = None  # where our advice is
+        text = "".join(shown.format()).strip()
+        self.note_error(name, text, shortened(text))
 
     def is_ours_to_note(self, report: Any) -> bool:
         return not hasattr(self._config, "workerinput")
@@ -130,9 +135,9 @@ class Journal:
 
     def pytest_collectreport(self, report: Any) -> None:
         if report.failed and self.is_ours_to_note(report):
-            self.note_error(report.nodeid, str(report.longrepr))
+            self.note_error(report.nodeid, _without_advice(report, str(report.longrepr)), _details([report]))
         elif report.skipped and self.is_ours_to_note(report):
-            self.note("Case", report.nodeid, "skipped", _headline(report)[:_TEXT_CHARACTERS], "", 0, [])
+            self.note("Case", report.nodeid, "skipped", _headline(report)[:MESSAGE_CHARACTERS], "", 0, [])
 
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         self._started.add(nodeid)
@@ -154,7 +159,8 @@ class Journal:
         reports = self._running.pop(report.nodeid)
         if self.is_superseded(reports):
             return
-        texts = (text[:_TEXT_CHARACTERS] for text in _outcome_of(reports))
+        outcome, message = _outcome_of(reports)
+        texts = outcome, message[:MESSAGE_CHARACTERS], _details(reports)
         seconds = sum(one.duration for one in reports if not hasattr(one, "context"))
         pairs = ((str(name), value) for name, value in report.user_properties)
         ours = [(name, str(value)) for name, value in pairs if name.startswith("isolation.")]
@@ -164,7 +170,7 @@ class Journal:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_internalerror(self, excinfo: Any) -> None:
-        self.note("Broke", excinfo.exconly().strip().rpartition("\n")[2][:_TEXT_CHARACTERS], False)
+        self.note("Broke", excinfo.exconly().strip().rpartition("\n")[2][:MESSAGE_CHARACTERS], False)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self, excinfo: Any) -> None:
@@ -305,102 +311,6 @@ def _wait_status_of(worker: Any) -> int | None:
     return None
 
 
-class _Supervisor:
-    """The connection, which a restarter shares with its sessions."""
-
-    def __init__(self, path: str, is_worker: bool, typed_report: str | None) -> None:
-        is_linux = sys.platform == "linux"
-        self._kind = _socket.SOCK_SEQPACKET if is_linux else _socket.SOCK_STREAM
-        self._socket = _socket.socket(_socket.AF_UNIX, self._kind)
-        self._socket.setblocking(True)
-        # A socket's address holds only about a hundred bytes.
-        folder = os.open(os.path.dirname(path), getattr(os, "O_PATH", os.O_RDONLY))
-        self._socket.connect(f"/proc/self/fd/{folder}/{os.path.basename(path)}" if is_linux else path)
-        os.close(folder)
-        report = typed_report and (
-            os.path.realpath(os.path.expanduser(os.path.expandvars(typed_report))),
-            typed_report,
-        )
-        self.send("Hello", os.getpid(), is_worker, report or None)
-        self.trace, self.journal, self.report, _, self._activity = _receive(self._socket)[1][:5]
-        terms = self.ask("Standalone")
-        self.limits, self._level, self.has_cgroups, self.takes_report, self.fatal_signals = terms[:5]
-        self.judges_expected = terms[5]
-        self.timeout_seconds = self.limits[3]
-
-    def send(self, *message: object, rights: Any = ()) -> None:
-        self._socket.sendmsg([line_of(*message)[1:]], rights)
-
-    def ask(self, *message: object) -> list[Any]:
-        self.send(*message)
-        return _receive(self._socket)[0][1:]
-
-    def take_over(self) -> None:
-        """In a new session. The last one may have died before it had read an answer."""
-        with contextlib.suppress(BlockingIOError):
-            self._socket.recv(2**16, _socket.MSG_DONTWAIT)
-        self.send("TakeOver", os.getpid())
-
-    def ask_in_private(self, *message: object) -> list[Any]:
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, self._kind)
-        with contextlib.closing(ours):
-            with contextlib.closing(theirs):
-                self.send(
-                    *message,
-                    rights=[(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, array.array("i", [theirs.fileno()]))],
-                )
-            ours.setblocking(True)
-            kind, *fields = _receive(ours)[0]
-        if kind == "Denied":
-            raise RuntimeError(f"pytest-isolate's supervisor refused a request: {fields[0]}")
-        return fields
-
-    def announce(
-        self, name: str, words: str, seconds: float | None, test: object = None, is_test: bool = False
-    ) -> None:
-        activity = [name[:_NAME_CHARACTERS], words[:_NAME_CHARACTERS], seconds, test, False, is_test]
-        os.pwrite(self._activity, line_of("Doing", time.monotonic_ns(), activity)[1:], 0)
-
-    def properties(self, ending: str, peak_bytes: int | None, cpu_seconds: float) -> list[tuple[str, str]]:
-        names = ("level", "ending", "peak_memory_bytes", "cpu_seconds")
-        values = (self._level, ending, str(peak_bytes or 0), f"{cpu_seconds:.3f}")
-        return [(f"isolation.{name}", value) for name, value in zip(names, values)]
-
-    def report_death(
-        self, nodeid: str, wait_status: int | None, of_worker: bool, is_repeated: bool = False
-    ) -> list[Any]:
-        """Notes the test's result, and returns its reports as plain data: none if no test is to blame."""
-        (facts,) = self.ask_in_private(
-            "AskAboutDeath", nodeid[:_NAME_CHARACTERS] if of_worker else None, wait_status, ""
-        )
-        if facts is None:
-            return []
-        _, (_, _, started), (ending, explanation), usage, trace = facts
-        text, seconds = f"{_explained(explanation)}\n{trace}".strip(), max(0.0, time.time() - started)
-        properties = self.properties(ending, *usage[:2])
-        if not is_repeated:
-            os.write(
-                self.journal,
-                line_of("Case", nodeid, "failed", text.partition("\n")[0], text, seconds, properties),
-            )
-        common = {
-            "$report_type": "TestReport",
-            "nodeid": nodeid,
-            "keywords": {},
-            "user_properties": properties,
-        }
-        outcome = "rerun" if is_repeated else "failed"
-        return [
-            {**common, "when": "call", "outcome": outcome, "longrepr": text, "duration": seconds},
-            {**common, "when": "teardown", "outcome": "passed", "longrepr": None},
-        ]
-
-
-def _explained(explanation: str) -> str:
-    """The marker is not available here, so the advice leaves it out."""
-    return "the test " + re.sub(r"@pytest\.mark\.isolated\S* or ", "", explanation)
-
-
 def _unpack(config: Any, plain: dict[str, Any], location: object) -> Any:
     plain = {**plain, "location": location}
     if isinstance(plain["longrepr"], list):  # a skip's, which was a tuple before JSON
@@ -408,53 +318,19 @@ def _unpack(config: Any, plain: dict[str, Any], location: object) -> Any:
     return config.hook.pytest_report_from_serializable(config=config, data=plain)
 
 
-def _resident_bytes(reset_peak: bool = False) -> tuple[int, int]:
-    """Our size now and at its peak, or zeros where there is no /proc. See proc_pid_clear_refs(5)."""
-    sizes = {}
-    if reset_peak:
-        with contextlib.suppress(OSError), _opened("/proc/self/clear_refs", os.O_WRONLY) as file:
-            os.write(file, b"5")
-    with contextlib.suppress(OSError), _opened("/proc/self/status", os.O_RDONLY) as file:
-        sizes = dict(re.findall(rb"Vm(RSS|HWM):\s*(\d+)", os.read(file, 2**16)))
-    return 1024 * int(sizes.get(b"RSS", 0)), 1024 * int(sizes.get(b"HWM", 0))
-
-
-@contextlib.contextmanager
-def _opened(path: str, flags: int) -> Iterator[int]:
-    """A test may have replaced `open`."""
-    descriptor = os.open(path, flags)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-def _receive(connection: Any) -> tuple[list[Any], list[int]]:
-    data, descriptors = b"", []
-    while not data.endswith(b"\n"):
-        part, extras, _, _ = connection.recvmsg(256 * 1024, 1024)
-        if not part:
-            raise RuntimeError("pytest-isolate's supervisor has gone")
-        data += part
-        descriptors += [number for _, _, extra in extras for number in array.array("i", extra)]
-    for descriptor in descriptors:
-        os.set_inheritable(descriptor, False)
-    return _decode(data.decode("utf-8", "surrogatepass")), descriptors
-
-
 class _Session(Journal):
     """Runs tests under the limits. It saves their reports in `progress`, unless it is an xdist worker."""
 
     def __init__(
-        self, config: Any, supervisor: _Supervisor, progress: int | None, earlier: dict[str, Any]
+        self, config: Any, supervisor: Supervisor, progress: int | None, earlier: dict[str, Any]
     ) -> None:
         super().__init__(config, lambda line: os.write(supervisor.journal, line), lists_tests=True)
         self._supervisor, self._progress, self._earlier = supervisor, progress, earlier
         self._pid = os.getpid()
-        self._needs_group, self.judges_expected = supervisor.has_cgroups, supervisor.judges_expected
+        self._needs_group, self.judges_expected = True, supervisor.judges_expected
         self._nodeid = ""  # of the test that is running
         self._reports: list[Any] = []
-        self._started_at, self._resident_at_start = 0.0, (0, 0)
+        self._started_at = 0.0
         self._ending = "completed"
 
     def is_ours_to_note(self, report: Any) -> bool:
@@ -502,7 +378,7 @@ class _Session(Journal):
             return
         if self._needs_group:
             self._needs_group = False
-            self._supervisor.ask_in_private("Admit", _OWN_TICKET, self._supervisor.limits, "session")
+            self._supervisor.enter_own_group()
         self._nodeid = item.nodeid
         self._save([])
         self._start_round()
@@ -515,8 +391,8 @@ class _Session(Journal):
         self._nodeid, self._reports = "", []
 
     def _start_round(self) -> None:
-        self._ending, self._resident_at_start = "completed", _resident_bytes(reset_peak=True)
-        self._started_at = time.time()
+        self._ending, self._started_at = "completed", time.time()
+        self._supervisor.start_measuring()
         self._announce_test(self._supervisor.timeout_seconds)
 
     def _announce_test(self, seconds: float | None, is_test: bool = True) -> None:
@@ -555,19 +431,13 @@ class _Session(Journal):
         report = (yield).get_result()
         if os.getpid() != self._pid or not self._nodeid or (call.when == "setup" and not report.failed):
             return
-        (ending, explanation), usage = self._supervisor.ask("AskAboutPhase", call.when == "teardown")
+        ending, explanation, used = self._supervisor.ask_about_phase(call.when == "teardown")
         if explanation and self._ending == "completed":
             self._ending = ending
             vars(report).pop("wasxfail", None)
-            report.outcome = "failed"
-            report.longrepr = f"{_explained(explanation)}\n\n{report.longrepr or ''}".strip()
-        (start, earlier_peak), (now, peak) = self._resident_at_start, _resident_bytes()
-        # Where the peak cannot be reset, one that has not risen is an earlier test's.
-        own_peak = max(0, (peak if peak > earlier_peak else now) - start)
-        report.user_properties = [
-            *report.user_properties,
-            *self._supervisor.properties(self._ending, own_peak, usage[1]),
-        ]
+            vars(report).update({"outcome": "failed", ADVICE: explanation.splitlines()[1:]})
+            report.longrepr = f"{explanation}\n\n{report.longrepr or ''}".strip()
+        report.user_properties = [*report.user_properties, *self._supervisor.properties(self._ending, *used)]
         if call.when == "teardown":
             self._start_round()  # a plugin may repeat the test
 
@@ -613,7 +483,7 @@ class _Replay:
         return True
 
 
-def _fork_sessions(supervisor: _Supervisor) -> tuple[int, dict[str, Any]]:
+def _fork_sessions(supervisor: Supervisor) -> tuple[int, dict[str, Any]]:
     """Returns in each new session. The restarter never returns, and ends as the last session did."""
     earlier: dict[str, Any] = {}
     interrupts = []
@@ -630,7 +500,7 @@ def _fork_sessions(supervisor: _Supervisor) -> tuple[int, dict[str, Any]]:
             nodeid = ""
             for line in progress:
                 with contextlib.suppress(ValueError, TypeError):
-                    nodeid, earlier[nodeid] = _decode(line.decode())
+                    nodeid, earlier[nodeid] = decode(line.decode())
         earlier[nodeid] = [] if interrupts else supervisor.report_death(nodeid, status, of_worker=False)
         if not earlier[nodeid]:
             _end_with(status)
@@ -653,8 +523,8 @@ def pytest_collection(session: Any) -> None:
     if not hasattr(session.config.hook, "pytest_isolate_result"):
         os.environ.pop(SUPERVISOR_VARIABLE, None)
     for name, separator, ours in (
-        ("PYTHONPATH", ":", os.path.dirname(__file__)),
-        ("PYTEST_PLUGINS", ",", __name__[1:]),
+        ("PYTHONPATH", ":", os.path.dirname(os.path.dirname(__file__))),
+        ("PYTEST_PLUGINS", ",", __name__[1:].partition(".")[0]),
     ):
         entries = os.environ.get(name, "").split(separator)
         if entries == [ours]:
@@ -670,13 +540,11 @@ def pytest_load_initial_conftests(early_config: Any) -> Generator[None, Any, Non
         yield  # the whole plugin is here, or there is nobody to report to
         return
     is_worker = "execnet" in sys.modules and "PYTEST_XDIST_WORKER" in os.environ
-    supervisor = _Supervisor(path, is_worker, getattr(early_config.known_args_namespace, "xmlpath", None))
+    supervisor = Supervisor(path, is_worker, getattr(early_config.known_args_namespace, "xmlpath", None))
     sys.stdout.flush()
     # A worker's connection to its controller would not survive a fork. xdist replaces one that dies.
     progress, earlier = (None, {}) if is_worker else _fork_sessions(supervisor)
-    for number in supervisor.fatal_signals:
-        signal.signal(number, signal.SIG_DFL)
-        faulthandler.register(number, supervisor.trace, chain=True)
+    supervisor.trace_fatal_signals()
     session = _Session(early_config, supervisor, progress, earlier)
     manager.register(session)
     manager.register(_Replay(earlier))
@@ -684,8 +552,12 @@ def pytest_load_initial_conftests(early_config: Any) -> Generator[None, Any, Non
     if supervisor.takes_report:
         manager.register(ReportHandover(lambda: _junit_writer(manager), supervisor.report))
     early_config.add_cleanup(session.finish)
+    earlier_threads = threads.running()
+    early_config.add_cleanup(lambda: threads.limit_wait_at_exit(earlier_threads, supervisor.announce_exit))
     with session.importing("conftest.py"):
-        yield
+        raised = (yield).excinfo
+    if raised and raised[0].__name__ == "ConftestImportFailure":
+        session.note_conftest_error(os.path.relpath(raised[1].path), raised[1])
 
 
 def _junit_writer(manager: Any) -> Any:

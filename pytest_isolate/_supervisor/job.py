@@ -1,6 +1,6 @@
 """What a supervisor is asked to run."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from pytest_isolate._model.outputs import Output
@@ -19,6 +19,7 @@ class Job(NamedTuple):
     kept: tuple[Output, ...]
     joinable: bool
     is_command: bool = False
+    command: Sequence[str] = ()
     starts_pytest: bool = True
     is_remote_worker: bool = False
     is_whole_program: bool = False

@@ -106,7 +106,7 @@ class Supervisor:
             self._connections.accept_from(cleanup.enter_context(listening(f"{folder}/{SOCKET_NAME}")))
             self._workers_listener = cleanup.enter_context(listening(f"{folder}/{WORKERS_SOCKET}"))
             if self._job.is_command:
-                standalone.install(folder)
+                standalone.install(folder, self._job.command, bool(self._policy.expect))
 
     def _make_sandbox(self, cleanup: contextlib.ExitStack, kept_open: set[int]) -> Sandbox:
         def keeps(descriptor: int) -> bool:

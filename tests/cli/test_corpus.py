@@ -69,6 +69,8 @@ CONDA = (
 )
 HOG = doing("kept = b'x' * (400 << 20); time.sleep(0.5)")
 HANG = doing("time.sleep(30)")
+THREAD = doing("import threading; threading.Thread(target=time.sleep, args=[200]).start()")
+BY_UNITTEST = {"files": (("test_it.py", UNITTEST),), "command": "python -m unittest"}
 TREES = {
     "right": Tree("passed", solution=RIGHT, flags=EXPECT, everywhere=True),
     "right, with a skip": Tree("passed", solution=RIGHT, files=marking("skip", "items[:1]")),
@@ -100,8 +102,17 @@ TREES = {
     "exits with 124": Tree("failed", "status 124", command="sh -c 'exit 124'"),
     "a script that passes": Tree("passed", command="true"),
     "a script meets no expectation": Tree("failed", "not collected", command="true", flags=EXPECT),
-    "unittest, right": Tree("passed", solution=RIGHT, files=(("test_it.py", UNITTEST),), command="python -m unittest"),
-    "unittest, wrong": Tree("failed", "status 1", files=(("test_it.py", UNITTEST),), command="python -m unittest"),
+    "unittest, right": Tree("passed", solution=RIGHT, **BY_UNITTEST, flags=EXPECT, everywhere=True),
+    "unittest, wrong": Tree("failed", "test_it.py::T::test_it", **BY_UNITTEST),
+    "unittest, skips": Tree("failed", "no test passed", doing("import unittest; raise unittest.SkipTest"), **BY_UNITTEST),
+    "unittest, os._exit with 0": Tree("failed", "T::test_it", doing("os._exit(0)"), **BY_UNITTEST),
+    "unittest, a hang": Tree("ran_away", "T::test_it", HANG, **BY_UNITTEST, flags="--isolate-timeout=0.5"),
+    "unittest, a hog": Tree("ran_away", "memory", HOG, **BY_UNITTEST, flags=MEMORY),
+    "unittest, leaves a thread": Tree("passed", solution=THREAD, **BY_UNITTEST),
+    "leaves a thread": Tree("passed", solution=THREAD),
+    "own environment, wrong and leaves a thread": Tree("failed", "test_three", THREAD.replace("2 * n", "n"), command=OWN),
+    "a syntax error for a conftest": Tree("failed", "in solution.py, line 1", "def (", conftest("import solution")),
+    "own environment, a syntax error for a conftest": Tree("failed", "in solution.py, line 1", "def (", conftest("import solution"), OWN),
     "a hang": Tree("ran_away", "timeout", HANG, flags="--isolate-timeout=2"),
     "a hog": Tree("ran_away", "memory", HOG, flags=MEMORY, everywhere=True),
     "an xfailed hog": Tree("ran_away", "memory", HOG, marking("xfail", "items[1:]"), flags=MEMORY),

@@ -11,6 +11,7 @@ import pytest
 
 from pytest_isolate._pytest_api.pytest_private.fixtures import fixture_names
 from pytest_isolate._pytest_api.pytest_private.required import private_module
+from pytest_isolate._standalone.link import ADVICE
 
 
 def failure_text(location: tuple[str, int | None, str], headline: str, text: str) -> Any:
@@ -23,6 +24,8 @@ def failure_text(location: tuple[str, int | None, str], headline: str, text: str
 
 
 def append_to_failure(report: pytest.TestReport, text: str, title: str = "isolation") -> None:
+    if title == "isolation":
+        vars(report)[ADVICE] = [*getattr(report, ADVICE, ()), text]
     if hasattr(report.longrepr, "addsection"):
         report.longrepr.addsection(title, text)  # type: ignore[union-attr]
     else:
