@@ -14,12 +14,14 @@ from pytest_isolate._model import catalogue, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
-from pytest_isolate._plugins import coverage
+from pytest_isolate._model.requests import Reason, Requests
+from pytest_isolate._plugins import coverage, requested_writes
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._sandbox.files.outputs import Kind, Output
 
 _FLAGS_WITH_FILES = frozenset(map(catalogue.flag, catalogue.WITH_FILES))
+_STEP_SUMMARY = "GITHUB_STEP_SUMMARY"
 _COVERAGE_OUTPUTS = ("html:directory", "xml:output", "json:output", "lcov:output")
 
 
@@ -128,9 +130,28 @@ def kept_outputs(config: pytest.Config, arguments: list[str]) -> tuple[Output, .
             found.append(outputs.output(str(value), kind, base))
     if pytest_private.raw_ini(config, "cache_dir") is None and "TOX_ENV_DIR" in os.environ:
         found.append(outputs.output(".pytest_cache", Kind.CACHE, os.environ["TOX_ENV_DIR"]))
+    if summary := os.environ.get(_STEP_SUMMARY):
+        found.append(outputs.output(summary, Kind.LOG))
     if covered:
         found += _configured_coverage_outputs(known.cov_config)
     return outputs.distinct(found, root)
+
+
+def all_arguments(config: pytest.Config) -> list[str]:
+    """As pytest put them together at its start."""
+    added = shlex.split(os.environ.get("PYTEST_ADDOPTS", ""))
+    return [*config.getini("addopts"), *added, *map(str, config.invocation_params.args)]
+
+
+def requests(config: pytest.Config, arguments: list[str], is_whole_run: bool = True) -> Requests:
+    """Without `is_whole_run`, for one test's sandbox, in which no report is written."""
+    words, settings = _expanded(arguments), pytest_private.raw_ini_values(config)
+    named = outputs.named_files(words, settings, str(config.rootpath))
+    reasons: list[Reason] = [*requested_writes.reasons(config, words)]
+    if is_whole_run:
+        reasons += ["junit", "html"]
+        reasons += ["report", "log"] if any(map(os.path.isfile, named)) else []
+    return Requests(tuple(reasons), requested_writes.writers(words), named, (_STEP_SUMMARY,))
 
 
 def kept_runs(config: pytest.Config) -> int:

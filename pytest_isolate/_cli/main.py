@@ -39,6 +39,9 @@ def _parser() -> argparse.ArgumentParser:
             name, help=description, description=description, usage=usage, allow_abbrev=False
         )
 
+    apply = command("apply", "put in place what the last run changed in the project", "[--list] [PATH...]")
+    apply.add_argument("paths", metavar="PATH", nargs="*", help="only this file or folder")
+    apply.add_argument("--list", action="store_true", help="only show the changes")
     doctor = command("doctor", "build a sandbox and show what this host offers", "[--json] [--require X]")
     doctor.add_argument("--json", action="store_true", help="print JSON")
     doctor.add_argument("--require", metavar="X", help=f"exit 69 without {_REQUIRE_HELP}")
@@ -98,9 +101,15 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"pytest-isolate {version('pytest-isolate')}")
         return 0
     if given.command is None:
-        parser.error("expected a command: doctor, gate, run or suggest")
+        parser.error("expected a command: apply, doctor, gate, run or suggest")
     if given.command == "suggest":
         return _suggest(given.pytest_arguments)
+    if given.command == "apply":
+        if not can_fork():
+            raise BadValue("apply needs a platform on which tests can be isolated, such as Linux")
+        from pytest_isolate._cli import apply
+
+        return apply.execute(given.paths, enter_folder(os.curdir), given.list)
     if given.command == "gate":
         from pytest_isolate._cli import gate
 

@@ -93,13 +93,17 @@ def refusal_in_a_sentence(required: Requirement, achieved: Achieved) -> str:
     )
 
 
-def discarded(paths: list[str], count: int, here: str, shown: int = 5) -> str:
-    names = [os.path.relpath(path, here) if path.startswith(f"{here}/") else path for path in paths[:shown]]
-    more = f" and {count - len(names)} more" if count > len(names) else ""
-    return printable(
-        f"discarded changes to {counted(count, 'file')}: {', '.join(names)}{more}"
-        " (keep them with --isolate-write=PATH)"
-    )
+def file_names(paths: list[str], here: str, count: int = 0, shown: int = 5) -> str:
+    """The first few of `count` paths."""
+    names = [path.removeprefix(f"{here}/") for path in paths[:shown]]
+    more = (count or len(paths)) - len(names)
+    return printable(", ".join(names) + f" and {more} more" * (more > 0))
+
+
+def discarded(paths: list[str], count: int, are_saved: bool, here: str, shown: int = 5) -> str:
+    cure = "`pytest-isolate apply` now, or " * are_saved + "--isolate-write=PATH"
+    names = file_names(paths, here, count, shown)
+    return f"discarded changes to {counted(count, 'file')}: {names} (keep them with {cure})"
 
 
 def say(text: str) -> None:

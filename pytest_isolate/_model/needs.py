@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from pytest_isolate._model.requests import Requests
+
 
 class Needs(NamedTuple):
     """What a run must be able to see, apart from what its policy says.
@@ -18,3 +20,5 @@ class Needs(NamedTuple):
     kept_runs: int = 0
     is_imported: bool = False
     caller_folder: str | None = None
+    keeps_passed: bool = False  # whether those of a run in which no test failed are left too
+    requests: Requests | None = None  # without them, no change to the project is put in place or saved

@@ -36,6 +36,8 @@ def supervise(
             tuple(_configuration.named_paths(config, arguments)),
             (str(config.inipath),) if config.inipath else (),
             kept_runs=_configuration.kept_runs(config),
+            keeps_passed=pytest_private.raw_ini(config, "tmp_path_retention_policy") == "all",
+            requests=_configuration.requests(config, arguments),
         ),
         _configuration.kept_outputs(config, arguments),
         joinable=xdist.has_workers(config),

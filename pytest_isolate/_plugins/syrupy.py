@@ -28,3 +28,15 @@ def keep_snapshots_of(config: pytest.Config, items: Iterable[pytest.Item]) -> No
                 session.ran_item(item.nodeid, "skipped")
             else:
                 session._selected_items.pop(item.nodeid, None)
+
+
+def share_among_workers(item: pytest.Item) -> tuple[str, ...]:
+    """The folder to open to a marked test. xdist's workers update one file in turns, by a lock beside it."""
+    option, session = item.config.option, _session(item.config)
+    is_updating = session and option.update_snapshots and hasattr(item.config, "workerinput")
+    if not (is_updating and "snapshot" in getattr(item, "fixturenames", ())):
+        return ()
+    folder = item.path.parent / getattr(option, "snapshot_dirname", "__snapshots__")
+    if hasattr(session, "add_written_snapshot_locations"):  # so that it removes the lock at the end
+        session.add_written_snapshot_locations([f"{folder}/{item.path.stem}.ambr"])
+    return (str(folder),)

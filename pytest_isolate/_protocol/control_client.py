@@ -185,7 +185,7 @@ class ControlClient:
         else:
             self._finished_tickets.append(ticket)
 
-    def discarded(self) -> tuple[list[str], int]:
+    def discarded(self) -> tuple[list[str], int, bool]:
         return self._ask(messages.ListDiscarded(), messages.Discarded)[0]
 
     def leave_to_session(self) -> None:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from pytest_isolate._model.levels import Achieved, Level
 from pytest_isolate._model.options import Setting
+from pytest_isolate._model.requests import Requests
 from pytest_isolate._model.results import Limits, Usage, Verdict
 from pytest_isolate._protocol.activity import Activity, OwnTest
 
@@ -23,6 +24,7 @@ class SandboxFacts(NamedTuple):
     notices: list[str]
     unwatched: str = ""  # why changes and refusals cannot be seen
     copy_root: str = ""  # what precedes the project's paths, if the run has a copy of it
+    requests: Requests | None = None
     cpu_time: float | None = None
     judges_expected: bool = False
 
@@ -129,10 +131,11 @@ class ListDiscarded(NamedTuple):
 
 
 class Discarded(NamedTuple):
-    """The first few of the `total` files whose changes will be thrown away."""
+    """The first few of the `total` files whose changes the run will not put in place."""
 
     paths: list[str]
     total: int
+    are_saved: bool
 
 
 class LookOnHost(NamedTuple):

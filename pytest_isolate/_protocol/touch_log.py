@@ -12,6 +12,7 @@ from typing import Literal, NamedTuple
 
 from pytest_isolate._linux.owner_tags import NOBODY
 from pytest_isolate._linux.unpatched import os, time
+from pytest_isolate._model.requests import Reason
 from pytest_isolate._protocol import codec
 
 MAX_BYTES = 256 * 2**20
@@ -86,13 +87,20 @@ class Left(NamedTuple):
     commands: list[str]
 
 
+class Requested(NamedTuple):
+    """The sender is about to change this file, and says that the user asked for that."""
+
+    path: str
+    reason: Reason
+
+
 class Full(NamedTuple):
     """No more is logged."""
 
     owner: int = 0
 
 
-Event = Named | Changing | Refused | RefusedChange | OpenedMask | Sought | Dialled | Left | Full
+Event = Named | Changing | Refused | RefusedChange | OpenedMask | Sought | Dialled | Left | Requested | Full
 _DECODER: codec.Decoder[Event] = codec.Decoder(Event)
 
 
@@ -138,6 +146,7 @@ class TouchLog:
         self.services: defaultdict[int, set[str]] = defaultdict(set)
         self.names: dict[int, Named] = {}
         self.left: dict[int, list[str]] = {}
+        self.requested: dict[str, set[Reason]] = {}
         self.is_full = False
 
     def append(self, event: Event) -> None:
@@ -178,6 +187,8 @@ class TouchLog:
                         self.names[event.owner] = event
                     case Left():
                         self.left[event.owner] = event.commands
+                    case Requested():
+                        self.requested.setdefault(event.path, set()).add(event.reason)
                     case Full():
                         self.is_full = True
 
@@ -210,7 +221,7 @@ class TouchLog:
         changes = [*filter(has_changed, self._changes.get(owner, {}).values())]
         if not self.is_test(owner):
             changes = [one for one in changes if self._is_own_change(one, has_changed)]
-        return sorted({one.on_host for one in changes})
+        return sorted({one.on_host for one in changes} - self.requested.keys())
 
     def _is_own_change(self, first: Changing, has_changed: Callable[[Changing], bool]) -> bool:
         """Only a test is judged as it ends. What another owner left is what the next one found."""

@@ -71,7 +71,7 @@ class LandlockedFiles:
         allowed = zones.Zones(self._layout, outputs, private, files.copy)
         journal = files.scratch.journal
         carrying_out = operations.Operations(
-            allowed, journal, edits.Edits(broker, journal), files.scratch.folder(APPENDED)
+            allowed, journal, edits.Edits(broker, journal), files.scratch.folder(APPENDED), files.requested
         )
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
             broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))

@@ -138,6 +138,9 @@ class Namespaces(Walls):
             if one.kind is Kind.LOG and os.path.isfile(one.path) and one.path not in self._files.streams
         ]
         folders = [os.path.dirname(one.path) for one in kept]
+        if requested := self._files.requested:
+            carried += filter(os.path.isfile, requested.reports)
+            folders += requested.private_folders(self._layout)
         folders += self._files.reservation.predecessors() if self._files.reservation else []
         with (
             self._service_mounts.building() if self._service_mounts else contextlib.nullcontext() as listeners

@@ -24,7 +24,7 @@ from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WITH_FILES, fla
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
-from pytest_isolate._plugins import coverage, rerunfailures, xdist
+from pytest_isolate._plugins import coverage, requested_writes, rerunfailures, xdist
 from pytest_isolate._protocol import control_messages
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._pytest_api import pytest_private
@@ -79,6 +79,7 @@ class Session:
         runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign, touches), self._supervision)
         for plugin in (self, self._supervision, self._summary, runner, Imports(config, touches)):
             config.pluginmanager.register(plugin)
+        requested_writes.register(config, sandbox_facts, link.touch_log)
         hints = Hints(config, link.is_on_host)
         config.pluginmanager.register(hints)
         hidden = hints.watch_session(sandbox_facts)

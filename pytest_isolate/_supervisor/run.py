@@ -7,6 +7,7 @@ from pytest_isolate._model.results import Verdict
 from pytest_isolate._supervisor.control.client import Client
 from pytest_isolate._supervisor.control.server import ControlServer
 from pytest_isolate._supervisor.loop import EventLoop
+from pytest_isolate._supervisor.outputs.saving import Saver
 from pytest_isolate._supervisor.sandbox import Sandbox
 
 
@@ -27,6 +28,7 @@ class Run:
         self.interrupted_tests: list[str] = []
         self.refused_connections: set[str] = set()
         self.lines: list[str] = []  # for the user, at the end
+        self.saver = Saver()
         self.workers_cpu_seconds = 0.0
         self.end_workers: Callable[[], None] = lambda: None
 

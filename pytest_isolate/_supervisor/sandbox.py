@@ -41,7 +41,8 @@ class Sandbox:
     def __init__(self, spec: SandboxSpec, resources: ResourceLimits, beside: "Sandbox | None" = None) -> None:
         self.spec, self.resources, self._beside = spec, resources, beside
         self.workers: list[Sandbox] = []
-        self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env)
+        of_outputs = spec.needs.requests.variables if spec.needs.requests else ()
+        self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env + of_outputs)
         self.mechanisms: dict[str, Mechanism] = {}
         self.pid = self.keeper = self._unanswered = 0
         self.status: int | None = None
@@ -61,6 +62,8 @@ class Sandbox:
                 self._share_with(beside)
             else:
                 self._make_own(cleanup)
+            if self.files.requested:
+                self.files.requested.log = self.touch_log
             cleanup.callback(self.files.close)
             cleanup.callback(self.stop)
             self._cleanup = cleanup.pop_all()

@@ -14,7 +14,7 @@ from pytest_isolate._supervisor import junit
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections
 from pytest_isolate._supervisor.job import Job
-from pytest_isolate._supervisor.outputs import bytecode
+from pytest_isolate._supervisor.outputs import bytecode, changes
 from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.result import run_errors
 from pytest_isolate._supervisor.result.junit_files import JUnitReports
@@ -74,16 +74,19 @@ class Shutdown:
         if server.lists_tests or self._policy.session_disk:
             disk.measure(has_stopped=True)
         usage = self._usage(wall_seconds, disk.peak_bytes)
-        if job.needs.kept_runs and sandbox.status == _TESTS_FAILED:
+        if job.needs.kept_runs and (job.needs.keeps_passed or sandbox.status == _TESTS_FAILED):
             from pytest_isolate._supervisor.outputs import failed_temp
 
             self.lines += failed_temp.keep(sandbox.files, job.needs.kept_runs)
-        self.lines += self.outputs.collect(self._changes_folder)
+        self.lines += self.outputs.collect(self._changes_folder, run.saver)
         changed = server.changed_files()
         run_error = run_errors.find(
             run, counted, job.is_command, self._reports.lacks_any(server.awaited_reports)
         )
-        self._reports.gather(server)
+        files = sandbox.files
+        self._reports.gather(
+            server, files.requested.junit_reports(files.started_ns) if files.requested else ()
+        )
         self._add_notices(changed)
         self._take_coverage()
         if run_error is None and sandbox.files.layout:
@@ -99,6 +102,7 @@ class Shutdown:
             signal_number=run.intervention.signal_number if run.intervention else 0,
             run_error=run_error,
             refusal=self._late_refusal(),
+            fault=run.saver.fault(),
             entries=self._entries(),
             expected=self._policy.expect,
             judges_expected=self._policy.judges_expected,
@@ -150,7 +154,8 @@ class Shutdown:
         server, policy = self._server, self._policy
         unnamed = [path for path in changed if path not in server.named_as_discarded]
         if unnamed and not self._changes_folder:
-            self.lines.append(display.discarded(unnamed, len(unnamed), os.getcwd()))
+            are_saved = changes.are_any_saved(self._sandbox.files, unnamed)
+            self.lines.append(display.discarded(unnamed, len(unnamed), are_saved, os.getcwd()))
         if not server.has_had_clients and (unused := [name for name in PER_CHILD if policy.gives(name)]):
             self.lines.append(
                 f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"

@@ -116,7 +116,7 @@ def test_no_message_stops_the_supervisor_from_serving(sent):
     sandbox = SimpleNamespace(
         spec=SimpleNamespace(policy=options.resolve([])),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
-        files=SimpleNamespace(layout=None, view=None, kept=()),
+        files=SimpleNamespace(layout=None, requested=None, view=None, kept=()),
         mechanisms=levels.nothing("none needed"),
         cgroup=None,
     )

@@ -39,7 +39,10 @@ def everything(project):
     """Each entry, with all that can change about a file."""
     found = {}
     for path in project.base.rglob("*"):
-        if not {".pytest_cache", "r.xml", "out"} & set(path.relative_to(project.base).parts):
+        is_saved_aside = "/pytest-saved-of-" in str(path)
+        if not is_saved_aside and not {".pytest_cache", "r.xml", "out"} & set(
+            path.relative_to(project.base).parts
+        ):
             status = path.lstat()
             changed = None if path.is_dir() else (status.st_ctime_ns, status.st_size)
             found[str(path.relative_to(project.base))] = status.st_mode, changed

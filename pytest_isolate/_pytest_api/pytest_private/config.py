@@ -26,6 +26,15 @@ def raw_ini(config: pytest.Config, key: str) -> object:
     return private.inicfg.get(key) if override is None else override
 
 
+def raw_ini_values(config: pytest.Config) -> dict[str, object]:
+    """Of every key in the config file, also those that a conftest is yet to define."""
+    private: Any = config
+    return {
+        key: raw_ini(config, key)
+        for key in (private._inicfg if hasattr(config, "_inicfg") else private.inicfg)
+    }
+
+
 def parse_known_again(config: pytest.Config, arguments: list[str]) -> None:
     known = config._parser.parse_known_args(arguments, namespace=copy.copy(config.option))
     config.known_args_namespace.file_or_dir = known.file_or_dir

@@ -3,13 +3,14 @@
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model import commands, options
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.outputs import Kind as Kind
 from pytest_isolate._model.outputs import Output as Output
+from pytest_isolate._model.requests import SOURCE_SUFFIXES
 
 COVERAGE_REPORTS = ("coverage.xml", "coverage.json", "coverage.lcov", "coverage.md", "htmlcov")
 _COVERAGE_STYLES = dict(zip(("xml", "json", "lcov", "markdown", "html"), COVERAGE_REPORTS, strict=True))
@@ -33,6 +34,11 @@ _HTML_ASSET = re.compile(r"style\.css|.*_\d+_\d+\.\w+")
 _REPORT_WORDS = re.compile(
     r"--([a-z0-9]+[-_])*(report|output|results?)([-_](file|path|dir|json|xml|html|csv))?"
 )
+# These choose tests, or are ours. Their values are names that a test's scratch file may well have too.
+_NAMES_NO_OUTPUT = re.compile(
+    r"(isolate|ignore|deselect|python_|norecursedirs|testpaths|pythonpath|addopts|doctest).*|tb|cov|co"
+)
+_MAX_NAMED, _MAX_NAME_CHARACTERS = 100, 400
 
 
 def output(path: str, kind: Kind, base: str = "") -> Output:
@@ -151,6 +157,33 @@ def _is_report_path(value: str, is_attached: bool) -> bool:
     if value.endswith(".py") or "::" in value:
         return False
     return bool(os.path.splitext(value)[1]) or (is_attached and "/" in value)
+
+
+def named_files(arguments: Sequence[str], settings: Mapping[str, object], project: str) -> tuple[str, ...]:
+    """Each file that an option or ini key may name. Most are no file, and nothing is ever written there."""
+    values = []
+    for argument, following in zip(arguments, [*arguments, "-"][1:], strict=True):
+        name, is_attached, value = argument.partition("=")
+        if name.startswith("--") and (is_attached or not following.startswith("-")):
+            values.append((name[2:], value if is_attached else following, ""))
+    overrides = (entry.partition("=") for _, entry in options.scan(arguments, ["-o", "--override-ini"]))
+    for key, setting in (*((key, text) for key, _, text in overrides), *settings.items()):
+        # A plugin may take it from either folder.
+        values += [(key, setting, base) for base in ("", project) if isinstance(setting, str)]
+    found = (
+        output(value, Kind.FILE, base).path
+        for name, value, base in values
+        if value.isprintable() and "::" not in value and not _NAMES_NO_OUTPUT.fullmatch(name)
+    )
+    files = (
+        path
+        for path in dict.fromkeys(found)
+        if len(path) < _MAX_NAME_CHARACTERS
+        and not path.endswith(SOURCE_SUFFIXES)
+        and (path.startswith("/dev/shm/") or not paths.is_within_any(path, ("/dev", "/proc", "/sys")))
+        and (os.path.isfile(path) or not os.path.lexists(path))
+    )
+    return tuple(files)[:_MAX_NAMED]
 
 
 def from_command(command: Sequence[str], project: str) -> Iterator[Output]:

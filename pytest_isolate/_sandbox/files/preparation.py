@@ -12,10 +12,11 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind, Output, names_folder
-from pytest_isolate._sandbox.files import overlay_storage, patterns
+from pytest_isolate._sandbox.files import overlay_storage, patterns, saved_changes
 from pytest_isolate._sandbox.files.base_temp import Reservation
 from pytest_isolate._sandbox.files.layout import OURS, Access, Layout
 from pytest_isolate._sandbox.files.mounts import MAX_COPIED_BYTES, View
+from pytest_isolate._sandbox.files.requested import RequestedFiles
 from pytest_isolate._sandbox.files.scratch import Scratch
 
 if TYPE_CHECKING:
@@ -60,7 +61,14 @@ class Files:
         self.kept += tuple(_create_write_paths(policy))
         # A marked test's modules were imported from the project itself, so a copy would not hold them.
         self._layers = () if needs.is_imported else policy.layer
+        self.requested: RequestedFiles | None = None
         if policy.mode != "process":
+            if needs.requests:
+                project = os.path.realpath(needs.project)
+                store = saved_changes.SavedChanges.of(project, scratch.parent)
+                self.requested = RequestedFiles(needs.requests, store, self.kept)
+                temp_folders = map(os.path.realpath, ("/tmp", "/var/tmp", "/dev/shm", scratch.parent))
+                self.kept += tuple(self.requested.outputs_beyond([project, *temp_folders]))
             copied = [
                 one.given or one.path
                 for one in self.kept
@@ -68,6 +76,9 @@ class Files:
             ]
             self.layout = Layout(policy, needs, scratch.parent, copied)
             self.layout.hide(scratch.path)
+            _guard_saved_changes(self.layout, saved_changes.top_folder(scratch.parent))
+            if self.requested:
+                self.requested.learn(self.layout)
         for one in kept:
             if one.kind in (Kind.COVERAGE, Kind.LOG) or (
                 one.kind is Kind.CACHE and self.layout and self.layout.access(one.path) in OURS
@@ -192,7 +203,12 @@ class Files:
         if self.reservation:
             self.reservation.release()
         coverage = [one for one in self.kept if one.kind is Kind.COVERAGE and not one.is_dropped]
-        problems = self.scratch.remove_made_files(lambda path: any(one.covers(path) for one in coverage))
+
+        def is_kept(path: str) -> bool:
+            is_requested = self.requested and self.requested.is_of_its_kind(path, path)
+            return is_requested or any(one.covers(path) for one in coverage)
+
+        problems = self.scratch.remove_made_files(is_kept)
         while self._new_caches:
             # pytest adds this only to a cache folder that it has made itself.
             with contextlib.suppress(OSError), open(f"{self._new_caches.pop()}/.gitignore", "x") as ignored:
@@ -203,6 +219,15 @@ class Files:
         self.settle_placeholders()
         while self.storages:
             os.close(self.storages.popitem()[1])
+
+
+def _guard_saved_changes(layout: Layout, folder: str) -> None:
+    """Of any project, as `apply` trusts what it finds there."""
+    if layout.access(folder) is Access.WRITE:
+        with contextlib.suppress(OSError):
+            os.mkdir(folder, 0o700)
+    layout.hide(folder)
+    layout.protected.append(folder)
 
 
 def version(status: os.stat_result) -> tuple[int, int]:

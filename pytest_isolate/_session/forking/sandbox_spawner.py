@@ -18,7 +18,7 @@ from pytest_isolate._model.levels import CGROUPS, Achieved
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.outputs import Kind
 from pytest_isolate._model.spec import SandboxSpec
-from pytest_isolate._plugins import rerunfailures
+from pytest_isolate._plugins import requested_writes, rerunfailures, syrupy
 from pytest_isolate._protocol import channel
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
@@ -31,6 +31,7 @@ from pytest_isolate._session.placement.planning import Plan
 from pytest_isolate._supervisor.control import server
 from pytest_isolate._supervisor.outputs import changes
 from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
+from pytest_isolate._supervisor.outputs.saving import Saver
 from pytest_isolate._supervisor.resources import ResourceLimits
 from pytest_isolate._supervisor.sandbox import Sandbox
 
@@ -79,7 +80,9 @@ class _Sandboxed(ChildHandle):
             ends_later = bool(is_alone and _may_overlap(sandbox) and sandbox.cgroup and sandbox.cgroup.kill())
             if not ends_later:
                 sandbox.stop()
-            for problem in KeptOutputs(sandbox.files).collect():
+            saver = Saver(self._spawner.run_name)
+            problems = KeptOutputs(sandbox.files).collect(saver=saver)
+            for problem in filter(None, (*problems, saver.fault())):
                 display.say(display.printable(problem))
             return changes.changed_files(sandbox.files)
         finally:
@@ -108,25 +111,35 @@ class SandboxSpawner(Spawner):
         super().__init__()
         self._config, self._policy, self._inherited = config, policy, inherited
         self._resources: ResourceLimits | None = None
+        self._requests = _configuration.requests(
+            config, _configuration.all_arguments(config), is_whole_run=False
+        )
+        self._own_name = os.urandom(8).hex()
         self._ending: Sandbox | None = None
         self._ending_descriptors: set[int] = set()
         self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
         config.pluginmanager.register(self._hints)
+
+    @property
+    def run_name(self) -> str:
+        return str(getattr(self._config, "workerinput", {}).get("testrunuid", self._own_name))
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         config = self._config
         self._resources = self._resources or ResourceLimits(self._policy)
         network = {True: "host", False: "private", None: self._policy.network}[plan.network]
         shared = tuple(map(str, filter(None, [pytest_private.base_temp(config, create=False)])))
+        shared += syrupy.share_among_workers(item)
         allow = () if plan.network is False else self._policy.allow + plan.services
         policy = self._policy._replace(
             env=self._policy.env + plan.env, network=network, allow=allow, write=self._policy.write + shared
         )
-        arguments = [str(argument) for argument in config.invocation_params.args]
+        arguments = _configuration.all_arguments(config)
         needs = Needs(
             str(config.rootpath),
             (*_configuration.named_paths(config, arguments), str(item.path)),
             tuple(map(str, filter(None, [config.inipath]))),
+            requests=self._requests,
             is_imported=True,
         )
         outputs = _configuration.kept_outputs(config, arguments)
@@ -172,6 +185,7 @@ class SandboxSpawner(Spawner):
                 self.touches = _touches_in(sandbox)
                 self.inside = server.sandbox_facts(sandbox, cpu_limited=False)
                 self.touches.log_failed_lookups()
+                requested_writes.register(config, self.inside, sandbox.touch_log)
                 interrupted_calls.repeat_once_signals_are_handled()
                 child_handle.trace_into(trace)
                 achieved = Achieved(self._resources.mechanisms)

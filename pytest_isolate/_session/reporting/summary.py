@@ -44,9 +44,12 @@ class Summary:
         self.isolated = self.unisolated = 0
         self.refusal = ""
         self.ending = Ending.COMPLETED
-        self.ask_discarded: Callable[[], tuple[list[str], int]] = lambda: (
+        self.ask_discarded: Callable[[], tuple[list[str], int, bool]] = lambda: (
             sorted(self._discarded),
             len(self._discarded),
+            # A remote worker is under `run`, which saves nothing.
+            policy.mode is None
+            and any(path.startswith(f"{os.path.realpath(config.rootpath)}/") for path in self._discarded),
         )
         accepted = accepted or Accepted(policy.accept, os.path.realpath(config.rootpath))
         self.touched = TouchSummary()
@@ -117,11 +120,11 @@ class Summary:
         is_quiet = self._config.get_verbosity() < 0
         self.touched.write(terminalreporter)
         lines = self._level_lines(is_quiet)
-        paths, count = self.ask_discarded()
+        paths, count, are_saved = self.ask_discarded()
         if count:
             shown = len(paths) if self._config.get_verbosity() > 0 else 5
             here = os.getcwd().removeprefix(self.copy_root)
-            lines.append(f"isolation: {display.discarded(paths, count, here, shown)}")
+            lines.append(f"isolation: {display.discarded(paths, count, are_saved, here, shown)}")
         for line in (*lines, *self._heaviest()):
             terminalreporter.write_line(line)
         if self.refusal:

@@ -44,6 +44,7 @@ def sandbox_facts(sandbox: Sandbox, cpu_limited: bool) -> SandboxFacts:
         sandbox.files.redirects,
         [*filter(None, [tree.notice if tree else ""]), *sandbox.files.notices()],
         unwatched=sandbox.unwatched,
+        requests=sandbox.spec.needs.requests if layout else None,
         copy_root=sandbox.files.copy_root,
         cpu_time=sandbox.spec.policy.cpu_time,
         judges_expected=sandbox.spec.policy.judges_expected,
@@ -343,7 +344,10 @@ class ControlServer:
     def _list_discarded(self, client: Client) -> None:
         found = self.changed_files()
         self.named_as_discarded.update(found)
-        client.connection.send(messages.Discarded([path[-200:] for path in found[:50]], len(found)))
+        are_saved = changes.are_any_saved(self._sandbox.files, found)
+        client.connection.send(
+            messages.Discarded([path[-200:] for path in found[:50]], len(found), are_saved)
+        )
 
     def close(self) -> None:
         for client in self.clients:

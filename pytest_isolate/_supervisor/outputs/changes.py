@@ -32,7 +32,19 @@ class _Change(NamedTuple):
 
 def changed_files(files: Files) -> list[str]:
     """The first `MAX_LISTED` paths in the project or the home folder that were made, changed or removed."""
-    return sorted(change.path for change in itertools.islice(_changes(files), MAX_LISTED))
+    requested = files.requested
+    found = (one.path for one in _changes(files) if not (requested and requested.includes(one.path)))
+    return sorted(itertools.islice(found, MAX_LISTED))
+
+
+def are_any_saved(files: Files, changed: list[str]) -> bool:
+    roots = files.requested.roots if files.requested else []
+    return any(paths.is_within_any(path, roots) for path in changed)
+
+
+def with_content(files: Files) -> Iterator[_Change]:
+    """For a sandbox that has stopped."""
+    return _changes(files, unlock=True)
 
 
 def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[str]:

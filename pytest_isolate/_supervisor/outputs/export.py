@@ -23,6 +23,11 @@ def is_bytecode(name: str) -> bool:
     return name == "__pycache__" or name.endswith((".pyc", ".pyo"))
 
 
+def is_pid_file(name: str) -> bool:
+    """Outside, the number in it is another process's."""
+    return name.lower().endswith(".pid")
+
+
 def is_deletion(status: os.stat_result) -> bool:
     """How overlayfs records that a file of the lower layer is gone."""
     return stat.S_ISCHR(status.st_mode) and status.st_rdev == 0
@@ -83,7 +88,8 @@ class Exporter(trees.TreeCopier):
         if is_deletion(status):
             return self._deletes and os.path.lexists(path)
         if stat.S_ISREG(status.st_mode):
-            return path not in self.left_out and not self._is_outdated(status, path)
+            is_left_out = path in self.left_out or (self._start and is_pid_file(path))
+            return not is_left_out and not self._is_outdated(status, path)
         return stat.S_ISDIR(status.st_mode)
 
     def open_copy(self, folder: CopiedEntry, original: int) -> int:

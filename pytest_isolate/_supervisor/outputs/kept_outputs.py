@@ -11,6 +11,7 @@ from pytest_isolate._linux import paths, processes, trees
 from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._sandbox.files.preparation import Files, version
 from pytest_isolate._supervisor.outputs import changes, export
+from pytest_isolate._supervisor.outputs.saving import Saver
 
 
 class KeptOutputs:
@@ -36,13 +37,16 @@ class KeptOutputs:
         """Of a file that private workers changed too, the newest version stays."""
         return changes.copy_out(self._files, folder, self._sharing_exporter)
 
-    def collect(self, changes_folder: str | None = None) -> list[str]:
+    def collect(self, changes_folder: str | None = None, saver: Saver | None = None) -> list[str]:
         """Call this once the sandbox has stopped. Returns the lines that the user should be shown.
 
         `changes_folder`, a path without symlinks, receives the project files that were made or changed.
         """
         self._leave_copy()
         self._lines = self.copy_changes(changes_folder) if changes_folder else []
+        if saver:
+            saver.take(self._files)
+            self._lines += saver.lines()
         # First, as a test may have left anything on the way to an output.
         self._lines += self._files.settle_placeholders()
         for one in self._kept:
@@ -56,6 +60,8 @@ class KeptOutputs:
                 if one.kind is Kind.CACHE and error.errno in (errno.EROFS, errno.EACCES):
                     continue  # a read-only tree has no cache, and needs none
                 self._lines.append(f"could not keep all of {one.path}: {error.strerror}")
+        if self._files.requested:
+            self._files.requested.note_reports(self._files.started_ns)
         return self._lines
 
     def _leave_copy(self) -> None:

@@ -36,8 +36,12 @@ class JUnitReports:
         """For a run in which nothing ran."""
         self._reports = {path: _Report(junit.new_report()) for path in self._before}
 
-    def gather(self, server: ControlServer) -> None:
+    def gather(self, server: ControlServer, named_inside: Iterable[str]) -> None:
         """Take what each pytest handed over, and what other commands wrote by themselves."""
+        chosen = next((client.policy for client in server.clients if not client.is_worker), None)
+        for path in set(named_inside) - self._before.keys():
+            root = _found_at(path)
+            self._reports[path] = _Report(junit.new_report() if root is None else root, chosen)
         for client in server.clients:
             if client.report_path and client.files:
                 root = _written_by_session(client.files.report)

@@ -139,6 +139,7 @@ class WorkerSandboxes:
             run.lines += worker.handover.carry_out()
             if self._changes_folder:
                 run.lines += KeptOutputs(sandbox.files).copy_changes(self._changes_folder)
+            run.saver.take(sandbox.files)
             run.server.changed_by_workers.update(changes.changed_files(sandbox.files))
             run.workers_cpu_seconds += sandbox.usage.cpu_seconds or 0
 

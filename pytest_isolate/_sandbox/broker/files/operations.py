@@ -16,6 +16,7 @@ from pytest_isolate._sandbox.broker.files.edits import Edits
 from pytest_isolate._sandbox.broker.files.lookup import File, FolderEntry
 from pytest_isolate._sandbox.broker.files.zones import KEPT, THROWAWAY, Zone, Zones
 from pytest_isolate._sandbox.files.made_files import Gone, Made, MadeFilesJournal, NotMade
+from pytest_isolate._sandbox.files.requested import RequestedFiles
 
 _Result = TypeVar("_Result")
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_TRUNC
@@ -30,9 +31,16 @@ def refusal(code: int = errno.EACCES) -> OSError:
 
 
 class Operations:
-    def __init__(self, zones: Zones, journal: MadeFilesJournal, edits: Edits, appended_root: str) -> None:
+    def __init__(
+        self,
+        zones: Zones,
+        journal: MadeFilesJournal,
+        edits: Edits,
+        appended_root: str,
+        requested: RequestedFiles | None,
+    ) -> None:
         self.zones, self._journal, self.edits = zones, journal, edits
-        self.appended_root = appended_root
+        self.appended_root, self._requested = appended_root, requested
         self._appended: set[str] = set()
         # A test may still hold these open, and reach them through /proc.
         self._removed: collections.deque[Identity] = collections.deque(maxlen=_REMEMBERED_REMOVALS)
@@ -43,7 +51,10 @@ class Operations:
     def may_change(self, path: str, status: FileStatus) -> bool:
         zone = self.zones.of(path)
         if zone in THROWAWAY:
-            return self._journal.owns(path, status) or (not status.links and status.identity in self._removed)
+            if self._journal.owns(path, status) or (not status.links and status.identity in self._removed):
+                return True
+            if self._requested and stat.S_ISREG(status.mode) and self._requested.includes(path):
+                zone = self.zones.places[path] = Zone.OUTPUT
         return zone in KEPT or zone is Zone.PRIVATE
 
     def admits_change(self, path: str, status: FileStatus) -> bool:
