@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pytest_isolate._model import display
 from pytest_isolate._model.results import Ending, Verdict
 from pytest_isolate._protocol.activity import POLL_SECONDS
+from pytest_isolate._sandbox.files import copy_paths
 from pytest_isolate._supervisor.outputs import changes
 from pytest_isolate._supervisor.run import Intervention, Run
 
@@ -102,7 +103,8 @@ class OutputMeter:
         while self._pipes:
             stream, (source, inner) = self._pipes.popitem()
             os.close(inner)
-            self._threads.append(threading.Thread(target=self._pass_on, args=(source, stream), daemon=True))
+            arguments = source, stream, os.fsencode(run.sandbox.files.copy_root)
+            self._threads.append(threading.Thread(target=self._pass_on, args=arguments, daemon=True))
             self._threads[-1].start()
         run.loop.every(POLL_SECONDS, lambda: self._check(run))
 
@@ -125,10 +127,10 @@ class OutputMeter:
         if self._bytes_left < 0:
             run.end(_passed(Ending.OUTPUT, self._ceiling_bytes))
 
-    def _pass_on(self, source: int, stream: int) -> None:
+    def _pass_on(self, source: int, stream: int, copy_root: bytes) -> None:
         """If our reader goes away, the pipe closes, and the writers inside learn of it as they would have."""
         with contextlib.suppress(OSError), open(source, "rb", buffering=0) as pipe:
-            while data := pipe.read(_READ_BYTES):
+            for data in copy_paths.without_root(iter(lambda: pipe.read(_READ_BYTES), b""), copy_root):
                 with self._lock:
                     allowed = data[: max(0, self._bytes_left)]
                     self._bytes_left -= len(data)

@@ -8,6 +8,8 @@ import sys
 
 from helpers.harness import COMMAND
 
+from pytest_isolate._sandbox.files import copy_paths
+
 LAYER = "--isolate-layer=."
 FINDER = """
 import sys
@@ -74,17 +76,32 @@ def test_imports_of_an_editable_install_lead_into_the_copy(locked_down):
         for package in src/plain lib/other_name; do echo "VALUE = 'copied'" > $package/__init__.py; done
         touch src/plain/added.py lib/other_name/added.py
         {python} -c "import plain.added, mapped.added; {show}" && {python} -I -c "{show}"
-        test -L .venv && test -L .env
+        test -L .venv && test -L .env && echo "in $(pwd -P)."
     """
     before = locked_down.snapshot()
     run = locked_down.run(COMMAND, "run", LAYER, "--isolate-json=../temp/r.json", "--", "sh", "-ec", script)
-    run.expect(0, "got copied copied\ngot copied copied\n")
+    run.expect(0, "got copied copied\ngot copied copied\n", f"in {locked_down.path}.")
     assert json.loads((locked_down.temp / "r.json").read_text())["changed_files"] == [
         f"{package}/{name}.py"
         for package in ("lib/other_name", "src/plain")
         for name in ("__init__", "added")
     ]
     assert locked_down.snapshot() == before
+
+
+def test_a_test_whose_id_holds_a_path_is_run_again_as_failed(locked_down):
+    locked_down.tests(
+        "@pytest.mark.parametrize('path', [__file__, 'a', ''])\ndef test_it(path): assert not path"
+    )
+    locked_down.isolated(LAYER).expect(1, failed=2, passed=1)
+    locked_down.isolated(LAYER, "--last-failed").expect(1, failed=2)
+
+
+def test_the_root_is_taken_out_of_a_stream_wherever_it_is_cut():
+    text = b"at /tmp/copy/p/a.py and /tmp/other, /tmp/co"
+    for cut in range(len(text)):
+        passed_on = copy_paths.without_root([text[:cut], text[cut:]], b"/tmp/copy")
+        assert b"".join(passed_on) == b"at /p/a.py and /tmp/other, /tmp/co"
 
 
 def test_coverage_names_the_projects_own_files(locked_down):

@@ -1,8 +1,9 @@
-"""Putting the project's own paths into the files that a run wrote in its copy."""
+"""Putting the project's own paths into what a run wrote in its copy, and the reverse."""
 
 import contextlib
 import os
 import stat
+from collections.abc import Iterable, Iterator
 
 from pytest_isolate._linux import trees
 
@@ -10,7 +11,17 @@ _MAX_TEXT_BYTES = 256 * 2**20
 _SNIFFED_BYTES = 8192
 
 
-def restore_in_text(folder: int, name: str, root: str) -> None:
+def without_root(chunks: Iterable[bytes], root: bytes) -> Iterator[bytes]:
+    """A chunk may end in the middle of a path."""
+    held = b""
+    for chunk in chunks:
+        text = (held + chunk).replace(root, b"")
+        held = next((root[:size] for size in range(len(root) - 1, 0, -1) if text.endswith(root[:size])), b"")
+        yield text.removesuffix(held)
+    yield held
+
+
+def replace_in_text(folder: int, name: str, old: str, new: str) -> None:
     """A binary file is left alone, as it may hold lengths and offsets."""
     status = os.lstat(name, dir_fd=folder)
     if not stat.S_ISREG(status.st_mode) or status.st_size > _MAX_TEXT_BYTES:
@@ -18,12 +29,12 @@ def restore_in_text(folder: int, name: str, root: str) -> None:
     with open(os.open(name, os.O_RDONLY | os.O_NOFOLLOW, dir_fd=folder), "rb") as file:
         content = file.read(_SNIFFED_BYTES)
         content += b"" if b"\0" in content else file.read()
-    if b"\0" in content or os.fsencode(root) not in content:
+    if b"\0" in content or os.fsencode(old) not in content:
         return
 
     def fill(descriptor: int) -> None:
         with open(descriptor, "wb", closefd=False) as file:
-            file.write(content.replace(os.fsencode(root), b""))
+            file.write(content.replace(os.fsencode(old), os.fsencode(new)))
 
     trees.replace(folder, name, status.st_mode & 0o777, fill)
 

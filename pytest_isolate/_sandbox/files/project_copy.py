@@ -82,7 +82,7 @@ class ProjectCopy(copy_imports.PathMap):
             file.write(text)
 
     def make_room_for(self, one: Output) -> None:
-        """Its folder is there, as with a layer, and coverage that is added to is the copy's."""
+        """Its folder is there, as with a layer, and the paths in what the run reads again are the copy's."""
         with contextlib.suppress(OSError):
             for folder in reversed([*paths.ancestors(one.path)]):
                 if paths.is_within(folder, self.top) and folder not in self.stamps:
@@ -93,6 +93,12 @@ class ProjectCopy(copy_imports.PathMap):
             copy_paths.move_in_coverage(data_file, self.top, self.root + self.top)
             os.utime(data_file, ns=(status.st_atime_ns, status.st_mtime_ns), follow_symlinks=False)
             self.stamps[one.path] = stamp(os.lstat(data_file))
+        # A test's id may hold a path, and --last-failed has to know it again.
+        for path in (f"{one.path}/v/cache/{name}" for name in ("lastfailed", "nodeids", "stepwise")):
+            if one.kind is Kind.CACHE and path in self.stamps:
+                with trees.closing(trees.open_parent(None, self.root + path)) as parent:
+                    copy_paths.replace_in_text(parent, os.path.basename(path), self.top, self.root + self.top)
+                self.stamps[path] = stamp(os.lstat(self.root + path))
 
     def is_unchanged(self, path: str, status: os.stat_result) -> bool:
         return self.stamps.get(path) == stamp(status)

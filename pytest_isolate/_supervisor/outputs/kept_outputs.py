@@ -82,7 +82,7 @@ class KeptOutputs:
                 written.add(path)
                 if Kind.COVERAGE in kinds:
                     copy_paths.move_in_coverage(copy.root + path, copy.root + copy.top, copy.top)
-                copy_paths.restore_in_text(folder, os.path.basename(path), copy.root)
+                copy_paths.replace_in_text(folder, os.path.basename(path), copy.root, "")
         unchanged = {path for path, stamp in copy.stamps.items() if stamp} - written
         self._exporter.left_out = self._sharing_exporter.left_out = unchanged
 
