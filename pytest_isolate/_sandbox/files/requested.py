@@ -49,7 +49,7 @@ class RequestedFiles:
         }
         self.roots: list[str] = []
         self.refused: set[str] = set()  # as what the run left there is not of the kind that was claimed
-        self._guarded: list[str] = []
+        self._layout: Layout | None = None
         self._accepted: dict[tuple[str, Reason], bool] = {}
 
     def outputs_beyond(self, throwaway: list[str]) -> Iterator[Output]:
@@ -64,11 +64,14 @@ class RequestedFiles:
         here = os.getcwd()
         holds_project = paths.is_within(layout.project, here) and layout.places.get(here) is Access.LAYER
         self.roots = [here if holds_project else layout.project]
-        self._guarded = [*layout.protected, *layout.hidden]
+        self._layout = layout
 
     def is_guarded(self, path: str) -> bool:
         """A repository that a test made is as able to run code as the project's."""
-        return paths.is_within_any(path, self._guarded) or ".git" in path.split("/")
+        assert self._layout is not None
+        is_hidden = self._layout.access(path) is Access.HIDE
+        is_gits = ".git" in path.removeprefix(self.roots[0]).split("/")
+        return is_hidden or is_gits or paths.is_within_any(path, self._layout.protected)
 
     def private_folders(self, layout: Layout) -> list[str]:
         """Those of named files that the host has, and the sandbox would lack."""

@@ -88,7 +88,8 @@ class Exporter(trees.TreeCopier):
         if is_deletion(status):
             return self._deletes and os.path.lexists(path)
         if stat.S_ISREG(status.st_mode):
-            is_left_out = path in self.left_out or (self._start and is_pid_file(path))
+            is_cache = self._start and self._deletes
+            is_left_out = path in self.left_out or (is_cache and is_pid_file(path))
             return not is_left_out and not self._is_outdated(status, path)
         return stat.S_ISDIR(status.st_mode)
 
