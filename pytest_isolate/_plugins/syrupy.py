@@ -40,3 +40,13 @@ def share_among_workers(item: pytest.Item) -> tuple[str, ...]:
     if hasattr(session, "add_written_snapshot_locations"):  # so that it removes the lock at the end
         session.add_written_snapshot_locations([f"{folder}/{item.path.stem}.ambr"])
     return (str(folder),)
+
+
+def keep_files_to_one_worker(config: pytest.Config) -> None:
+    """Private workers would each write their own part of a test file's snapshots."""
+    if config.getoption("update_snapshots", False) and config.option.dist in (
+        "load",
+        "loadscope",
+        "worksteal",
+    ):
+        config.option.dist = "loadfile"

@@ -14,7 +14,7 @@ from pytest_isolate import _configuration
 from pytest_isolate._model import display
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.outputs import Kind
-from pytest_isolate._plugins import rerunfailures, xdist
+from pytest_isolate._plugins import rerunfailures, syrupy, xdist
 from pytest_isolate._protocol import packets
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._pytest_api import pytest_private
@@ -33,6 +33,7 @@ class PrivateWorkers:
     def pytest_configure(self) -> None:
         if why := display.why_no_private_workers(self._achieved):
             raise pytest.UsageError(f"pytest-isolate: {why}")
+        syrupy.keep_files_to_one_worker(self._config)
 
     def pytest_report_header(self) -> str | None:
         if self._achieved.mechanisms["network"].name == "none":

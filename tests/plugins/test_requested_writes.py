@@ -57,13 +57,13 @@ def contents(project):
 @pytest.mark.parametrize(
     ("host", "flags"),
     [
-        ("sandboxed", ["--isolate"]),
         ("locked_down", ["--isolate"]),
         ("locked_down", ["--isolate", "--isolate-layer=."]),
         ("sandboxed", []),
         ("locked_down", []),
         ("sandboxed", ["--isolate", *XDIST]),
         ("locked_down", ["--isolate", *XDIST]),
+        ("sandboxed", ["--isolate", "--isolate-workers=private", *XDIST]),
         ("sandboxed", XDIST),
     ],
     ids=lambda value: value if isinstance(value, str) else " ".join(value) or "marker",

@@ -173,7 +173,10 @@ def named_files(arguments: Sequence[str], settings: Mapping[str, object], projec
     found = (
         output(value, Kind.FILE, base).path
         for name, value, base in values
-        if value.isprintable() and "::" not in value and not _NAMES_NO_OUTPUT.fullmatch(name)
+        if value.isprintable()
+        and value.strip("0123456789.")
+        and "::" not in value
+        and not _NAMES_NO_OUTPUT.fullmatch(name)
     )
     files = (
         path

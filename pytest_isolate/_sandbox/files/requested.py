@@ -56,7 +56,8 @@ class RequestedFiles:
         """Outside the `throwaway` folders, tests can make no file unless room is made for it."""
         folders = {os.path.realpath(os.path.expanduser("~")), *throwaway}
         for path in sorted(self.reports):
-            is_possible = os.path.splitext(path)[1] and os.access(os.path.dirname(path), os.W_OK)
+            folder = os.path.dirname(path)
+            is_possible = os.path.splitext(path)[1] and folder != "/" and os.access(folder, os.W_OK)
             if is_possible and paths.nearest(path, folders) not in throwaway:
                 yield Output(path, Kind.FILE, path, path)
 

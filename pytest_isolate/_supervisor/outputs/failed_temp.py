@@ -1,4 +1,4 @@
-"""After tests have failed, putting their `tmp_path` folders where pytest said that they were."""
+"""After tests have failed, or if asked, putting the `tmp_path` folders where pytest said that they were."""
 
 import contextlib
 import glob

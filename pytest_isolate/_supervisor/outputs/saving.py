@@ -179,18 +179,14 @@ class _Saving:
         parent, name = os.path.split(store[1])
         with trees.closing(export.open_stored_folder(files.storages[store[0]], parent)) as folder:
             content, present = _Content(folder, name, os.lstat(name, dir_fd=folder)), status_on_host(path)
-            if not stat.S_ISREG(content.status.st_mode) or (present and _is_same(content, path, present)):
-                return
+            if not stat.S_ISREG(content.status.st_mode) or content.status.st_mtime_ns < files.started_ns:
+                return  # such as the copy of an earlier report that the run was given
             reason = self._requested.reason_for(path)
-            if (
-                reason == "log"
-                and present
-                and view.access(path) in OURS
-                and path not in self._requested.reports
-            ):
+            was_unseen = present and view.access(path) in OURS and path not in self._requested.reports
+            if reason == "log" and was_unseen:
                 from pytest_isolate._supervisor.outputs import log_files
 
-                log_files.append(folder, path, None)  # the sandbox started without its earlier lines
+                log_files.append(folder, path, None)
             elif reason:
                 self._deliver(path, content)
             elif path not in view.places:
@@ -209,6 +205,8 @@ class _Saving:
             return
         is_wanted = content is None or requested.is_of_its_kind(path, content.name, content.folder)
         reason = requested.reason_for(path) if is_wanted else None
+        if reason == "update" and path.endswith(".lock") and not present:
+            return  # syrupy's, which only the controller of a shared folder would remove
         is_edited = bool(present and present.st_ctime_ns > self._files.started_ns)
         if reason in ("update", "inline") and is_edited:
             self._saver.note_undelivered(path, "an editor or another worker changed it during the run")
