@@ -10,6 +10,7 @@ import pytest
 
 from pytest_isolate._explain import file_hints, hidden_summary, touches
 from pytest_isolate._explain.lookups.hidden import DATABASE, FileError, Hidden
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
 from pytest_isolate._model.errors import Fault
@@ -76,7 +77,7 @@ class Hints:
         """Call this inside the walls. Without home folders, the files were left alone."""
         self._hidden = Hidden(str(self._config.rootpath), variables, paths, homes)
         self._hidden.watch()
-        self._pid = os.getpid()
+        self._pid = processes.identity()
         # For one test, a walk of the layer costs less than a queue.
         if paths or self._sandbox_facts:
             LAYER.listen()
@@ -151,7 +152,7 @@ class Hints:
         if self._hidden is None:
             return []
         requests = self._hidden.take()
-        if self._sandbox_facts and self._pid == os.getpid():
+        if self._sandbox_facts and self._pid == processes.identity():
             own, others = touches.take_opened_masks(test)
             self._of_test += _masks(own)
             requests += _masks(others)

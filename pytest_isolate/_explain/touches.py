@@ -13,7 +13,7 @@ import pytest
 
 from pytest_isolate import _configuration
 from pytest_isolate._explain import leaked_processes, network_hints
-from pytest_isolate._linux import owner_tags
+from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import options
 from pytest_isolate._model.accepted import Accepted
@@ -130,7 +130,7 @@ class Touches:
         self.imported: dict[int, set[object]] = {}  # the files of the modules that each owner loaded
         self._prefixes = {f"{project}/": "", **{f"{home}/": "~/" for home in homes[:1] if home != project}}
         self._new_processes = owner_tags.NewProcesses()
-        self._session_pid = os.getpid()
+        self._session_pid = processes.identity()
         global _log
         _log = log
         LAYER.connect(log.descriptor)
@@ -214,7 +214,7 @@ class Touches:
         def leave() -> None:
             if before:
                 _change_tag(before.pop())
-                if os.getpid() != self._session_pid:
+                if processes.identity() != self._session_pid:
                     self._log_left_in_child(named.owner)
 
         fixture.addfinalizer(leave)

@@ -18,6 +18,7 @@ PATIENCE_SECONDS = 10.0
 _TAG_LIMIT = 10
 
 exit_now = os._exit
+_replaced: dict[int, int] = {}
 
 
 def fork() -> int:
@@ -26,6 +27,16 @@ def fork() -> int:
         # Python warns of threads here. We name them ourselves, on a test that fails.
         warnings.simplefilter("ignore", DeprecationWarning)
         return os.fork()
+
+
+def identity() -> int:
+    """Our pid, or that of the process whose place we have taken."""
+    pid = os.getpid()
+    return _replaced.get(pid, pid)
+
+
+def take_place_of(earlier: int) -> None:
+    _replaced[os.getpid()] = earlier
 
 
 def block_all_signals() -> Callable[[], object]:

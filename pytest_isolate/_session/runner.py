@@ -18,6 +18,7 @@ from pytest_isolate._session.in_session import InSession, SessionTurn
 from pytest_isolate._session.placement.planning import Plan, Planner
 from pytest_isolate._session.reporting.notices import Notices
 from pytest_isolate._session.reporting.report_log import ReportLog
+from pytest_isolate._session.restart.resumption import Resumption
 from pytest_isolate._session.supervision import NoSupervisor, Supervision
 from pytest_isolate._session.turn import TurnContext
 
@@ -38,6 +39,7 @@ class Runner:
         self._children.wide.tell = lambda event: supervisor.on_fixture(event.words)
         self._run = TurnContext(policy, planner, supervisor, self._children, ReportLog(config))
         self._in_session: InSession | None = None
+        self.resumption: Resumption | None = None
         config.pluginmanager.register(Notices())
         if snapshot_guard.is_needed():
             config.pluginmanager.register(snapshot_guard.SnapshotGuard(config))
@@ -47,7 +49,9 @@ class Runner:
     def pytest_runtestloop(self, session: pytest.Session) -> Generator[None, object, object]:
         __tracebackhide__ = True
         try:
-            if getattr(session, "items", None) and not session.config.getoption("collectonly"):
+            if self.resumption or (
+                getattr(session, "items", None) and not session.config.getoption("collectonly")
+            ):
                 self._plan_all(session)
             return (yield)
         finally:
@@ -60,8 +64,12 @@ class Runner:
     def _plan_all(self, session: pytest.Session) -> None:
         left = self._planner.has_session and self._children.resources.left_by_imports()
         self._planner.enrol(session.items, f"{left}, which an import left" if left else "")
-        if any(plan and plan.in_session for plan in self._planner.plans.values()):
+        has_own_tests = any(plan and plan.in_session for plan in self._planner.plans.values())
+        if has_own_tests:
             self._supervisor.before_own_tests()
+        if self.resumption:
+            self.resumption.resume(session, may_stand_by=has_own_tests and not left)
+            self._supervisor.on_test_end()
         self._children.prepare(session)
 
     def _on_protocol(self, name: str, impls: Sequence[Impl], arguments: Any, first: bool) -> object:

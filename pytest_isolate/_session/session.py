@@ -87,9 +87,8 @@ class Session:
             config.pluginmanager.register(Skips(hidden, touches, link.is_on_host))
         if restart_state and restart_state.death:
             has_seen = self._supervision.has_seen_earlier_tests
-            config.pluginmanager.register(
-                Resumption(config, restart_state, self._planner, sandbox_facts, has_seen, touches)
-            )
+            runner.resumption = Resumption(config, restart_state, self._planner, link, has_seen, touches)
+            config.pluginmanager.register(runner.resumption)
         if xdist.has_workers(config):
             if policy.workers == "private" and not pytest_private.is_xdist_worker():
                 from pytest_isolate._session.private_workers import PrivateWorkers

@@ -327,6 +327,7 @@ class _Session(Journal):
         super().__init__(config, lambda line: os.write(supervisor.journal, line), lists_tests=True)
         self._supervisor, self._progress, self._earlier = supervisor, progress, earlier
         self._pid = os.getpid()
+        self._held_at_start = _holdings() if earlier and sys.platform == "linux" else None
         self._needs_group, self.judges_expected = True, supervisor.judges_expected
         self._nodeid = ""  # of the test that is running
         self._reports: list[Any] = []
@@ -357,8 +358,39 @@ class _Session(Journal):
     def pytest_runtestloop(self, session: Any) -> Generator[None, Any, None]:
         if self._earlier:
             self._recognise_renamed([item.nodeid for item in session.items])
-            session.items.sort(key=lambda item: item.nodeid not in self._earlier)
+            # pytest would take the earlier failures for errors in collection.
+            session.config.option.continue_on_collection_errors = True
+            self._resume(session)
+            if session.shouldfail:
+                raise session.Failed(session.shouldfail)
+            if session.shouldstop:
+                raise session.Interrupted(session.shouldstop)
         yield
+
+    def _resume(self, session: Any) -> None:
+        """We stand by while a fork runs the tests, so that a further death costs no new collection."""
+        assert self._progress is not None
+        may_stand_by = self._held_at_start is not None and _holdings() <= self._held_at_start
+        capture = self._config.pluginmanager.get_plugin("capturemanager")
+        while self._replay(session) and may_stand_by:
+            sys.stdout.flush()
+            has_died = _fork_session(self._supervisor, self._progress, self._earlier)
+            self._pid = os.getpid()
+            if not has_died:
+                return
+            self._supervisor.take_over()
+            if capture and capture.is_globally_capturing():
+                capture.read_global_capture()  # or the next test would seem to have printed it
+
+    def _replay(self, session: Any) -> bool:
+        """Logs the reports of the tests that have run, in place of running them. False if none is to run."""
+        for item in (item for item in session.items if item.nodeid in self._earlier):
+            item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+            for plain in self._earlier[item.nodeid]:
+                item.ihook.pytest_runtest_logreport(report=_unpack(item.config, plain, item.location))
+            item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        session.items[:] = [item for item in session.items if item.nodeid not in self._earlier]
+        return bool(session.items) and not (session.shouldfail or session.shouldstop)
 
     def _recognise_renamed(self, nodeids: list[str]) -> None:
         """An id may hold the time or a random value. Taken for new, a test would crash again without end."""
@@ -373,9 +405,6 @@ class _Session(Journal):
 
     @pytest.hookimpl(hookwrapper=True, tryfirst=True)
     def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, None]:
-        if item.nodeid in self._earlier:
-            yield
-            return
         if self._needs_group:
             self._needs_group = False
             self._supervisor.enter_own_group()
@@ -466,45 +495,38 @@ class _Session(Journal):
             self._supervisor.send("Finished")
 
 
-class _Replay:
-    """Logs the reports of the tests that an earlier session ran, in place of running them."""
-
-    def __init__(self, earlier: dict[str, Any]) -> None:
-        self._earlier = earlier
-
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: Any) -> bool | None:
-        if item.nodeid not in self._earlier:
-            return None
-        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
-        for plain in self._earlier[item.nodeid]:
-            item.ihook.pytest_runtest_logreport(report=_unpack(item.config, plain, item.location))
-        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
-        return True
-
-
-def _fork_sessions(supervisor: Supervisor) -> tuple[int, dict[str, Any]]:
-    """Returns in each new session. The restarter never returns, and ends as the last session did."""
-    earlier: dict[str, Any] = {}
-    interrupts = []
+def _fork_session(supervisor: Supervisor, progress: int, earlier: dict[str, Any]) -> bool:
+    """False in the new session, and True here once a test has ended it. Otherwise we end as it did."""
+    interrupts, progress_read = [], os.lseek(progress, 0, os.SEEK_END)
     handler = signal.signal(signal.SIGINT, lambda *_: interrupts.append(True))
-    while True:
-        with tempfile.TemporaryFile() as progress:
-            pid = os.fork()
-            if not pid:
-                signal.signal(signal.SIGINT, handler)
-                supervisor.take_over()
-                return os.dup(progress.fileno()), earlier
-            status = os.waitpid(pid, 0)[1]
-            progress.seek(0)
-            nodeid = ""
-            for line in progress:
-                with contextlib.suppress(ValueError, TypeError):
-                    nodeid, earlier[nodeid] = decode(line.decode())
-        earlier[nodeid] = [] if interrupts else supervisor.report_death(nodeid, status, of_worker=False)
-        if not earlier[nodeid]:
-            _end_with(status)
-        os.write(1, b"\npytest-isolate: a test ended pytest, which starts again for the remaining tests\n")
+    pid = os.fork()
+    status = os.waitpid(pid, 0)[1] if pid else 0
+    signal.signal(signal.SIGINT, handler)
+    if not pid:
+        supervisor.take_over()
+        return False
+    nodeid = ""
+    for line in os.pread(progress, os.fstat(progress).st_size, progress_read).split(b"\n"):
+        with contextlib.suppress(ValueError, TypeError):
+            nodeid, earlier[nodeid] = decode(line.decode())
+    earlier[nodeid] = [] if interrupts else supervisor.report_death(nodeid, status, of_worker=False)
+    if not earlier[nodeid]:
+        _end_with(status)
+    os.write(progress, line_of(nodeid, earlier[nodeid]))  # for the restarter, if we are a standby and die too
+    os.write(1, b"\npytest-isolate: a test ended pytest, which starts again for the remaining tests\n")
+    return True
+
+
+def _holdings() -> set[str]:
+    """This process's threads, children and open files, which a fork would lose or share."""
+    found = set(os.listdir("/proc/self/task"))
+    for name in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(OSError):
+            found.add(os.readlink(f"/proc/self/fd/{name}"))
+    with contextlib.suppress(ChildProcessError):
+        os.waitid(os.P_ALL, 0, os.WEXITED | os.WNOHANG | os.WNOWAIT)
+        found.add("a child")
+    return {one for one in found if one != os.devnull and not one.endswith("(deleted)")}  # as capture's are
 
 
 def _end_with(status: int) -> None:
@@ -543,11 +565,16 @@ def pytest_load_initial_conftests(early_config: Any) -> Generator[None, Any, Non
     supervisor = Supervisor(path, is_worker, getattr(early_config.known_args_namespace, "xmlpath", None))
     sys.stdout.flush()
     # A worker's connection to its controller would not survive a fork. xdist replaces one that dies.
-    progress, earlier = (None, {}) if is_worker else _fork_sessions(supervisor)
+    progress = None
+    earlier: dict[str, Any] = {}
+    if not is_worker:
+        with tempfile.TemporaryFile() as file:
+            progress = os.dup(file.fileno())
+        while _fork_session(supervisor, progress, earlier):
+            pass
     supervisor.trace_fatal_signals()
     session = _Session(early_config, supervisor, progress, earlier)
     manager.register(session)
-    manager.register(_Replay(earlier))
     manager.register(WorkerCrashes(early_config, session.report_worker_death))
     if supervisor.takes_report:
         manager.register(ReportHandover(lambda: _junit_writer(manager), supervisor.report))

@@ -4,6 +4,7 @@ import json
 import sys
 
 import pytest
+from helpers.results import make_own_environment
 
 SESSION = "--isolate-scope=session"
 XDIST = ("-p", "xdist.plugin", "-n2")
@@ -150,6 +151,31 @@ def test_coverage_outlives_the_session_and_a_plugin_that_forgot_is_named(project
     project.isolated(SESSION, *flags).expect(1, "conftest.py lost what it had gathered", passed=3, failed=1)
     project.run(sys.executable, "-m", "coverage", "report", "--fail-under=100").expect(0)
     assert (project / "out/seen").read_text() == "deselected test_one test_two test_dies\n"
+
+
+@pytest.mark.parametrize("has_package", [True, False])
+@pytest.mark.parametrize(("leaves_thread", "collections"), [(False, 2), (True, 4)])
+def test_further_crashes_collect_again_only_if_a_fork_would_lose_something(
+    sandboxed, tmp_path_factory, has_package, leaves_thread, collections
+):
+    sandboxed.tests(f"""
+        import threading
+        with open("out/collections", "a") as file: file.write("x")
+        thread, seen = threading.Thread(target=time.sleep, args=[60], daemon=True), []
+        if {leaves_thread}: thread.start()
+        @pytest.mark.parametrize("number", range(8))
+        def test_it(number):
+            assert (thread.is_alive(), seen) == ({leaves_thread}, [number - 1] * (number % 2))
+            seen.append(number)
+            if number in (1, 3, 5): os.abort()
+    """)
+    python = sys.executable if has_package else make_own_environment(tmp_path_factory.mktemp("environment"))
+    if not has_package:
+        sandboxed.load_installed_plugins()
+    sandboxed.command("run", "--isolate-write=out", "--", python, "-m", "pytest").expect(
+        1, passed=5, failed=3
+    )
+    assert (sandboxed / "out/collections").read_text() == "x" * collections
 
 
 def test_the_next_session_finds_the_last_ones_servers_gone(project):

@@ -44,7 +44,7 @@ def unchecked(fail_on: Iterable[str], unwatched: str) -> list[str]:
 
 def restarted(plugins: list[str]) -> str:
     lost = f"; {', '.join(plugins)} lost what it had gathered" if plugins else ""
-    return f"ended the session, so a new one collected again and built its fixtures anew{lost}"
+    return f"ended the session, so a new one went on and built its fixtures anew{lost}"
 
 
 class Notices:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import pytest
 
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._plugins import rerunfailures
 from pytest_isolate._protocol import codec
@@ -55,9 +56,9 @@ Entry = Passed | SavedRound | CaughtWarning | Covered
 _DECODER: codec.Decoder[Entry] = codec.Decoder(Entry)
 
 
-def read(descriptor: int) -> list[Entry]:
+def read(descriptor: int, start: int = 0) -> list[Entry]:
     """The last line may have been cut short."""
-    lines = os.pread(descriptor, os.fstat(descriptor).st_size, 0).split(b"\n")
+    lines = os.pread(descriptor, os.fstat(descriptor).st_size - start, start).split(b"\n")
     return [entry for entry in map(_DECODER.decode_or_none, lines) if entry is not None]
 
 
@@ -65,7 +66,7 @@ class Progress:
     """Only a test that runs in the session can end it, so nothing is written before the first of those."""
 
     def __init__(self, config: pytest.Config, descriptor: int) -> None:
-        self._config, self._descriptor, self._pid = config, descriptor, os.getpid()
+        self._config, self._descriptor, self._pid = config, descriptor, processes.identity()
         self._reports: list[pytest.TestReport] = []
         self._unwritten: list[Entry | list[pytest.TestReport]] | None = []
 
@@ -77,7 +78,7 @@ class Progress:
     def save(self, entry: Entry | list[pytest.TestReport]) -> None:
         if self._unwritten is not None and not isinstance(entry, Covered):  # which may be large
             self._unwritten.append(entry)
-        elif os.getpid() == self._pid:
+        elif processes.identity() == self._pid:
             entry = self._entry_for(entry) if isinstance(entry, list) else entry
             os.write(self._descriptor, b"\n" + codec.encode(entry))
 

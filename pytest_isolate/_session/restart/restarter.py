@@ -36,28 +36,36 @@ class RestartState(NamedTuple):
 
 def fork_sessions(link: ControlClient) -> RestartState:
     """Returns in each new session. The caller's process ends as the last session did."""
-    restart_state = RestartState(_new_file(), (_new_file(), _new_file()), pytest_private.now())
+    state = RestartState(_new_file(), (_new_file(), _new_file()), pytest_private.now())
+    while death := fork_session(link, state):
+        state = state._replace(death=death)
+    return state
+
+
+def fork_session(link: ControlClient, state: RestartState) -> DeathFacts | None:
+    """Returns None in the new session, and here only if a test has ended it. Otherwise we end as it did."""
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _AWAITED_SIGNALS)
     # Without a handler, some systems discard the signal although it is blocked.
     on_child = signal.signal(signal.SIGCHLD, lambda *_: None)
     if host.is_linux():
         libc.adopt_orphans()
-    while pid := processes.fork():
+    death = None
+    if pid := processes.fork():
         with _ending_the_process():
             wait_status, was_told_to_end = _wait_for(pid)
-            stderr = _tail_of(restart_state.capture[1])
-            death = None if was_told_to_end else link.ask_about_death(None, wait_status, stderr)
+            if not was_told_to_end:
+                death = link.ask_about_death(None, wait_status, _tail_of(state.capture[1]))
             if death is None:
                 processes.end_with(wait_status)
             # The servers that its fixtures started would hold the ports that the next session needs.
             processes.kill_until_gone(lambda: processes.descendants(os.getpid()))
-            restart_state = restart_state._replace(death=death)
-    # Its own group, so that a test which signals its group does not end the restarter.
-    os.setpgid(0, 0)
-    link.take_over()
+    else:
+        # Its own group, so that a test which signals its group does not end the restarter.
+        os.setpgid(0, 0)
+        link.take_over()
     signal.signal(signal.SIGCHLD, on_child or signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-    return restart_state
+    return death
 
 
 def _new_file() -> int:

@@ -10,46 +10,61 @@ import pluggy
 import pytest
 
 from pytest_isolate._explain.touches import Touches
+from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._plugins import coverage, known_plugins, rerunfailures, syrupy
-from pytest_isolate._protocol.control_messages import SandboxFacts
+from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._protocol.control_messages import DeathFacts
 from pytest_isolate._pytest_api import pytest_private, serialisation
 from pytest_isolate._session.placement.planning import Planner
 from pytest_isolate._session.reporting import notices
 from pytest_isolate._session.reporting.attempt import Subject
-from pytest_isolate._session.restart import dead_tests, progress
+from pytest_isolate._session.restart import dead_tests, progress, restarter
 from pytest_isolate._session.restart.restarter import RestartState
 
 _MAX_OUTPUT_BYTES = 2**20
 
 
 class Resumption:
-    """`has_seen_them` tells the plugins whose record of the earlier tests has outlived the session."""
+    """`has_seen_them` tells the plugins whose record of the earlier tests has outlived the session.
+
+    Once it has collected and caught up, it stands by and lets a fork run the tests. A further death then
+    costs neither a collection nor the replay of all that came before.
+    """
 
     def __init__(
         self,
         config: pytest.Config,
         restart_state: RestartState,
         planner: Planner,
-        sandbox_facts: SandboxFacts,
+        link: ControlClient,
         has_seen_them: Callable[[object], bool],
         touches: Touches,
     ) -> None:
         assert restart_state.death is not None
-        self._config, self._restart_state, self._death = config, restart_state, restart_state.death
-        self._planner, self._sandbox_facts, self._has_seen_them = planner, sandbox_facts, has_seen_them
-        self._touches = touches
-        self._entries = progress.read(restart_state.progress)
+        self._config, self._restart_state, self._link = config, restart_state, link
+        self._planner, self._has_seen_them, self._touches = planner, has_seen_them, touches
+        self._measured = coverage.Measurements()
+        self._rounds: Counter[str] = Counter()
+        self._plugins_that_forgot: set[str] = set()
+        self._muting = contextlib.ExitStack()
+        config.add_cleanup(self._muting.close)
+        self._learn_of(restart_state.death, progress_read=0)
+
+    def _learn_of(self, death: DeathFacts, progress_read: int) -> None:
+        self._death = death
+        self._entries = progress.read(self._restart_state.progress, progress_read)
         self._output = [
             (name, text)
-            for name, file in zip(("stdout", "stderr"), restart_state.capture, strict=True)
+            for name, file in zip(("stdout", "stderr"), self._restart_state.capture, strict=True)
             if (text := _take_text(file))
         ]
         self._finished: list[pytest.Item] = []
         self._dead: pytest.Item | None = None
         self._is_recognised = False
-        self._muting = contextlib.ExitStack()
-        config.add_cleanup(self._muting.close)
+
+    def _mute(self) -> None:
+        self._muting.enter_context(pytest_private.terminal_diverted(self._config, io.StringIO()))
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_cmdline_main(self, config: pytest.Config) -> Generator[None, object, object]:
@@ -60,7 +75,7 @@ class Resumption:
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_sessionstart(self) -> Generator[None, object, object]:
-        self._muting.enter_context(pytest_private.terminal_diverted(self._config, io.StringIO()))
+        self._mute()
         result = yield
         pytest_private.continue_run(self._config, self._restart_state.started)
         return result
@@ -68,6 +83,10 @@ class Resumption:
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_collection_finish(self, session: pytest.Session) -> Generator[None, object, object]:
         """Only now, when --lf and its kind have chosen as they did the first time."""
+        self._pass_over_earlier_tests(session)
+        return (yield)
+
+    def _pass_over_earlier_tests(self, session: pytest.Session) -> None:
         waiting = Counter(entry.nodeid for entry in self._entries if _ends_a_test(entry))
         remaining = []
         for item in session.items:
@@ -85,11 +104,28 @@ class Resumption:
         hook = self._config.hook.pytest_deselected
         impls = [impl for impl in hook.get_hookimpls() if impl.plugin_name != "terminalreporter"]
         pytest_private.hook_executor(self._config)(hook.name, impls, {"items": passed_over}, False)
-        return (yield)
 
-    @pytest.hookimpl(tryfirst=True)
-    def pytest_runtestloop(self, session: pytest.Session) -> None:
+    def resume(self, session: pytest.Session, may_stand_by: bool) -> None:
+        """Returns in the process that is to run the remaining tests."""
         session.testscollected += len(self._finished) + 1
+        identity = processes.identity()
+        try:
+            self._catch_up(session)
+            while may_stand_by and session.items:
+                pytest_private.flush_terminal(self._config)
+                progress_read = os.fstat(self._restart_state.progress).st_size
+                if (death := restarter.fork_session(self._link, self._restart_state)) is None:
+                    processes.take_place_of(identity)
+                    return
+                self._link.take_over()
+                self._learn_of(death, progress_read)
+                self._mute()
+                self._pass_over_earlier_tests(session)
+                self._catch_up(session)
+        finally:
+            self._measured.hand_to_coverage()
+
+    def _catch_up(self, session: pytest.Session) -> None:
         self._replay()
         self._report_the_death(session)
         syrupy.keep_snapshots_of(self._config, [*self._finished, *filter(None, [self._dead])])
@@ -113,13 +149,13 @@ class Resumption:
     def _replay(self) -> None:
         config, hooks = self._config, self._config.hook
         items = {item.nodeid: item for item in self._finished}
-        measured = coverage.Measurements()
         for entry in self._entries:
             reports: list[pytest.TestReport] = []
             match entry:
                 case progress.Passed() if entry.nodeid in items:
                     reports = [*entry.reports(items[entry.nodeid])]
                 case progress.SavedRound():
+                    self._rounds[entry.nodeid] += 1
                     reports = [serialisation.unpack_report(config, one) for one in entry.serialised_reports]
                 case progress.CaughtWarning():
                     message = serialisation.unpack_warning(entry.warned)
@@ -131,14 +167,13 @@ class Resumption:
                         location=None,
                     )
                 case progress.Covered():
-                    measured.add_plain(entry.measurements)
+                    self._measured.add_plain(entry.measurements)
             if reports:
                 self._call_recorders(
                     hooks.pytest_runtest_logstart, nodeid=reports[0].nodeid, location=reports[0].location
                 )
             for report in reports:
                 self._call_recorders(hooks.pytest_runtest_logreport, report=report)
-        measured.hand_to_coverage()
 
     def _report_the_death(self, session: pytest.Session) -> None:
         item, hooks = self._dead, self._config.hook
@@ -149,19 +184,19 @@ class Resumption:
         attempt = dead_tests.attempt_that_died(
             subject,
             self._death,
-            self._sandbox_facts,
+            self._link.sandbox_facts,
             self._touches,
             self._output,
         )
-        notices.attach(attempt.phases["teardown"], [notices.restarted(self._plugins_that_forgot())])
-        crashes = 1 + sum(
-            isinstance(entry, progress.SavedRound) and entry.nodeid == subject.nodeid
-            for entry in self._entries
-        )
+        sharing = self._planner.sharing
+        for one in self._finished:
+            self._plugins_that_forgot.update(sharing.plugins_used_by(one), sharing.owners_of_hooks(one))
+        notices.attach(attempt.phases["teardown"], [notices.restarted(sorted(self._plugins_that_forgot))])
+        self._rounds[subject.nodeid] += 1
         if (
             item
             and self._is_recognised
-            and rerunfailures.repeats_crash(item, attempt.phases["call"], crashes)
+            and rerunfailures.repeats_crash(item, attempt.phases["call"], self._rounds[subject.nodeid])
         ):
             attempt.turn_into_rerun()
             session.items.insert(0, item)
@@ -169,16 +204,6 @@ class Resumption:
         for report in attempt.reports:
             (item.ihook if item else hooks).pytest_runtest_logreport(report=report)
         hooks.pytest_runtest_logfinish(nodeid=subject.nodeid, location=subject.location)
-
-    def _plugins_that_forgot(self) -> list[str]:
-        sharing = self._planner.sharing
-        return sorted(
-            {
-                name
-                for item in self._finished
-                for name in (*sharing.plugins_used_by(item), *sharing.owners_of_hooks(item))
-            }
-        )
 
 
 def _ends_a_test(entry: progress.Entry) -> TypeGuard[progress.Passed | progress.SavedRound]:
