@@ -22,3 +22,4 @@ class Needs(NamedTuple):
     caller_folder: str | None = None
     keeps_passed: bool = False  # whether those of a run in which no test failed are left too
     requests: Requests | None = None  # without them, no change to the project is put in place or saved
+    fixture_paths: tuple[tuple[str, bool], ...] = ()  # that fixtures use, and whether they made each

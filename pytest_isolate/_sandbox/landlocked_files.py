@@ -99,6 +99,10 @@ class LandlockedFiles:
                 links.add(path)
                 os.makedirs(os.path.dirname(stand_in + path.removeprefix(home)), exist_ok=True)
                 os.symlink(target, stand_in + path.removeprefix(home))
+        for path, text in layout.home_files.items():
+            links.add(path)
+            with open(f"{stand_in}/{os.path.basename(path)}", "wb") as file:
+                file.write(os.fsencode(text))
         return stand_in
 
     def confine_broker(self) -> None:

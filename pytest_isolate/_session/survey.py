@@ -17,7 +17,7 @@ from pytest_isolate._protocol import packets
 from pytest_isolate._protocol import survey_log as log
 from pytest_isolate._protocol.survey_log import Work
 from pytest_isolate._pytest_api import pytest_private
-from pytest_isolate._sandbox import environment
+from pytest_isolate._sandbox import environment, tool_variables
 from pytest_isolate._session import repeated_imports
 
 
@@ -36,7 +36,9 @@ class Survey:
         self._scope = policy.scope if policy.gives("scope") else ""
         self._callers = Callers(self._project)
         self._values = {
-            name: value for name, value in environ.items() if not environment.is_allowed(name, ())
+            name: value
+            for name, value in environ.items()
+            if not environment.is_allowed(name, tool_variables.names())
         }
         self._replaced: set[str] = set()
         self._logged: set[tuple[object, ...]] = set()

@@ -19,7 +19,7 @@ from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import launch_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
 from pytest_isolate._protocol.touch_log import TouchLog
-from pytest_isolate._sandbox import environment, handshake, init, keeper, walls
+from pytest_isolate._sandbox import environment, handshake, init, keeper, tool_variables, walls
 from pytest_isolate._sandbox.files.preparation import Files
 from pytest_isolate._sandbox.files.scratch import Scratch
 from pytest_isolate._supervisor.resources import ResourceLimits
@@ -42,7 +42,8 @@ class Sandbox:
         self.spec, self.resources, self._beside = spec, resources, beside
         self.workers: list[Sandbox] = []
         of_outputs = spec.needs.requests.variables if spec.needs.requests else ()
-        self.hidden_variables = environment.hidden_names(spec.inherited, spec.policy.env + of_outputs)
+        allowed = spec.policy.env + of_outputs + (() if spec.needs.is_unread else tool_variables.names())
+        self.hidden_variables = environment.hidden_names(spec.inherited, allowed)
         self.mechanisms: dict[str, Mechanism] = {}
         self.pid = self.keeper = self._unanswered = 0
         self.status: int | None = None
@@ -218,7 +219,10 @@ class Sandbox:
         return ours, theirs
 
     def _inheritance(self, chosen: walls.Walls) -> init.StartingState:
-        variables = chosen.variables | environment.assignments(self.spec.policy.env)
+        variables = dict(chosen.variables)
+        if self.files.layout and not self.spec.needs.is_unread:
+            variables |= tool_variables.without_chown(keeps_own="TAR_OPTIONS" not in self.hidden_variables)
+        variables |= environment.assignments(self.spec.policy.env)
         if self.control_folder:
             variables[SUPERVISOR_VARIABLE] = f"{chosen.control_folder(self.control_folder)}/{SOCKET_NAME}"
 

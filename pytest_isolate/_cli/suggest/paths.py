@@ -66,7 +66,7 @@ class _Grants:
 
     def _is_credential(self, path: str) -> bool:
         real = os.path.realpath(path)
-        return secrets.is_dotenv(os.path.basename(path)) or paths.is_within_any(real, self._credentials)
+        return secrets.is_secret(path) or paths.is_within_any(real, self._credentials)
 
     def _is_hidden(self, path: str) -> bool:
         layout = self._layout
@@ -99,9 +99,7 @@ class _Grants:
         return {
             path: one
             for path, one in sorted(found.items())
-            if not (
-                paths.nearest(os.path.dirname(path), found) and not secrets.is_dotenv(os.path.basename(path))
-            )
+            if not (paths.nearest(os.path.dirname(path), found) and not secrets.is_secret(path))
         }
 
     def _writable(

@@ -12,7 +12,16 @@ from pytest_isolate._linux import host, paths
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.needs import Needs as Needs
 from pytest_isolate._model.options import Policy
-from pytest_isolate._sandbox.files import linked_tools, repository, secrets, system_folders
+from pytest_isolate._sandbox import tool_variables
+from pytest_isolate._sandbox.files import (
+    git_queries,
+    linked_tools,
+    repository,
+    secrets,
+    system_folders,
+    working_tree,
+)
+from pytest_isolate._sandbox.files.masks import Masks
 
 
 class Access(Enum):
@@ -32,17 +41,29 @@ _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
 
 
 class Layout:
-    """`places` maps real paths to their access. The nearest one above a path decides for it."""
+    """`places` maps real paths to their access. The nearest one above a path decides for it.
+
+    A hidden file reads as empty, or as its text in `stand_ins`. The private home starts with `home_files`.
+    """
 
     def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
         self.project = os.path.realpath(needs.project)
         self.homes = _home_folders()
-        self._credentials = list(secrets.credentials(self.homes))
+        self._credentials = [
+            *secrets.credentials(self.homes),
+            *map(os.path.realpath, tool_variables.logins()),
+        ]
         self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
         self.notices: list[str] = []
         self.links: dict[str, str] = {}
         self.hidden: list[str] = []
         self.protected: list[str] = []
+        self.stand_ins: dict[str, str] = {}
+        self.home_files: dict[str, str] = {}
+        self._needed: set[str] = set()
+        self._git_folders: list[str] = []
+        self._of_variables: list[str] = []
+        self._made = [os.path.realpath(path) for path, is_made in needs.fixture_paths if is_made]
         self.write = [os.path.realpath(path) for path in policy.write]
         self.revealed = [os.path.realpath(path) for path in policy.read]
 
@@ -70,18 +91,28 @@ class Layout:
                 self._keep_readable(path)
         self._add_linked_tools(needs)
         self.is_below_repository = False
-        self._add_repository(needs)
+        if not needs.is_imported:
+            git_queries.forget()
+        if not needs.is_unread:
+            self._add_paths_of_variables()
+        around = self._add_repository(needs)
         for path in outputs:
             self.links |= paths.symlinks_on_the_way(path)
         for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in outputs} - {"/"}):
             self._make_room_for_outputs(folder)
         self._reveal(policy)
         self._add_writable(policy)
+        self._add_fixture_paths(needs)
         # Last, as what is in a folder only needs hiding once that folder is visible.
-        self._hide_secrets(policy, needs)
+        self._hide_secrets(policy, needs, around)
+        if around:
+            self._hide_ignored(around, outputs)
+        self._hide_named(policy)
         self._reveal(policy)
         self._merge_files_into_writable_folders()
         self._protect(policy, needs)
+        if not needs.is_unread:
+            self._add_git_identity()
 
     def access(self, path: str) -> Access:
         return self.places[self.place_of(path)]
@@ -143,27 +174,58 @@ class Layout:
 
     def _holds_secrets(self, path: str) -> bool:
         real = paths.resolve(path)[0]
-        return secrets.is_dotenv(os.path.basename(real)) or paths.is_within_any(real, self._credentials)
+        return secrets.is_secret(real) or paths.is_within_any(real, self._credentials)
+
+    def _is_shared_folder(self, path: str) -> bool:
+        """Whether it is, or lies above, the home folder or a temp folder."""
+        return any(paths.is_within(folder, path) for folder in (*self.homes, *self.temp_folders))
+
+    def _add_paths_of_variables(self) -> None:
+        caches = [*tool_variables.caches()]
+        for path in (*tool_variables.read_paths(), *caches):
+            real = os.path.realpath(path)
+            if not (self._is_shared_folder(real) or real in self._credentials or secrets.is_secret(real)):
+                self._keep_readable(path)
+                self._of_variables.append(real)
+                if path in caches and self.access(real) is Access.READ:
+                    self.places[real] = Access.LAYER
+
+    def _add_git_identity(self) -> None:
+        for home in self.homes[:1]:
+            path = f"{home}/.gitconfig"
+            is_ours = self.access(path) is Access.PRIVATE and path not in self.links
+            if is_ours and (text := git_queries.personal_config(self.project)):
+                self.home_files[path] = text
 
     def _add_linked_tools(self, needs: Needs) -> None:
         for path in sorted(set(linked_tools.needed_paths(self.project if needs.is_unread else None))):
             if not self._holds_secrets(path):
                 self._keep_readable(path)
 
-    def _add_repository(self, needs: Needs) -> None:
+    def _add_repository(self, needs: Needs) -> working_tree.WorkingTree | None:
+        """Returns the rest of the working tree, if that is shown."""
         found = repository.find(self.project, needs.is_unread, {*self.homes, *self.temp_folders})
         self.is_below_repository = found is not None and found.top != self.project
         # One around the tree has the caller's files and the neighbours' in its history.
         if found is None or needs.caller_folder:
-            return
+            return None
+        holds_home = any(paths.is_within(home, found.top) for home in self.homes)
+        is_wanted = self.is_below_repository and not needs.is_unread and not holds_home
+        around = working_tree.around(self.project, found.top) if is_wanted else None
+        if around and len(around.ignored) <= working_tree.MAX_IGNORED and self.access(found.top) in OURS:
+            self.places.setdefault(found.top, Access.READ)
+            if os.path.isdir(own := f"{found.top}/.git") and not os.path.islink(own):
+                self.places.setdefault(own, Access.PRIVATE)
         for path in repository.files_of_working_tree(self.project, found.top):
             self._keep_readable(path)
         for folder in found.folders:
             if not self._holds_secrets(folder):
                 self.links |= paths.symlinks_on_the_way(folder)
-                if self.access(real := os.path.realpath(folder)) in OURS:
+                self._git_folders.append(real := os.path.realpath(folder))
+                if self.access(real) in OURS:
                     for git_folder in repository.with_submodules(real):
                         self._add_git_folder(git_folder)
+        return around
 
     def _add_git_folder(self, folder: str) -> None:
         for path in repository.needed_parts(folder):
@@ -171,10 +233,6 @@ class Layout:
                 self._keep_readable(path)
             elif os.path.islink(path):  # it may lead anywhere, so only the link is shown
                 self.links[path] = os.readlink(path)
-        # These stay hidden even if an option shows a folder above them.
-        for config in repository.configs_with_credentials(folder):
-            if config not in self.revealed and not os.path.islink(config):
-                self.places[config] = Access.HIDE
 
     def _reveal(self, policy: Policy) -> None:
         for path in policy.read:
@@ -187,6 +245,7 @@ class Layout:
         if ".." in path:  # which abspath resolves by the letter
             real = os.path.realpath(path)
         self.links |= links
+        self._needed.add(real)
         if self.access(real) not in OURS:
             return
         if not whole and any(paths.is_within(folder, real) for folder in self._closed):
@@ -207,26 +266,83 @@ class Layout:
                 os.makedirs(folder, exist_ok=True)
                 self.places[folder] = Access.LAYER
 
-    def _hide_secrets(self, policy: Policy, needs: Needs) -> None:
+    def _is_visible(self, path: str) -> bool:
+        return self.access(path) not in OURS
+
+    def _search(self, policy: Policy, around: working_tree.WorkingTree | None) -> Iterator[str]:
+        """Only the start of each other folder that we show is searched, as it may be huge."""
+        own = {tree for tree in (self.project, os.getcwd()) if self.places.get(tree) in _CHANGEABLE}
+        unknown = around.unknown if around else []
+        for tree in {*own, *unknown}:
+            yield from secrets.search(tree)
+        yield from filter(secrets.is_notable, (*unknown, *(around.ignored if around else ())))
+        installed = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix)]
+        imported = {os.path.realpath(path) for path in sys.path if not path.endswith("-packages")}
+        others = {path for path in imported if not paths.is_within_any(path, installed)}
+        others |= {*self.revealed, *self.write, *self._of_variables, *map(os.path.realpath, policy.layer)}
+        for tree in filter(self._is_visible, others):
+            if not (paths.is_within_any(tree, (*own, *self._made)) or self._holds_secrets(tree)):
+                yield from secrets.search(tree, max_entries=secrets.MAX_ENTRIES_ELSEWHERE)
+        # python-dotenv and its kind search upwards until they find a file.
+        for folder in filter(self._is_visible, paths.ancestors(self.project)):
+            yield from secrets.search(folder, max_folders=1)
+        yield from (f"{place}/.env" for place, access in self.places.items() if access is Access.READ)
+
+    def _hide_secrets(self, policy: Policy, needs: Needs, around: working_tree.WorkingTree | None) -> None:
         named = {*self.revealed, *self.write}
-        trees = [tree for tree in {self.project, os.getcwd()} if self.places.get(tree) in _CHANGEABLE]
-        above = [*secrets.dotenv_files_above(self.project)] if needs.is_unread else []
-        shown = (place for place, access in self.places.items() if access is Access.READ)
-        if needs.caller_folder:
-            above += filter(os.path.isfile, (os.path.join(place, ".env") for place in shown))
-        for path in sorted({*secrets.dotenv_files(trees), *above, *self._credentials} - named):
+        masks = Masks(needs, self._is_visible)
+        masks.add(self._search(policy, around), self._git_folders, {*self.homes, *self.temp_folders})
+        for path in sorted({*masks.hidden, *self._credentials} - named):
             self.hide(path)
+        for path in (*masks.clean_configs, *named.intersection(masks.stand_ins)):
+            self._keep_readable(path)
+        self.stand_ins = {path: text for path, text in masks.stand_ins.items() if path not in named}
+        self.places |= dict.fromkeys(self.stand_ins, Access.HIDE)
+
+    def _hide_ignored(self, around: working_tree.WorkingTree, outputs: list[str]) -> None:
+        """But not what the run needs, such as a virtual environment or a neighbour's compiled modules."""
+        top = around.top
+        opened = [os.getcwd(), *self.revealed, *self.write]
+        if not self._is_visible(top) or paths.is_within_any(top, opened):
+            return
+        if len(around.ignored) > working_tree.MAX_IGNORED:
+            self.notices.append(
+                f"git ignores too many files in {top} for each to be hidden; use --isolate-hide"
+            )
+            return
+        places = (place for place, access in self.places.items() if access in _CHANGEABLE)
+        needed = {*self._needed, *places, *map(os.path.realpath, outputs)}
+        needed = {path for path in needed if path != top and paths.is_within(path, top)}
+        above_needed = {folder for path in needed for folder in paths.ancestors(path)}
+        for path in around.ignored:
+            is_module = top in self._needed and path.endswith((".py", ".so", ".egg-info", "/__pycache__"))
+            if is_module or paths.nearest(path, needed) or os.path.islink(path):
+                continue
+            if path not in above_needed:
+                self.hide(path)
+            elif not path.endswith("/node_modules"):  # whose packages need each other
+                shown = [one for one in needed if paths.is_within(one, path) and self._is_visible(one)]
+                self.places[path] = Access.PRIVATE
+                for one in sorted(self._needed.intersection(shown)):
+                    self._keep_readable(one)
+
+    def _hide_named(self, policy: Policy) -> None:
+        named = {*self.revealed, *self.write}
         for path in map(os.path.realpath, policy.hide):
             if path in ("/", self.project):
                 raise BadValue(f"--isolate-hide={path} would hide the project itself")
             beneath = list(self.places) if os.path.isdir(path) else self.places.keys() & {path}
             for place in [place for place in beneath if paths.is_within(place, path) and place not in named]:
-                if self.places[place] is Access.READ:
+                if self.places[place] is Access.READ or self.stand_ins.pop(place, None) is not None:
                     del self.places[place]
                 elif self.places[place] is Access.LAYER and not paths.is_within(place, self.project):
                     self.places[place] = Access.PRIVATE
             self.hide(path)
-        self.hidden = [path for path, access in self.places.items() if access is Access.HIDE]
+        self.hidden = [
+            path
+            for path, access in self.places.items()
+            if access is Access.HIDE and path not in self.stand_ins
+        ]
 
     def _add_writable(self, policy: Policy) -> None:
         for given, real in zip(policy.write, self.write, strict=True):
@@ -238,6 +354,15 @@ class Layout:
         for place, access in self.places.items():
             if access is Access.LAYER and paths.is_within_any(place, self.write):
                 self.places[place] = Access.WRITE
+
+    def _add_fixture_paths(self, needs: Needs) -> None:
+        for path, is_made in sorted(needs.fixture_paths):
+            real = os.path.realpath(path)
+            is_temporary = self.place_of(real) in self.temp_folders and not self._is_visible(real)
+            if is_temporary and os.path.exists(real) and not self._is_shared_folder(real):
+                self._keep_readable(path)
+                if is_made and not paths.is_within(self.project, real):
+                    self.places[real] = Access.WRITE
 
     def _merge_files_into_writable_folders(self) -> None:
         """A file that is a mount of its own could not be replaced or removed."""

@@ -85,6 +85,8 @@ class View:
         if path in self._copies:
             with contextlib.suppress(OSError):
                 return os.stat(path).st_mtime_ns == stored.stat(follow_symlinks=False).st_mtime_ns
+        if path in self.layout.home_files:
+            return stored.stat(follow_symlinks=False).st_mtime_ns == 0
         return path in self.places or (path in self._links and stored.is_symlink())
 
     def copied_into(self, folder: str) -> list[str]:
@@ -113,6 +115,10 @@ class View:
         control_tree = libc.clone_mounts(control_folder) if control_folder else None
         for path in (*self._copies, *(path for path in carried if self.access(path) in OURS)):
             self._carry(path)
+        for path, text in self.layout.home_files.items():
+            if not os.path.lexists(self._stored(path)):  # a private worker starts with the controller's
+                _write(self._stored(path), text, 0o644)
+                os.utime(self._stored(path), ns=(0, 0))
         # Mounts of their own stay writable, so that the supervisor can open a folder that a test has locked.
         storages = {
             name: libc.clone_mounts(f"{self.scratch}/{name}") for name in ("layers", "memory", "folders")
@@ -212,7 +218,7 @@ class View:
         if access is Access.HIDE and not os.path.isdir(place):
             # One file for each, so that inotify can tell which was opened.
             mask = f"{self.scratch}/masks/{self._numbers[place]}"
-            os.close(os.open(mask, os.O_CREAT | os.O_RDONLY, 0o444))
+            _write(mask, self.layout.stand_ins.get(place, ""), 0o444)
             return _clone(mask, _SAFE)
         os.mkdir(self._stored(place))
         with contextlib.suppress(FileNotFoundError):
@@ -251,6 +257,11 @@ class View:
 def _is_scratch(name: str) -> bool:
     """Where the temp folder lies in what we copy or mirror, a layer would be fed its own content."""
     return name.startswith(scratch.PREFIX)
+
+
+def _write(path: str, text: str, mode: int) -> None:
+    with open(os.open(path, os.O_CREAT | os.O_WRONLY | os.O_TRUNC, mode), "wb") as file:
+        file.write(os.fsencode(text))
 
 
 def _clone(source: str, attributes: int) -> int:

@@ -3,14 +3,12 @@
 import contextlib
 import glob
 import os
-import re
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from pytest_isolate._linux import paths
 
 _MAX_READ_CHARACTERS = 2**20
-_CREDENTIAL = r"(?i)https?://[^/\s]+@|://[^/\s]*:[^/\s]*@|extraheader|passw|pass\s*=|token|secret"
 # What git reads of the history and the working tree. Its logs and FETCH_HEAD can hold a remote's URL.
 _NEEDED = (
     *("HEAD", "ORIG_HEAD", "MERGE_HEAD", "CHERRY_PICK_HEAD", "REVERT_HEAD", "commondir", "gitdir"),
@@ -18,10 +16,6 @@ _NEEDED = (
     *("info/attributes", "info/exclude", "info/grafts", "info/sparse-checkout"),
 )
 _CONFIGS = ("config", "config.worktree")
-_PLAIN_SECTIONS = frozenset(
-    {"blame", "branch", "color", "commit", "core", "diff", "fetch", "include", "includeif", "log", "merge"}
-    | {"pull", "push", "rebase", "remote", "status", "submodule", "tag", "user"}
-)
 
 
 class Repository(NamedTuple):
@@ -32,9 +26,9 @@ class Repository(NamedTuple):
 
 
 def find(project: str, is_unread: bool, shared_folders: Container[str]) -> Repository | None:
-    """A repository of the whole home or temp folder is not the project's."""
+    """A repository of the whole system, home or temp folder is not the project's."""
     for top in (project, *paths.ancestors(project)):
-        if top in shared_folders:
+        if top in shared_folders or top == "/":
             break
         if os.path.lexists(f"{top}/.git"):
             # An unread tree's own .git could name any repository of the host's.
@@ -44,8 +38,8 @@ def find(project: str, is_unread: bool, shared_folders: Container[str]) -> Repos
 
 def _git_folders(top: str) -> list[str]:
     """In a worktree or a submodule, .git is a file that names the folder."""
-    own = os.path.join(top, _read(f"{top}/.git").removeprefix("gitdir:").strip() or ".git")
-    common = os.path.join(own, _read(f"{own}/commondir").strip())
+    own = os.path.join(top, read(f"{top}/.git").removeprefix("gitdir:").strip() or ".git")
+    common = os.path.join(own, read(f"{own}/commondir").strip())
     if not (os.path.isfile(f"{own}/HEAD") and os.path.isfile(f"{common}/HEAD")):
         return []
     return [*dict.fromkeys(map(os.path.normpath, (common, own)))]
@@ -73,39 +67,26 @@ def needed_parts(git_folder: str) -> Iterator[str]:
     """People and tools keep secrets of any name in this folder, so the rest stays out of sight."""
     for pattern in _NEEDED:
         yield from (f"{git_folder}/{name}" for name in glob.glob(pattern, root_dir=git_folder))
-    configs = [f"{git_folder}/{name}" for name in _CONFIGS]
-    for config in configs:
-        if os.path.isfile(config) and not _holds_credential(config):
-            yield config
-            # Under Landlock, git sees that an included file is there, and gives up if it cannot read it.
-            for path in _included_by(config):
-                if path not in configs and paths.is_within(path, git_folder) and _has_plain_settings(path):
-                    configs.append(path)
 
 
-def configs_with_credentials(git_folder: str) -> Iterator[str]:
-    return filter(_holds_credential, (f"{git_folder}/{name}" for name in _CONFIGS))
+def configs(git_folder: str) -> list[str]:
+    found = [f"{git_folder}/{name}" for name in _CONFIGS]
+    found += glob.glob(f"{glob.escape(git_folder)}/worktrees/*/config.worktree")
+    return [path for path in found if os.path.isfile(path) and os.path.realpath(path) == path]
 
 
-def _holds_credential(config: str) -> bool:
-    """CI systems leave their token there, in a remote's URL or in a header."""
-    # A branch may well have one of the words in its name.
-    lines = (line for line in _read(config).splitlines() if not re.match(r"\s*(\[branch|merge)", line))
-    return any(re.search(_CREDENTIAL, line) for line in lines)
+def other_files(git_folder: str) -> Iterator[str]:
+    """Those that git can do without, and in which a remote's URL may have been left."""
+    for pattern in ("*", ".*", "logs/HEAD", "hooks/*"):
+        for name in glob.glob(pattern, root_dir=git_folder):
+            is_plain = (
+                name in (*_NEEDED, *_CONFIGS) or name.startswith("sharedindex.") or name.endswith(".sample")
+            )
+            if not is_plain and os.path.realpath(path := f"{git_folder}/{name}") == path:
+                yield path
 
 
-def _included_by(config: str) -> Iterator[str]:
-    for given in re.findall(r'(?im)^\s*path\s*=\s*"?([^"#;\n]+)', _read(config)):
-        yield os.path.normpath(os.path.join(os.path.dirname(config), given.strip()))
-
-
-def _has_plain_settings(config: str) -> bool:
-    """Settings are often moved to an included file because they are secret."""
-    sections = re.findall(r"(?m)^\s*\[([\w-]*)", _read(config).lower())
-    return bool(sections) and _PLAIN_SECTIONS.issuperset(sections)
-
-
-def _read(path: str) -> str:
+def read(path: str) -> str:
     if os.path.isfile(path):
         with contextlib.suppress(OSError), open(path, encoding="utf-8", errors="surrogateescape") as file:
             return file.read(_MAX_READ_CHARACTERS).replace("\0", "")

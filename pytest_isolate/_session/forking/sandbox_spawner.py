@@ -24,7 +24,9 @@ from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
 from pytest_isolate._protocol.touch_log import Changing
 from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._sandbox.files import git_queries
 from pytest_isolate._sandbox.files.layout import Needs
+from pytest_isolate._session.fixtures.temp_paths import FixtureTempPaths
 from pytest_isolate._session.forking import child_handle
 from pytest_isolate._session.forking.child_handle import ChildHandle, Main, Spawner
 from pytest_isolate._session.placement.planning import Plan
@@ -119,6 +121,9 @@ class SandboxSpawner(Spawner):
         self._ending_descriptors: set[int] = set()
         self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
         config.pluginmanager.register(self._hints)
+        self._temp_paths = FixtureTempPaths(config)
+        config.pluginmanager.register(self._temp_paths)
+        git_queries.forget()
 
     @property
     def run_name(self) -> str:
@@ -141,6 +146,10 @@ class SandboxSpawner(Spawner):
             tuple(map(str, filter(None, [config.inipath]))),
             requests=self._requests,
             is_imported=True,
+            fixture_paths=(
+                *self._temp_paths.used_by(item, plan.node).items(),
+                *((path, True) for path in shared),
+            ),
         )
         outputs = _configuration.kept_outputs(config, arguments)
         kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))

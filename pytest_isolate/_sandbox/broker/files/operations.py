@@ -81,8 +81,12 @@ class Operations:
         status = file.status()
         is_regular, close_on_exec = stat.S_ISREG(status.mode), bool(flags & os.O_CLOEXEC)
         if zone is Zone.HIDDEN and is_regular and not writes and file.path in self.zones.places:
-            self.masked.append(file.path)
-            return Descriptor(libc.memory_file("hidden"), close_on_exec)
+            mask, text = libc.memory_file("hidden"), self.zones.stand_ins.get(file.path)
+            if text is None:
+                self.masked.append(file.path)
+            else:
+                os.pwrite(mask, os.fsencode(text), 0)
+            return Descriptor(mask, close_on_exec)
         only_appends = (
             is_regular and flags & os.O_ACCMODE and flags & (os.O_APPEND | os.O_TRUNC) == os.O_APPEND
         )

@@ -48,6 +48,7 @@ class Zones:
         guarded = [place for place, zone in self.places.items() if zone in (Zone.CLOSED, Zone.HIDDEN)]
         self._pinned = {folder for place in guarded for folder in paths.ancestors(place)}
         self.places |= dict.fromkeys(outputs, Zone.OUTPUT) | dict.fromkeys(private, Zone.PRIVATE)
+        self.stand_ins = layout.stand_ins
         self._libraries: tuple[str, ...] = ()
         self._readable: set[str] = set()
         self._writable: set[str] = set()
