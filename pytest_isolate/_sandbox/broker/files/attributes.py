@@ -15,6 +15,7 @@ from pytest_isolate._sandbox.broker.dispatch import Answer
 from pytest_isolate._sandbox.broker.files import lookup
 from pytest_isolate._sandbox.broker.files.lookup import File
 from pytest_isolate._sandbox.broker.files.operations import Operations, refusal
+from pytest_isolate._sandbox.broker.files.zones import Zone
 
 _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH = 0x100, 0x1000
 _NOW, _OMIT = 2**30 - 1, 2**30 - 2
@@ -136,8 +137,12 @@ class Attributes:
             return None
         change, naming, flags_position = _CALLS[call.name]
         with _named_file(call, naming, call.integer(flags_position) if flags_position else 0) as file:
+            values = call.arguments[2 if naming is _By.FOLDER_AND_PATH else 1 :]
+            is_in_project = change is _mode and self._operations.zones.of(file.path) is Zone.PROJECT
+            if is_in_project and file.status().mode & 0o7777 == values[0] & 0o7777:
+                return 0  # as for `chmod +x` on a script that can be run already
             self._check(file)
-            change(call, file.handle, call.arguments[2 if naming is _By.FOLDER_AND_PATH else 1 :])
+            change(call, file.handle, values)
             self._operations.edits.note_change(file.status().identity)
         return 0
 

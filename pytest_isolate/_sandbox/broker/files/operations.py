@@ -192,6 +192,11 @@ class Operations:
 
     def remove(self, entry: FolderEntry, is_folder: bool) -> Answer:
         status = entry.status() if self._serves(entry.path) else None
+        # Landlock would refuse first, and hide from the caller that no layer would have helped.
+        if status and is_folder != stat.S_ISDIR(status.mode):
+            raise refusal(errno.ENOTDIR if is_folder else errno.EISDIR)
+        if status and is_folder and not self.may_change(entry.path, status) and os.listdir(entry.handle):
+            raise refusal(errno.ENOTEMPTY)
         if status is None or not self._may_move(entry.path, status):
             return None
         self._in_folder(lambda: (os.rmdir if is_folder else os.unlink)(entry.handle), entry)
