@@ -158,7 +158,8 @@ def obstacle() -> Unavailable | None:
     code = _try_in_a_fork()
     if code == errno.EBUSY:
         return Unavailable(
-            "seccomp notification is taken by a sandbox around this one", "run outside that sandbox"
+            "seccomp notification is taken by a sandbox around this one",
+            "run outside that sandbox, or in WSL2 without networkingMode=mirrored",
         )
     if code:
         return Unavailable(

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from pytest_isolate._linux import host, namespaces, process_usage, processes
+from pytest_isolate._linux import host, libc, namespaces, process_usage, processes
 from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os, socket
@@ -72,9 +72,12 @@ class Sandbox:
     def _make_own(self, cleanup: contextlib.ExitStack) -> None:
         self.touch_log: TouchLog = TouchLog(self.scratch.nameless_file())
         cleanup.callback(os.close, self.touch_log.descriptor)
-        self.control_folder: str | None = (
-            self.scratch.folder("control_folder") if self.spec.joinable else None
-        )
+        self.control_folder: str | None = None
+        if self.spec.joinable:
+            # Elsewhere the socket's whole path must fit in 104 bytes, and macOS has a long TMPDIR.
+            self.control_folder = (
+                self.scratch.folder("control_folder") if host.is_linux() else self.scratch.extend_into("/tmp")
+            )
         # Init, and the building of the walls, must not count against one test's limits.
         self._init_cgroup: ResourceGroup | None = self.new_group(None)
         self.cgroup: ResourceGroup | None = self._init_cgroup
@@ -139,6 +142,10 @@ class Sandbox:
         self.stop()
         self.files.close()
         self._keeper_cleanup.close()
+        if libc.FORBIDDEN and self.files.layout:
+            self.files.layout.notices.append(why.reason)
+        if "capset" in libc.FORBIDDEN and libc.has_capabilities():
+            return self._launch(walls.Walls(f"{why.reason}, and capabilities cannot be dropped", why.remedy))
         try:
             return self._launch(
                 walls.Filters(policy, self.files, self.touch_log, self.control_folder, why, self.services)

@@ -77,18 +77,21 @@ os.execvp(sys.argv[2], sys.argv[2:])
         ("sandboxed", "mount_setattr", "landlock", "seccomp"),
         ("sandboxed", "seccomp landlock_create_ruleset", "overlay", "namespace"),
         ("sandboxed", "mount seccomp landlock_create_ruleset", "none", "none"),
+        ("as_root", "capset", "none", "none"),
         ("locked_down", "capset", "landlock", "seccomp"),
     ],
 )
 def test_a_filter_that_kills_costs_only_what_it_forbids(
     request, locked_down, host, calls, filesystem, network
 ):
-    project = request.getfixturevalue(host)
+    request.getfixturevalue(host)
+    project = locked_down
     project.prefix = [*project.prefix * (host == "locked_down"), sys.executable, "-c", KILLING_FILTER, calls]
     project.tests("def test_it(tmp_path): (tmp_path / 'made').touch()")
-    project.isolated().expect(0, passed=1)
+    run = project.isolated().expect(0, passed=1)
     suite = project.report.suite
     assert (suite["filesystem"], suite["network"]) == (filesystem, network)
     if filesystem != "overlay":
         assert f"SystemCallFilter= forbids {calls.split()[0]}" in suite["filesystem.reason"]
+        assert "SystemCallFilter=" in run.output
     assert project.leftovers() == []
