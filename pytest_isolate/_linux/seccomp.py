@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from pytest_isolate._linux import libc, outer_filter
+from pytest_isolate._linux import host, libc, outer_filter
 from pytest_isolate._linux.unpatched import os, socket
 from pytest_isolate._model.errors import Unavailable
 
@@ -48,6 +48,8 @@ class WatchedCall(NamedTuple):
 
 @functools.cache
 def _binding() -> Any:
+    if not host.is_linux():
+        raise Unavailable("only Linux has seccomp", "run on Linux")
     outer_filter.require("seccomp")
     try:
         with libc.finding_libraries({"seccomp": "libseccomp.so.2"}):

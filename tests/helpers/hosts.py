@@ -6,9 +6,9 @@ import subprocess
 
 import pytest
 
-from helpers.harness import COMMAND
+from helpers.harness import COMMAND, ROOT
 
-MACOS = "import sys, psutil\nsys.platform = 'darwin'"
+MACOS = {"PYTHONPATH": str(ROOT / "tests/helpers/macos")}  # variables, so that it reaches every process
 WINDOWS = """
 import os, sys
 del os.fork

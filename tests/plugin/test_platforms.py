@@ -1,20 +1,86 @@
 """Hosts that we cannot run on here, simulated by a plugin that takes features away before we look."""
 
+import shutil
+import sysconfig
+import venv
+from pathlib import Path
+
 import pytest
 from helpers.hosts import MACOS, NO_LANDLOCK, NO_MOUNTS, NO_NOTIFICATION, OLD_LANDLOCK, WINDOWS, on
 
 
-def test_other_unix_gets_process(project):
-    on(project, MACOS).tests("""
+@pytest.fixture
+def macos(project):
+    project.environment |= MACOS | {"MADE_UP": "x"}
+    return project
+
+
+def test_other_unix_gets_process(macos):
+    macos.write("old.log", "old\n")
+    macos.tests("""
+    import logging, socket, sqlite3
+    def test_simulated(): assert not hasattr(os, "O_TMPFILE") and sys.platform == "darwin"
     def test_hidden(): assert "MADE_UP" not in os.environ
+    def test_needs_it(): os.environ["MADE_UP"]
+    def test_writes(tmp_path):
+        (tmp_path / "made").write_text("text")
+        logging.warning("logged")
+        open("missing/file", "w")
+    def test_refused(): socket.socket(socket.AF_UNIX).connect("db.sock")
     def test_dies(): os.abort()
-    @pytest.mark.isolated(timeout=1)
+    @pytest.mark.isolated(timeout=1, mem="1G", pids=50)
     def test_hangs(): subprocess.run(["sleep", "30"])
+
+    @pytest.fixture(scope="session")
+    def database():
+        connection = sqlite3.connect("shared.db")
+        connection.executescript("pragma journal_mode=wal; create table t (a); begin; insert into t values (1)")
+        return connection
+    @pytest.mark.isolated(scope="test")
+    def test_forked(database): assert database.execute("select a from t").fetchall() == [(1,)]
+    def test_ends_the_session(database): os._exit(3)
+    def test_in_the_next(): pass
     """)
-    project.isolated(env={"MADE_UP": "x"}).expect(1, "only Linux has", passed=1, failed=2)
-    assert (project.report.suite["level"], project.report.suite["memory"]) == ("process", "none")
-    assert project.leftovers() == []
-    project.isolated("--isolate=sandbox").expect(69)
+    flags = (
+        "--log-file=old.log",
+        "--isolate-allow=./db.sock",
+        "--isolate-json=r.json",
+        "--isolate-changes=out",
+    )
+    macos.isolated(*flags).expect(1, "only Linux has", passed=4, failed=6)
+    assert (macos.report.suite["level"], macos.report.suite["memory"]) == ("process", "none")
+    assert "logged" in (macos / "old.log").read_text()
+    assert macos.leftovers() == []
+    macos.isolated("--isolate=sandbox").expect(69)
+
+
+def test_other_unix_has_markers_workers_and_commands(macos):
+    macos.tests("""
+    def test_plain(): open("made", "w").write(os.environ.get("MADE_UP", ""))
+    @pytest.mark.isolated
+    def test_marked(): assert "MADE_UP" not in os.environ
+    """)
+    macos.pytest().expect(0, passed=2)
+    macos.isolated("-p", "xdist.plugin", "-n1").expect(0, passed=2)
+    macos.command("doctor").expect(0, "level: process")
+    macos.command("suggest", "--", "-k", "plain").expect(0, '"MADE_UP"')
+    macos.command("run", "--isolate-require=process", "--", "pytest").expect(0, passed=2)
+
+
+def test_other_unix_has_a_pool(macos):
+    """A warm process starts without PYTHONPATH, so the simulation is a part of its environment."""
+    venv.create(environment := macos.base / "environment", symlinks=True)
+    (packages,) = environment.glob("lib/*/site-packages")
+    shutil.copy(Path(macos.environment.pop("PYTHONPATH"), "sitecustomize.py"), packages)
+    (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
+    macos.tests("def test_it(): assert sys.platform == 'darwin' and 'MADE_UP' not in os.environ")
+    script = """if True:
+    import sys, pytest_isolate
+    with pytest_isolate.Pool([sys.executable, "-m", "pytest"], require="process") as pool:
+        result = pool.run()
+        print(result.status, result.level, len(result.tests), pool.cold_reason, result.reason)
+    """
+    macos.run(environment / "bin/python", "-c", script).expect(0, "passed process 1 None")
 
 
 def test_windows_runs_at_none_with_a_reason(project):

@@ -64,7 +64,7 @@ def watch(on_use: Callable[[str, Use], None]) -> None:
     def on_open(path: object, mode: object, flags: int) -> None:
         if not flags & (os.O_WRONLY | os.O_RDWR):
             tell(path, "read")
-        elif flags & os.O_TMPFILE == os.O_TMPFILE:
+        elif flags & os.O_DIRECTORY:  # for writing, only as a part of O_TMPFILE
             tell(f"{text_of(path)}/unnamed", "replace")
         # tempfile passes its folder to open(), with an opener that makes the file.
         elif mode is None or not _is_called_by("tempfile"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from pytest_isolate._explain.lookups import variables
 from pytest_isolate._explain.lookups.callers import Callers, absolute, text_of
-from pytest_isolate._linux import owner_tags, paths
+from pytest_isolate._linux import host, owner_tags, paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, VARIABLE, Request
 from pytest_isolate._sandbox.files import scratch
@@ -221,6 +221,8 @@ def _module_that_raised(error: BaseException) -> object:
 
 def _is_mounted_file(path: str) -> bool:
     """ismount() misses a file that comes from its folder's own file system."""
+    if not host.is_linux():
+        return False
     return os.access(path, os.F_OK) and _mount_of(path) != _mount_of(path.rpartition("/")[0] or "/")
 
 

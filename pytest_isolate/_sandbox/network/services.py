@@ -114,9 +114,12 @@ def _probe_path(path: str) -> str:
     for found in sockets_at(path):
         with contextlib.closing(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)) as client:
             # A live stream socket objects to our type, and so never sees a connection.
-            file = os.open(found, os.O_PATH)
-            code = client.connect_ex(f"/proc/self/fd/{file}" if host.is_linux() else found)
-            os.close(file)
+            if host.is_linux():
+                file = os.open(found, os.O_PATH)
+                code = client.connect_ex(f"/proc/self/fd/{file}")
+                os.close(file)
+            else:
+                code = client.connect_ex(found)
         if code in (0, errno.EPROTOTYPE, errno.EPERM):
             return ""
         why = os.strerror(code)
