@@ -27,6 +27,7 @@ OF_RESULT = ("json", "expect", "judge", "changes")
 # What only a supervisor can hold, so that markers alone do not.
 OF_SUPERVISOR = ("cpu-time", "session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
+_MAX_LISTING_CHARACTERS = 256 * 2**20
 
 # pytest leaves a comment at the end of an ini line in the value. Its words must not become paths to write to.
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
@@ -215,11 +216,14 @@ def _node_ids(setting: Setting) -> list[str]:
     if path := _listing(setting):
         try:
             with open(path, encoding="utf-8-sig") as file:
-                lines = file.readlines()
+                text = file.read(_MAX_LISTING_CHARACTERS + 1)
         except (OSError, ValueError) as error:
             raise BadValue(
                 f"expected a UTF-8 file of node ids ({getattr(error, 'strerror', error)})"
             ) from None
+        if len(text) > _MAX_LISTING_CHARACTERS:
+            raise BadValue(f"expected a file of at most {_MAX_LISTING_CHARACTERS} characters")
+        lines = text.split("\n")
     found = [node_ids.parse(line) for line in map(str.strip, lines) if not re.fullmatch(_BESIDE_IDS, line)]
     if not found:
         raise BadValue("expected at least one node id, such as tests/test_it.py::test_one")

@@ -69,6 +69,12 @@ class Chose(NamedTuple):
     require: str
 
 
+class JUnitPrefix(NamedTuple):
+    """What --junit-prefix puts before each class name in the report."""
+
+    text: str
+
+
 class Admit(NamedTuple):
     """Put the sender in a new cgroup. A socket for the answer comes with it.
 
@@ -245,6 +251,7 @@ class PhaseAnswer(NamedTuple):
 Request = (
     Hello
     | Chose
+    | JUnitPrefix
     | Admit
     | ReadUsage
     | Retire

@@ -58,6 +58,8 @@ class Session:
         link.send(
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
+        if prefix := getattr(config.known_args_namespace, "junitprefix", None):
+            link.send(control_messages.JUnitPrefix(prefix))
         child_handle.trace_into(link.trace)
         self._supervision = Supervision(config, policy, link, restart_state)
         has_network = sandbox_facts.achieved.mechanisms["network"].name == "none"

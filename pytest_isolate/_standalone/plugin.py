@@ -563,6 +563,8 @@ def pytest_load_initial_conftests(early_config: Any) -> Generator[None, Any, Non
         return
     is_worker = "execnet" in sys.modules and "PYTEST_XDIST_WORKER" in os.environ
     supervisor = Supervisor(path, is_worker, getattr(early_config.known_args_namespace, "xmlpath", None))
+    if prefix := getattr(early_config.known_args_namespace, "junitprefix", None):
+        supervisor.send("JUnitPrefix", prefix)
     sys.stdout.flush()
     # A worker's connection to its controller would not survive a fork. xdist replaces one that dies.
     progress = None

@@ -41,6 +41,7 @@ class Stamp(NamedTuple):
     unclaimed: Level
     ending: Ending = Ending.COMPLETED
     lowered: frozenset[tuple[str, str]] = frozenset()
+    class_prefix: str = ""  # from --junit-prefix
 
     def level_of(self, address: tuple[str, str], claimed: Iterable[tuple[str, str]]) -> Level:
         """The level to record for a test that has these properties."""
@@ -76,9 +77,12 @@ def parse(file: IO[bytes], max_bytes: int) -> Element:
         if file.seek(0, 2) > max_bytes:
             raise too_large
         file.seek(0)
-    content = file.read(max_bytes + 1) if not file.seekable() else file.read()
-    if len(content) > max_bytes:
-        raise too_large
+    # A device such as /dev/zero can be sought, has the size 0, and never ends.
+    content = bytearray()
+    while chunk := file.read(2**20):
+        content += chunk
+        if len(content) > max_bytes:
+            raise too_large
     if not content.strip():
         raise BadValue("it is empty")
     try:
@@ -125,12 +129,13 @@ def new_report() -> Element:
     return root
 
 
-def add_cases(root: Element, cases: Iterable[Case]) -> None:
+def add_cases(root: Element, cases: Iterable[Case], class_prefix: str) -> None:
     suite = next(root.iter("testsuite"), None)
     if suite is None:
         suite = ElementTree.SubElement(root, "testsuite", name="pytest")
     for case in cases:
         classname, name = address(case.nodeid)
+        classname = ".".join(filter(None, (class_prefix, classname)))
         element = ElementTree.SubElement(suite, "testcase", classname=classname, name=name)
         element.set("time", f"{case.seconds:.3f}")
         _replace_properties(element, case.properties)
@@ -148,8 +153,11 @@ def _add_to_count(suite: Element, counter: str, amount: int) -> None:
         suite.set(counter, str(int(suite.get(counter, "0")) + amount))
 
 
-def _address_of(case: Element) -> tuple[str, str]:
-    return case.get("classname", ""), case.get("name", "")
+def _address_of(case: Element, stamp: Stamp) -> tuple[str, str]:
+    classname = case.get("classname", "")
+    if stamp.class_prefix:
+        classname = classname.removeprefix(stamp.class_prefix).removeprefix(".")
+    return classname, case.get("name", "")
 
 
 def completed(root: Element, errors: Sequence[Case], stamp: Stamp) -> bytes:
@@ -161,11 +169,11 @@ def completed(root: Element, errors: Sequence[Case], stamp: Stamp) -> bytes:
     for suite in root.iter("testsuite") if errors else ():
         for case in suite.findall("testcase"):
             is_pass = not any(child.tag in _COUNTERS for child in case)
-            if is_pass and (not case.get("name") or _address_of(case) in blamed):
+            if is_pass and (not case.get("name") or _address_of(case, stamp) in blamed):
                 suite.remove(case)
                 _add_to_count(suite, "tests", -bool(case.get("name")))
     if errors:
-        add_cases(root, errors)
+        add_cases(root, errors, stamp.class_prefix)
     apply(stamp, root)
     return serialise(root)
 
@@ -180,7 +188,7 @@ def apply(stamp: Stamp, root: Element) -> None:
         ]
         recorded = dict(claimed)
         if claimed or not is_skipped(case):
-            own = stamp.level_of(_address_of(case), claimed)
+            own = stamp.level_of(_address_of(case, stamp), claimed)
             recorded[LEVEL] = own.value
             level = lowest(level, own)
             # A test that names none ran in pytest's own process. An error may be of no test at all.

@@ -112,7 +112,8 @@ def test_missing_and_oversized_files(tmp_path, capsys):
     with open(tmp_path / "huge.xml", "wb") as huge:
         huge.truncate(2**33)
     assert main(["gate", huge.name, "--require=strict"]) == 4
-    assert "larger than 256 MiB" in capsys.readouterr().err
+    assert main(["gate", "/dev/zero", "--require=strict"]) == 4
+    assert capsys.readouterr().err.count("larger than 256 MiB") == 2
 
 
 @pytest.mark.parametrize(

@@ -217,6 +217,17 @@ class TestARunThatBroke:
         finish(process).expect(2, "was interrupted", passed=1)
         self.assert_says_so(project, "signal", "cancelled", "session")
 
+    def test_an_interrupted_test_is_no_pass_under_a_junit_prefix(self, project):
+        project.tests("def test_it(): pass", "inner/test_same.py")
+        project.tests("def test_it(): raise KeyboardInterrupt", "test_same.py")
+        arguments = ("--junit-prefix=py.3", "--import-mode=importlib", "inner", "test_same.py")
+        project.isolated(*arguments).expect(2)
+        cases = project.report.element.iter("testcase")
+        assert [(case.get("classname"), case.find("error") is not None) for case in cases] == [
+            ("py.3.inner.test_same", False),
+            ("py.3.test_same", True),
+        ]
+
     def test_interrupts_at_random_moments(self):
         assert interrupted_runs(4) == [2] * 4
 
@@ -321,3 +332,9 @@ def test_a_file_of_ids_that_would_expect_nothing_is_refused(tmp_path, content):
 )
 def test_which_commands_start_pytest(command, starts_pytest):
     assert commands.starts_pytest(command) == starts_pytest
+
+
+def test_every_changed_file_is_listed(sandboxed):
+    sandboxed.tests("def test_it(): [os.mknod(f'{number}') for number in range(10_050)]")
+    sandboxed.isolated(JSON).expect(0, "10050 files")
+    assert len(read_result(sandboxed / "r.json")["changed_files"]) == 10_050

@@ -23,6 +23,7 @@ class Client:
         self.has_finished = False
         self.is_being_stopped = False  # with the whole run, so its death is no test's fault
         self.report_path: str | None = None
+        self.junit_prefix = ""
         self.starved_in: Activity | None = None
         self.policy: Policy | None = None
         self.activity = STARTING

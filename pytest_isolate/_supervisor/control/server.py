@@ -9,6 +9,7 @@ from collections.abc import Iterator
 
 from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.resource_group import ResourceGroup
+from pytest_isolate._model import display
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Setting, resolve
 from pytest_isolate._model.outputs import Kind
@@ -105,9 +106,7 @@ class ControlServer:
         ]
 
     def changed_files(self) -> list[str]:
-        return sorted({*changes.changed_files(self._sandbox.files), *self.changed_by_workers})[
-            : changes.MAX_LISTED
-        ]
+        return sorted({*changes.changed_files(self._sandbox.files), *self.changed_by_workers})
 
     def forget(self, client: Client) -> None:
         self._entries_of_forgotten += client.entries(self._sandbox.files.copy_root)
@@ -144,6 +143,8 @@ class ControlServer:
                 client.policy = resolve(
                     Setting(name, text, name, "/") for name, text in chose._asdict().items()
                 )
+            case messages.JUnitPrefix(text):
+                client.junit_prefix = display.printable(text)
             case messages.Admit() as admit:
                 self._admit(client, admit, packet)
             case messages.ReadUsage(ticket):

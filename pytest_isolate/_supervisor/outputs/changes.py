@@ -14,7 +14,6 @@ from pytest_isolate._sandbox.files.preparation import Files
 from pytest_isolate._sandbox.files.scratch import APPENDED
 from pytest_isolate._supervisor.outputs import export
 
-MAX_LISTED = 10_000
 _MAX_DEPTH_MEASURED = 400
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
@@ -31,10 +30,9 @@ class _Change(NamedTuple):
 
 
 def changed_files(files: Files) -> list[str]:
-    """The first `MAX_LISTED` paths in the project or the home folder that were made, changed or removed."""
+    """The paths in the project or the home folder that were made, changed or removed."""
     requested = files.requested
-    found = (one.path for one in _changes(files) if not (requested and requested.includes(one.path)))
-    return sorted(itertools.islice(found, MAX_LISTED))
+    return sorted(one.path for one in _changes(files) if not (requested and requested.includes(one.path)))
 
 
 def are_any_saved(files: Files, changed: list[str]) -> bool:

@@ -22,6 +22,7 @@ class _Report(NamedTuple):
 
     root: Element | None
     chosen: Policy | None = None
+    class_prefix: str = ""
 
 
 class JUnitReports:
@@ -38,17 +39,18 @@ class JUnitReports:
 
     def gather(self, server: ControlServer, named_inside: Iterable[str]) -> None:
         """Take what each pytest handed over, and what other commands wrote by themselves."""
-        chosen = next((client.policy for client in server.clients if not client.is_worker), None)
+        first = next((client for client in server.clients if not client.is_worker), None)
+        chosen, prefix = (first.policy, first.junit_prefix) if first else (None, "")
         for path in set(named_inside) - self._before.keys():
             root = _found_at(path)
-            self._reports[path] = _Report(junit.new_report() if root is None else root, chosen)
+            self._reports[path] = _Report(junit.new_report() if root is None else root, chosen, prefix)
         for client in server.clients:
             if client.report_path and client.files:
                 root = _written_by_session(client.files.report)
                 if root is None and (cases := _cases(client, server)):
                     root = junit.new_report()
-                    junit.add_cases(root, cases)
-                self._reports[client.report_path] = _Report(root, client.policy)
+                    junit.add_cases(root, cases, client.junit_prefix)
+                self._reports[client.report_path] = _Report(root, client.policy, client.junit_prefix)
         for path, before in self._before.items():
             if self._reports.get(path, _Report(None)).root is not None:
                 continue
@@ -61,10 +63,10 @@ class JUnitReports:
     def write(self, conclusion: Conclusion, writer: Writer) -> str:
         """Returns a line if a report could not be written."""
         problem = ""
-        for path, (root, chosen) in self._reports.items():
+        for path, (root, chosen, class_prefix) in self._reports.items():
             if root is None and not conclusion.errors:
                 continue
-            stamp = conclusion.stamp
+            stamp = conclusion.stamp._replace(class_prefix=class_prefix)
             if chosen:
                 required = chosen.required.together_with(stamp.required)
                 stamp = stamp._replace(required=required, scope=chosen.scope, per_test=chosen.junit == "full")
