@@ -109,6 +109,17 @@ def test_every_way_of_asking_is_seen_and_clearing_away_is_not(walled):
     walled.pytest(env=variables).expect(0, passed=6)
 
 
+def test_a_variable_with_an_odd_name_is_granted_and_no_other(project):
+    names = ["A B", "C,D", "E[1]", "F*", "G\udcff"]
+    project.tests(f"def test_it(): assert all(os.environ[name] for name in {names!a})")
+    variables = dict.fromkeys([*names, "E1", "FF"], "made-up")
+    status, block, errors = suggest(project, env=variables)
+    assert status == 0, errors
+    adopt(project, block)
+    project.tests("def test_others(): assert not {'E1', 'FF'} & {*os.environ}", "test_others.py")
+    project.pytest(env=variables).expect(0, passed=2)
+
+
 REWRITING = """
     import pathlib, tempfile
     HOME = pathlib.Path.home()

@@ -1,5 +1,6 @@
 """The settings, the comments that justify them, and their text in TOML."""
 
+import glob
 import json
 import os
 import re
@@ -72,9 +73,11 @@ def variables(findings: SurveyFindings) -> SuggestedSetting:
     values: dict[str, Value] = {}
     for work, place, name in findings.of(log.ReadVariable):
         is_secret = looks_secret(name) or _URL_WITH_PASSWORD.search(os.environ.get(name, ""))
-        values.setdefault(
-            name, Value(name, findings.who(work, place), "looks like a secret" * bool(is_secret))
-        )
+        # An entry is a glob, and can hold no space, comma or byte that is not text.
+        entry = re.sub(r"[\s,\ud800-\udfff]", "?", glob.escape(name))
+        doubts = ["looks like a secret"] * bool(is_secret)
+        doubts += ["? matches any character"] * (entry != glob.escape(name))
+        values.setdefault(entry, Value(entry, findings.who(work, place), "; ".join(doubts)))
     return SuggestedSetting("env", sorted(values.values()))
 
 
