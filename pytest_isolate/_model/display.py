@@ -6,7 +6,7 @@ import select
 import signal
 import sys
 
-from pytest_isolate._model.levels import GUARANTEES, Achieved, Requirement
+from pytest_isolate._model.levels import CGROUPS, GUARANTEES, RESOURCES, WALLS, Achieved, Requirement
 
 _READER_PATIENCE_SECONDS = 2
 _CHARACTERS_PER_WRITE = 1024  # what a writable pipe is sure to take
@@ -60,6 +60,21 @@ def shortfalls(achieved: Achieved, only: list[str] | None = None) -> list[str]:
         if remedy:
             lines.append(printable(f"    remedy: {remedy}"))
     return lines
+
+
+def shortfalls_in_brief(achieved: Achieved) -> str:
+    """The end of a line, or nothing."""
+    held, lacks = achieved.mechanisms, []
+    weaker = [guarantee for guarantee in GUARANTEES if held[guarantee].reason]
+    for name, is_missing, explained in (
+        ("namespaces", held["filesystem"].name != "overlay", WALLS[1:]),
+        ("cgroups", held["memory"].name not in CGROUPS, RESOURCES),
+    ):
+        if is_missing:
+            lacks.append(name)
+            weaker = [guarantee for guarantee in weaker if guarantee not in explained]
+    lacks += [f"a full limit on {guarantee}" for guarantee in weaker]
+    return f"; without {' or '.join(lacks)} (see pytest-isolate doctor)" if lacks else ""
 
 
 def why_no_private_workers(achieved: Achieved) -> str | None:

@@ -174,9 +174,17 @@ class TestWhatWePrint:
         sandboxed.tests("def test_it(): pass")
         assert any(
             "memory=watchdog" in line and "cgroups off" in line
-            for line in self.lines(sandboxed, "--isolate-cgroup=off")
+            for line in self.lines(sandboxed, "--isolate-cgroup=off", "-v")
         )
         assert len(self.lines(sandboxed, "--isolate-cgroup=off", "-q")) == 1
+
+    def test_a_green_run_in_a_container_has_one_summary_line(self, locked_down):
+        locked_down.tests("def test_it(): pass")
+        assert self.lines(locked_down)[1:] == [
+            "isolation: 1 test at level sandbox; 1 had its own process; "
+            "without namespaces or cgroups (see pytest-isolate doctor)"
+        ]
+        assert "No space left" not in locked_down.command("doctor").expect(0, "allows no more").output
 
     def test_verbose_names_the_heaviest_tests(self, project):
         project.tests("def test_light(): pass\ndef test_heavy(): b'x' * (80 << 20)")

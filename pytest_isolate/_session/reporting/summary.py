@@ -114,12 +114,12 @@ class Summary:
     def pytest_testnodedown(self, node: object) -> None:
         self.touched.take_from_worker(getattr(node, "workeroutput", {}))
 
-    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
+    def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
         if hasattr(self._config, "workerinput"):
             return
         is_quiet = self._config.get_verbosity() < 0
         self.touched.write(terminalreporter)
-        lines = self._level_lines(is_quiet)
+        lines = self._level_lines(is_quiet, is_green=exitstatus == pytest.ExitCode.OK)
         paths, count, are_saved = self.ask_discarded()
         if count:
             shown = len(paths) if self._config.get_verbosity() > 0 else 5
@@ -130,7 +130,7 @@ class Summary:
         if self.refusal:
             terminalreporter.write_line(f"pytest-isolate: {self.refusal}", red=True)
 
-    def _level_lines(self, is_quiet: bool) -> list[str]:
+    def _level_lines(self, is_quiet: bool, is_green: bool) -> list[str]:
         if self.achieved is None and self._policy.mode is None and self.unisolated:
             settings = [one for one in self._policy.settings if one.name not in OF_RESULT]
             typed = [one.origin for one in settings if one.origin == flag(one.name)]
@@ -144,13 +144,13 @@ class Summary:
         is_by_choice = self._policy.mode == "process"
         if is_quiet and (self.isolated or level is not Level.NONE):
             is_short = level is not Level.STRICT and not is_by_choice
-            return [f"isolation: {level} only; run without -q to see why"] if is_short else []
+            return [f"isolation: {level} only; run with -v to see why"] if is_short else []
+        brief, causes = "", display.shortfalls(self.achieved)
+        # A wall that is missing altogether is always explained.
+        if is_green and self._config.get_verbosity() == 0 and level in (Level.SANDBOX, Level.STRICT):
+            brief, causes = display.shortfalls_in_brief(self.achieved), []
         if not self.isolated:
-            return (
-                [f"isolation: {level}", *display.shortfalls(self.achieved)]
-                if self.achieved.shortfalls()
-                else []
-            )
+            return [f"isolation: {level}{brief}", *causes] if brief or causes else []
         line = (
             f"isolation: {display.counted(self.isolated, 'test')} at level {level}; {self._own_processes()}"
         )
@@ -164,7 +164,7 @@ class Summary:
             display.printable(f"  {display.counted(tests, 'test')} shared a process because of {reason}")
             for reason, tests in reasons
         ]
-        return [line, *shared, *notices, *display.shortfalls(self.achieved)]
+        return [line + brief, *shared, *notices, *causes]
 
     def _own_processes(self) -> str:
         if self._alone:
