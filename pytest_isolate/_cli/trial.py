@@ -34,6 +34,8 @@ def confirms(
     is_cancelled: Callable[[], bool],
 ) -> bool:
     """`is_base` says that a candidate was laid over the tree, so that the tree itself is the operator's."""
+    if complaint.is_about_missing_tests():
+        return False
     seconds = min(policy.ceilings.timeout_seconds or _LONGEST_SECONDS, _LONGEST_SECONDS)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as made:
         empty, path = f"{os.path.realpath(made)}/empty", f"{made}/result.json"

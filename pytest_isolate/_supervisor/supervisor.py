@@ -7,7 +7,7 @@ import socket
 
 from pytest_isolate._linux import descriptors, host
 from pytest_isolate._model import display, errors
-from pytest_isolate._model.catalogue import WORKERS_SOCKET
+from pytest_isolate._model.catalogue import TRIAL_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.errors import BadValue, Fault
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
@@ -106,7 +106,8 @@ class Supervisor:
             self._connections.accept_from(cleanup.enter_context(listening(f"{folder}/{SOCKET_NAME}")))
             self._workers_listener = cleanup.enter_context(listening(f"{folder}/{WORKERS_SOCKET}"))
             if self._job.is_command:
-                standalone.install(folder, self._job.command, bool(self._policy.expect))
+                is_trial = f"{TRIAL_VARIABLE}=1" in self._policy.env
+                standalone.install(folder, self._job.command, bool(self._policy.expect) or is_trial)
 
     def _make_sandbox(self, cleanup: contextlib.ExitStack, kept_open: set[int]) -> Sandbox:
         def keeps(descriptor: int) -> bool:

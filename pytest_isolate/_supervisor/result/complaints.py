@@ -16,6 +16,10 @@ class Complaint(NamedTuple):
     text: str
     may_be_a_bug: bool
 
+    def is_about_missing_tests(self) -> bool:
+        """It is for the tree to hold those."""
+        return self.text.startswith(("file or directory not found", "not found:", "found no collectors"))
+
     def is_repeated_by(self, other: "Complaint") -> bool:
         """Without the tree's conftest, more flags than these may be unknown."""
         return set(self.text.split()) <= set(other.text.split())
@@ -25,7 +29,7 @@ class Complaint(NamedTuple):
 _PATTERNS: list[tuple[str, int | None, bool]] = [
     (r"^ERROR: usage: (?s:.*?)^.*?: error: (.*)", None, False),
     (r"^\S*python\S* -m unittest.*?: error: (.*)", None, False),
-    (r"^ERROR: (?!file or directory not found|not found:|found no collectors)(.*)", errors.EXIT_USAGE, False),
+    (r"^ERROR: (.*:\n(?s:.*)|.*)", errors.EXIT_USAGE, False),
     (rf"^(?:\S*python\S*: |\w+Error: )(No module named '?(?:{_PYTEST_NEEDS}|django)'?)$", None, False),
     (
         r"(\S*\b(?:py\.?test|python[\d.]*)\W?: (?:(?:command )?not found|No such file or directory))$",
@@ -44,7 +48,7 @@ def find(output: str, code: int | None) -> Complaint | None:
     text = _plain(output)
     for pattern, status, may_be_a_bug in _PATTERNS:
         if status in (None, code) and (found := re.search(pattern, text, re.MULTILINE)):
-            return Complaint(found[1].strip(), may_be_a_bug)
+            return Complaint(" ".join(found[1].split())[:500], may_be_a_bug)
     return None
 
 
