@@ -52,6 +52,7 @@ nav:
       - reference/endings.md
       - reference/junit.md
       - results.md
+      - reference/run.md
       - reference/environments.md
       - differences.md
       - troubleshooting.md
