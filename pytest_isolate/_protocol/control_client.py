@@ -218,7 +218,8 @@ def _checked(answer: object, expected: type[_Answer]) -> _Answer:
 def short_path(path: str) -> Iterator[str]:
     """A socket's address holds only about a hundred bytes."""
     if not host.is_linux():
-        yield path
+        with contextlib.chdir(os.path.dirname(path)):
+            yield os.path.basename(path)
         return
     folder = os.open(os.path.dirname(path), os.O_PATH)
     try:

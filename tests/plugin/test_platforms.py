@@ -83,6 +83,12 @@ def test_other_unix_has_a_pool(macos):
     macos.run(environment / "bin/python", "-c", script).expect(0, "passed process 1 None")
 
 
+def test_other_unix_has_workers_under_a_long_temp_folder(macos):
+    macos.tests("def test_it(): assert os.path.exists('pytest.ini')")
+    (temp := macos.temp / ("long" * 30)).mkdir()
+    macos.isolated("-p", "xdist", "-n1", env={"TMPDIR": str(temp)}).expect(0, passed=1)
+
+
 def test_windows_runs_at_none_with_a_reason(project):
     on(project, WINDOWS).tests("@pytest.mark.isolated(mem='1G')\ndef test_it(): pass")
     project.isolated().expect(0, "this platform has no fork", passed=1)
