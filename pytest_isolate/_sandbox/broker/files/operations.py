@@ -30,6 +30,17 @@ def refusal(code: int = errno.EACCES) -> OSError:
     return OSError(code, os.strerror(code))
 
 
+def _is_outsiders_command(path: str) -> bool:
+    """It may hold a password. Landlock leaves it open, but closes the links of a process outside."""
+    if not (path.startswith("/proc/") and path.endswith("/cmdline")) or path == "/proc/cmdline":
+        return False
+    try:
+        os.readlink(f"{path.removesuffix('/cmdline')}/root")
+    except OSError:
+        return True
+    return False
+
+
 class Operations:
     def __init__(
         self,
@@ -74,6 +85,8 @@ class Operations:
             return self._open_in_copy(copy.root, file.path, flags)
         if not writes and file.path in self._appended:
             return self._open_in_copy(self.appended_root, file.path, flags)
+        if not writes and _is_outsiders_command(file.path):
+            return Descriptor(libc.memory_file("hidden"), bool(flags & os.O_CLOEXEC))
         if not writes and (zone is Zone.CLOSED or self.zones.landlock_reads(file.path)):
             return None
         if self.zones.landlock_writes(file.path):
