@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import subprocess
 
 import pytest
 
@@ -104,9 +105,14 @@ def test_the_rest_of_a_monorepo_is_readable(walled):
     for name in tracked:
         walled.write(name, "made-up")
     git(walled, "init -q", "add .", "commit -qm First", cwd=top)
+    tracked.append(str(walled.write("../../vendor/.env.test", "made-up")))
+    walled.write("../../vendor/.gitignore", "private\n")
+    git(walled, "init -q", "add .", "remote add origin https://made-up@example.com", cwd=top / "vendor")
     shown = [*tracked, "../../new/file", "../two/_version.py", "../../build/bin/tool", "local.txt"]
     hidden = ["local.yml", "local/key", "new/local.txt", "new/.npmrc", ".env", "build/key", ".git/notes"]
-    hidden = [f"../../{name}" for name in (*hidden, "reports/old")] + ["../two/.env", "../../../beside"]
+    hidden = [
+        f"../../{name}" for name in (*hidden, "reports/old", "vendor/private", "vendor/.git/config")
+    ] + ["../two/.env", "../../../beside"]
     for name in (*shown, *hidden):
         walled.write(name, "made-up")
     walled.environment["PYTHONPATH"] = str(top / "packages/two")
@@ -122,6 +128,14 @@ def test_the_rest_of_a_monorepo_is_readable(walled):
             assert not subprocess.check_output(["git", "status", "-suno"])
     """)
     walled.pytest("test_it.py").expect(0, passed=1)
+
+
+def test_another_programs_command_line_is_hidden(walled):
+    with subprocess.Popen(["sh", "-c", "read line", "made-up"], stdin=subprocess.PIPE) as outsider:
+        paths = [f"/proc/{outsider.pid}/cmdline", f"/proc/{outsider.pid}/task/{outsider.pid}/cmdline"]
+        assert readable(walled, paths, "pytest") == {*paths}
+        own = "/proc/self/cmdline"
+        assert readable(walled, [*paths, own], "pytest", "--isolate", "-k", "not made-up") == {own}
 
 
 @pytest.mark.parametrize("top", ["home", "."])

@@ -37,7 +37,14 @@ def around(project: str, top: str) -> WorkingTree | None:
         if not (is_harmless or paths.nearest(folder, listed) or paths.is_within(path, project)):
             worth_hiding.append(path)
     unknown = [path for path in (*untracked, *submodules) if paths.is_within(path, top) and path != top]
-    return WorkingTree(top, worth_hiding, [path for path in unknown if not paths.is_within(path, project)])
+    found = WorkingTree(top, worth_hiding, [])
+    for path in (path for path in unknown if not paths.is_within(path, project)):
+        # git says nothing of what is in a submodule or another clone.
+        is_repository = os.path.exists(f"{path}/.git") and not os.path.islink(path)
+        inner = around(project, path) if is_repository else None
+        found.ignored.extend(inner.ignored if inner else ())
+        found.unknown.extend([f"{path}/.git", *inner.unknown] if inner else [path])
+    return found
 
 
 def without_tracked(found: Iterable[str], shared_folders: Container[str]) -> Iterator[str]:
