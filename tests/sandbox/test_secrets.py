@@ -110,14 +110,15 @@ def test_the_rest_of_a_monorepo_is_readable(walled):
     git(walled, "init -q", "add .", "remote add origin https://made-up@example.com", cwd=top / "vendor")
     shown = [*tracked, "../../new/file", "../two/_version.py", "../../build/bin/tool", "local.txt"]
     hidden = ["local.yml", "local/key", "new/local.txt", "new/.npmrc", ".env", "build/key", ".git/notes"]
-    hidden = [
-        f"../../{name}" for name in (*hidden, "reports/old", "vendor/private", "vendor/.git/config")
-    ] + ["../two/.env", "../../../beside"]
+    hidden = [f"../../{name}" for name in (*hidden, "reports/old", "vendor/private")] + [
+        "../two/.env",
+        "../../../beside",
+    ]
     for name in (*shown, *hidden):
         walled.write(name, "made-up")
     walled.environment["PYTHONPATH"] = str(top / "packages/two")
     walled.environment["PATH"] += f":{top}/build/bin"
-    every = [*shown, *hidden]
+    every = [*shown, *hidden, "../../vendor/.git/config"]
     assert readable(walled, every, "pytest", "--isolate", "--junitxml=../../reports/r.xml") == {*shown}
     assert (top / "reports/r.xml").exists()
     assert "../../schema.json" not in readable(walled, every, "pytest-isolate", "run", "--", "pytest")

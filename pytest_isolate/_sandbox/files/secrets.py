@@ -52,7 +52,7 @@ def is_notable(path: str) -> bool:
 
 def search(tree: str, max_folders: int = MAX_FOLDERS_SEARCHED, max_entries: int = 2**62) -> Iterator[str]:
     """Secrets and git's files. Breadth first, so that it is the deepest folders that go unsearched."""
-    waiting = deque([tree])
+    waiting = deque([] if tree.endswith("/.git") else [tree])
     while waiting and (max_folders := max_folders - 1) >= 0 and max_entries > 0:
         with contextlib.suppress(OSError), os.scandir(waiting.popleft()) as listing:
             for entry in listing:
