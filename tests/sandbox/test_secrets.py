@@ -202,6 +202,14 @@ def test_what_is_left_of_a_config(tmp_path, text, left):
     assert [*git_config.cleaned(f"{tmp_path}/config", lambda _: False)] == [(f"{tmp_path}/config", left)]
 
 
+def test_tracked_files_are_known_where_git_is_not_installed(project, monkeypatch):
+    paths = [str(project.write(name, "")) for name in ("api/.env.test", ".env.test", "api/.env")]
+    git(project, "init -q", "add api/.env.test")
+    monkeypatch.setenv("PATH", str(project.home))
+    assert git_queries.tracked(str(project.path), tuple(paths)) == {paths[0]}
+    assert git_queries.ignored(str(project.path)) is None
+
+
 def test_the_search_of_another_folder_is_bounded(tmp_path):
     (tmp_path / "deep").mkdir()
     for name in (".env", "deep/.env"):

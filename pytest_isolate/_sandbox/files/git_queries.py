@@ -1,5 +1,6 @@
 """What we ask git on the host. It must run no program that a repository's config names."""
 
+import contextlib
 import functools
 import shutil
 import signal
@@ -18,7 +19,17 @@ _PERSONAL_KEYS = ("user.name", "user.email", "init.defaultbranch", "safe.directo
 
 def tracked(top: str, candidates: tuple[str, ...]) -> set[str]:
     """The files at or beneath these that git tracks."""
-    return set(_files(top, "--", *(os.path.relpath(path, top) for path in candidates)) or ())
+    names = [os.path.relpath(path, top) for path in candidates]
+    if (listed := _files(top, "--", *names)) is not None:
+        return set(listed)
+    # Slim images have no git. In gitformat-index(5), up to version 3, a path follows its length.
+    index = b""
+    with contextlib.suppress(OSError):
+        if os.path.isfile(f"{top}/.git/index"):
+            with open(f"{top}/.git/index", "rb") as file:
+                index = file.read()
+    entries = (len(name).to_bytes(2, "big") + name + b"\0" for name in map(os.fsencode, names))
+    return {path for path, entry in zip(candidates, entries, strict=True) if entry in index}
 
 
 def ignored(top: str) -> list[str] | None:
