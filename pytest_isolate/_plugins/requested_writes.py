@@ -8,16 +8,18 @@ import functools
 import sys
 from collections.abc import Callable, Generator, Iterator, Sequence
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import options
 from pytest_isolate._model.requests import Reason, Requests
-from pytest_isolate._protocol.control_messages import SandboxFacts
-from pytest_isolate._protocol.touch_log import Requested, TouchLog
 from pytest_isolate._pytest_api import pytest_private
+
+if TYPE_CHECKING:  # the configuration imports this module on Windows too, which lacks what these need
+    from pytest_isolate._protocol.control_messages import SandboxFacts
+    from pytest_isolate._protocol.touch_log import TouchLog
 
 # No test's own code runs beneath these. That is not so of all of vcr, whose decorator calls the test.
 _VCR = ("vcr.cassette._save", "pytest_recording._vcr.use_cassette")
@@ -85,7 +87,7 @@ def _changed_by(event: str, arguments: tuple[Any, ...]) -> list[tuple[Any, int]]
 class RequestedWrites:
     """A plugin inside the walls. Only a run that asks for such writes gets an audit hook."""
 
-    def __init__(self, config: pytest.Config, requests: Requests, log: TouchLog, copy_root: str) -> None:
+    def __init__(self, config: pytest.Config, requests: Requests, log: "TouchLog", copy_root: str) -> None:
         self._config, self._requests, self._log, self._copy_root = config, requests, log, copy_root
         self._writers = tuple(f"{name}." for name in requests.writers)
         self._is_ending = self._is_listening = False
@@ -119,6 +121,8 @@ class RequestedWrites:
 
     def tell(self, reason: Reason, path: str) -> None:
         if reason in self._requests.reasons:
+            from pytest_isolate._protocol.touch_log import Requested
+
             self._log.append(Requested(self._on_host(path), reason))
 
     def pytest_plugin_registered(self, plugin: object) -> None:
@@ -165,7 +169,7 @@ class ReusedDatabases:
                     self._writes.tell("database", os.path.realpath(name) + suffix)
 
 
-def register(config: pytest.Config, sandbox_facts: SandboxFacts, log: TouchLog) -> None:
+def register(config: pytest.Config, sandbox_facts: "SandboxFacts", log: "TouchLog") -> None:
     if requests := sandbox_facts.requests:
         writes = RequestedWrites(config, requests, log, sandbox_facts.copy_root)
         config.pluginmanager.register(writes)
