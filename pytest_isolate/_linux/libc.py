@@ -67,10 +67,13 @@ def _call(name: str, *arguments: int | str | bytes | None) -> int:
     return result
 
 
-def call_without_effect(name: str) -> None:
-    """As flags, a descriptor or an address, -1 is refused."""
-    with contextlib.suppress(OSError, AttributeError):
+def call_without_effect(name: str) -> int | None:
+    """Returns the error number. As flags, a descriptor or an address, -1 is refused."""
+    try:
         _call(name, -1, 0, 0, 0, 0)
+    except (OSError, AttributeError) as error:
+        return getattr(error, "errno", errno.ENOSYS)
+    return None
 
 
 def unshare(flags: int) -> None:

@@ -1,5 +1,7 @@
 """A system call filter around this process that kills, as systemd's SystemCallFilter= does by default."""
 
+import contextlib
+import errno
 import functools
 import resource
 
@@ -29,6 +31,12 @@ def require(*calls: str) -> None:
         )
 
 
+def prevents_dropping_capabilities() -> bool:
+    """Whether it kills for the call or only fails it. The kernel itself objects to the address."""
+    is_refused = "capset" in _fatal_calls() or libc.call_without_effect("capset") == errno.EPERM
+    return is_refused and libc.has_capabilities()
+
+
 @functools.cache
 def _fatal_calls() -> list[str]:
     has_filter = "\nSeccomp:\t2" in host.read_or("/proc/self/status", "")
@@ -46,9 +54,9 @@ def _count_survived(calls: list[str]) -> int:
     ours, theirs = os.pipe()
     if (child := processes.fork()) == 0:
         try:
-            # No core file, and nothing for a crash reporter.
-            resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-            libc.forbid_inspection()
+            with contextlib.suppress(OSError, ValueError):  # no core file, and nothing for a crash reporter
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                libc.forbid_inspection()
             for call in calls:
                 libc.call_without_effect(call)
                 os.write(theirs, b".")

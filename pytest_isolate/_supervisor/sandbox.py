@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeVar
 
-from pytest_isolate._linux import host, libc, namespaces, process_usage, processes
+from pytest_isolate._linux import host, libc, namespaces, outer_filter, process_usage, processes
 from pytest_isolate._linux.cgroups.base import CHILD_ROLE, SESSION_ROLE
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._linux.unpatched import os, socket
@@ -144,7 +144,7 @@ class Sandbox:
         self._keeper_cleanup.close()
         if libc.FORBIDDEN and self.files.layout:
             self.files.layout.notices.append(why.reason)
-        if "capset" in libc.FORBIDDEN and libc.has_capabilities():
+        if outer_filter.prevents_dropping_capabilities():
             return self._launch(walls.Walls(f"{why.reason}, and capabilities cannot be dropped", why.remedy))
         try:
             return self._launch(
