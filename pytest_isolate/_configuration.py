@@ -15,7 +15,7 @@ from pytest_isolate._model.catalogue import OPTIONS, ini_key
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.requests import Reason, Requests
-from pytest_isolate._plugins import coverage, requested_writes
+from pytest_isolate._plugins import coverage
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._sandbox.files.outputs import Kind, Output
@@ -145,6 +145,8 @@ def all_arguments(config: pytest.Config) -> list[str]:
 
 def requests(config: pytest.Config, arguments: list[str], is_whole_run: bool = True) -> Requests:
     """Without `is_whole_run`, for one test's sandbox, in which no report is written."""
+    from pytest_isolate._plugins import requested_writes  # which needs a Unix
+
     words, settings = _expanded(arguments), pytest_private.raw_ini_values(config)
     named = outputs.named_files(words, settings, str(config.rootpath))
     reasons: list[Reason] = [*requested_writes.reasons(config, words)]
