@@ -19,6 +19,10 @@ class Read(NamedTuple):
     tag: int
 
 
+class ReadPeak(NamedTuple):
+    """The most memory that all the groups were seen to hold together."""
+
+
 class Kill(NamedTuple):
     """Kill a group's processes, and any that turn up in it later."""
 
@@ -38,4 +42,4 @@ class Reading(NamedTuple):
     pids: list[int]
 
 
-Request = Watch | Read | Kill | Forget
+Request = Watch | Read | ReadPeak | Kill | Forget

@@ -11,11 +11,12 @@ from pytest_isolate._model.catalogue import TRIAL_VARIABLE, WORKERS_SOCKET
 from pytest_isolate._model.errors import BadValue, Fault
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import Policy
+from pytest_isolate._model.results import Usage
 from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
-from pytest_isolate._supervisor import shutdown
+from pytest_isolate._supervisor import shutdown, usage
 from pytest_isolate._supervisor.cancellation import Cancellation
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections, listening
@@ -136,7 +137,9 @@ class Supervisor:
                 facts = end.of_refusal(required)
             else:
                 disk = self._supervise(cancellation)
+                seen = usage.so_far(self.sandbox) if self._result_file.is_wanted else Usage()
                 facts = end.of_run(self._connections, disk, self._output)
+                facts = facts._replace(usage=usage.at_least(facts.usage, seen))
             project, output = self._job.needs.project, self._output.tail() if self._output else ""
             roots = (self.sandbox.files.copy_root + project, project)
             self._sandbox_cleanup.close()

@@ -53,6 +53,11 @@ class WatchedGroup(ResourceGroup):
             return self._usage
         return self._cgroup.usage()._replace(tasks=self._usage.tasks)
 
+    def peak_of_sandbox(self) -> int | None:
+        """Of all its groups together."""
+        reading = self._ask(messages.ReadPeak())
+        return reading.usage.peak_memory_bytes if isinstance(reading, messages.Reading) else None
+
     def pids(self) -> set[int]:
         return set(self._living_after(messages.Read(self._tag)))
 

@@ -15,6 +15,7 @@ from pytest_isolate._sandbox.limits.memory import AddedMemory
 _BYTES_PER_SECOND, _TASKS_PER_SECOND = 8 * 2**30, 10_000
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.005, 0.05
 _SURGE_PROCESSES = 16
+_PEAK_PAUSE_SECONDS, _PEAK_MARGIN = 0.25, 1.1
 _MOST_PIDS_LISTED = 10_000
 _NOTHING = Footprint(0, 0, 0, False)
 
@@ -33,11 +34,18 @@ class _Account:
         self._bytes = self.tasks = 0
         self.usage = Usage()
         self.is_doomed = False
+        self.peak_bytes, self._next_peak = 0, 0.0
 
     def count(self, tree: _Tree) -> None:
         self.tasks, self._bytes = _tasks(tree), self.memory.at_most(tree)
         if self._bytes > self._most_bytes and not self.has_too_many_tasks():
             self._bytes = self.memory.at_least(tree, self._most_bytes)
+
+    def look_for_peak(self, tree: _Tree) -> None:
+        """After `count`. An exact reading is slow, so it is taken only where it may be a new peak."""
+        if self._bytes > _PEAK_MARGIN * self.peak_bytes and time.monotonic() > self._next_peak:
+            self.peak_bytes = max(self.peak_bytes, self.memory.at_least(tree))
+            self._next_peak = time.monotonic() + _PEAK_PAUSE_SECONDS
 
     def has_too_many_tasks(self, margin: int = 0) -> bool:
         return self.tasks > self._most_tasks + margin
@@ -77,6 +85,8 @@ class Watchdog:
                 account = self._accounts.setdefault(tag, _Account(pid, limits))
                 self._next_round = min(self._next_round, time.monotonic() + _pause(account))
                 return messages.Reading(account.usage, [pid])
+            case messages.ReadPeak() if self._whole:
+                return messages.Reading(Usage(self._whole.peak_bytes), [])
             case messages.Read(tag) | messages.Kill(tag) | messages.Forget(tag) if tag in self._accounts:
                 account = self._accounts[tag]
                 account.is_doomed |= isinstance(request, messages.Kill)
@@ -146,7 +156,8 @@ class Watchdog:
         return tree
 
     def _check_ceilings(self, whole: _Account, trees: Mapping[int, _Tree]) -> None:
-        whole.count({pid: one for tree in trees.values() for pid, one in tree.items()})
+        whole.count(everything := {pid: one for tree in trees.values() for pid, one in tree.items()})
+        whole.look_for_peak(everything)
         if whole.has_too_many_tasks():
             culprit = max(trees, key=lambda tag: self._accounts[tag].tasks)
             self._accounts[culprit].blame_for_tasks()
