@@ -5,6 +5,7 @@ learns that a test touched nothing from one read that returns nothing.
 """
 
 import fcntl
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from itertools import zip_longest
@@ -51,11 +52,16 @@ class Refused(NamedTuple):
 
 
 class RefusedChange(NamedTuple):
-    """To a file that was there before, where no layer can take it."""
+    """To a file that was there before, where no layer can take it.
+
+    `is_needed` says that a layer would have taken it, and `copy_flags` ask for a copy that would.
+    """
 
     owner: int
     path: str
     pid: int
+    is_needed: bool = False
+    copy_flags: str = ""
 
 
 class OpenedMask(NamedTuple):
@@ -148,6 +154,10 @@ class TouchLog:
         self.left: dict[int, list[str]] = {}
         self.requested: dict[str, set[Reason]] = {}
         self.is_full = False
+        # What the hooks of xdist's controller were refused concerns its workers' tests.
+        for line in re.findall(rb'(?m)^\["RefusedChange",0,.*', os.pread(descriptor, self._position, 0)):
+            if isinstance(event := _DECODER.decode_or_none(line), RefusedChange):
+                self.refused_changes.setdefault(NOBODY, []).append(event)
 
     def append(self, event: Event) -> None:
         try:

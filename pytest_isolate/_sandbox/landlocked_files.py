@@ -74,7 +74,7 @@ class LandlockedFiles:
             allowed, journal, edits.Edits(broker, journal), files.scratch.folder(APPENDED), files.requested
         )
         for handler in (entries.Entries(carrying_out), attributes.Attributes(carrying_out)):
-            broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log)))
+            broker.add(refused_changes.RefusedChanges(handler, carrying_out, TouchRecorder(log), files))
         return allowed
 
     def _stand_in_for_home(self) -> str | None:

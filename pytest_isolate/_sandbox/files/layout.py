@@ -48,6 +48,7 @@ class Layout:
 
     def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
         self.project = os.path.realpath(needs.project)
+        self.is_imported = needs.is_imported
         self.homes = _home_folders()
         self._credentials = [
             *secrets.credentials(self.homes),

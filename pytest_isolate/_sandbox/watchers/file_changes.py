@@ -99,10 +99,13 @@ class FileChanges:
         return path if is_listed(path, self._files) else None
 
 
+def is_bytecode(path: str) -> bool:
+    return "/__pycache__/" in f"{path}/" or path.endswith((".pyc", ".pyo"))
+
+
 def is_listed(path: str, files: Files) -> bool:
     """Byte code and kept outputs are not."""
-    is_bytecode = "/__pycache__/" in f"{path}/" or path.endswith((".pyc", ".pyo"))
-    return not is_bytecode and not any(one.covers(path) for one in files.kept)
+    return not is_bytecode(path) and not any(one.covers(path) for one in files.kept)
 
 
 def _open_flags(call: Call) -> int:
