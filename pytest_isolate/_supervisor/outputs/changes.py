@@ -15,6 +15,8 @@ from pytest_isolate._sandbox.files.scratch import APPENDED
 from pytest_isolate._supervisor.outputs import export
 
 _MAX_DEPTH_MEASURED = 400
+_CHUNK_BYTES = 2**20
+_READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -32,7 +34,32 @@ class _Change(NamedTuple):
 def changed_files(files: Files) -> list[str]:
     """The paths in the project or the home folder that were made, changed or removed."""
     requested = files.requested
-    return sorted(one.path for one in _changes(files) if not (requested and requested.includes(one.path)))
+    found = (one.path for one in _changes(files) if not _was_only_opened(one))
+    return sorted(path for path in found if not (requested and requested.includes(path)))
+
+
+def _was_only_opened(change: _Change) -> bool:
+    """A layer copies a file that is opened for writing, with its time."""
+    if change.folder is None or change.is_gone:
+        return False
+    with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
+        name = os.path.basename(change.path)
+        ours, theirs = os.lstat(name, dir_fd=change.folder), os.lstat(change.path)
+        if stat.S_ISREG(ours.st_mode) and (ours.st_mode, ours.st_mtime_ns) == (
+            theirs.st_mode,
+            theirs.st_mtime_ns,
+        ):
+            opened = (os.open(path, _READING, dir_fd=change.folder) for path in (name, change.path))
+            return have_same_content(*(cleanup.enter_context(trees.closing(one)) for one in opened))
+    return False
+
+
+def have_same_content(one: int, other: int) -> bool:
+    size = os.fstat(one).st_size
+    return size == os.fstat(other).st_size and all(
+        os.pread(one, _CHUNK_BYTES, at) == os.pread(other, _CHUNK_BYTES, at)
+        for at in range(0, size, _CHUNK_BYTES)
+    )
 
 
 def are_any_saved(files: Files, changed: list[str]) -> bool:

@@ -15,7 +15,6 @@ from pytest_isolate._sandbox.files.requested import RequestedFiles
 from pytest_isolate._sandbox.files.saved_changes import EDITED, MAX_BYTES, MAX_FILES, Saved, SavedRun
 from pytest_isolate._supervisor.outputs import changes, export
 
-_CHUNK_BYTES = 2**20
 _READING = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK
 _PAST_LIMIT = f"past the limit of {MAX_BYTES >> 20} MiB or {MAX_FILES} files"
 
@@ -70,8 +69,7 @@ def _is_same(content: _Content, path: str, present: os.stat_result) -> bool:
         content.open() as ours,
         trees.closing(os.open(path, _READING)) as theirs,
     ):
-        starts = range(0, present.st_size, _CHUNK_BYTES)
-        return all(os.pread(ours, _CHUNK_BYTES, at) == os.pread(theirs, _CHUNK_BYTES, at) for at in starts)
+        return changes.have_same_content(ours, theirs)
     return False
 
 
