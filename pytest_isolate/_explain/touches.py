@@ -11,13 +11,11 @@ from typing import Any, NamedTuple
 
 import pytest
 
-from pytest_isolate import _configuration
-from pytest_isolate._explain import leaked_processes, network_hints
-from pytest_isolate._linux import owner_tags, processes
+from pytest_isolate._explain import network_hints
+from pytest_isolate._linux import leaked_processes, owner_tags, processes
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._model import options
-from pytest_isolate._model.accepted import Accepted
-from pytest_isolate._model.touched import NOTHING, Touched
+from pytest_isolate._model.accepted import ANYWHERE, Accepted
+from pytest_isolate._model.touched import NOTHING, Record, Touched
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
 from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
@@ -27,6 +25,8 @@ _HOOKS = Named(owner_tags.NOBODY, "a hook or a plugin")
 
 
 class Findings(NamedTuple):
+    """`touched` is not capped yet."""
+
     touched: Touched = NOTHING
     refusals: Sequence[Refused] = ()
     dialled: Collection[str] = ()
@@ -136,7 +136,8 @@ class Touches:
         LAYER.connect(log.descriptor)
 
     def left_by(self, owner: int, runner: int) -> list[str]:
-        return leaked_processes.commands_of(self._new_processes.owned_by(owner), runner)
+        new = functools.partial(self._new_processes.owned_by, owner)
+        return leaked_processes.commands_of(new(), runner, new)
 
     def of(self, owner: int, processes: Sequence[str] = ()) -> Findings:
         log = self.log
@@ -148,7 +149,7 @@ class Touches:
         files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
         refusals = log.refusals(owner)
         connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
-        touched = Touched.capped(files, connections, processes)
+        touched = Touched(tuple(files), tuple(connections), tuple(processes))
         return Findings(touched, refusals, log.dialled(owner), log.refused_changes.get(owner, ()))
 
     def refusals_behind(
@@ -171,19 +172,19 @@ class Touches:
         owners = [owner for owner, imported in self.imported.items() if not imported.isdisjoint(files)]
         return owners + [_HOOKS.owner] * has_hooks
 
-    def of_others(self) -> dict[str, Touched]:
+    def of_others(self) -> list[Record]:
         """What is put down to no test. A plugin may yet end its processes, so those are left out."""
         LAYER.put_down_to(_own_owner())
         self.log.catch_up()
         running: dict[int, list[int]] = {}
         for pid in owner_tags.all_pids() if self.log.names else ():
             running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
-        found = {}
-        for owner, name, _ in [*self.log.names.values(), _HOOKS]:
+        found = []
+        for owner, name, nodeid in [*self.log.names.values(), _HOOKS]:
             pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
             left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid())
             if any(touched := self.of(owner, left).touched):
-                found[name] = touched
+                found.append(Record.of(name, ANYWHERE if name == THE_RUN else nodeid, touched, self.accepted))
         return found
 
     def _shortened(self, path: str) -> str:
@@ -252,26 +253,12 @@ class Touches:
         _socket.getaddrinfo = getaddrinfo
 
 
-def _check_fail_on(config: pytest.Config) -> None:
-    """`run` builds the walls before this pytest's options are known, and calls cannot be held afterwards."""
-    settings = [*_configuration.from_project(config), *_configuration.from_caller(config)]
-    policy = options.resolve(one for one in settings if one.name in options.PER_CHILD)
-    if "files" in policy.fail_on and policy.workers != "private" and not LAYER.do_file_calls_wait:
-        raise pytest.UsageError(
-            "pytest-isolate: with xdist, give --isolate-fail-on=files to `pytest-isolate run` itself"
-        )
-
-
 class Imports:
     """Gives each test file and conftest what its import touched, and a hint if that import fails."""
 
     def __init__(self, config: pytest.Config, touches: Touches) -> None:
         self._config, self._touches = config, touches
         pytest_private.around_conftest_imports(config, self._importing_conftest)
-
-    @pytest.hookimpl(optionalhook=True)
-    def pytest_xdist_setupnodes(self, config: pytest.Config) -> None:
-        _check_fail_on(config)
 
     @contextlib.contextmanager
     def _importing(self, path: Path) -> Iterator[int]:

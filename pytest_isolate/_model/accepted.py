@@ -18,7 +18,12 @@ ENV, FILE, NETWORK, PROCESS = KINDS = ("env", "file", "network", "process")
 ANYWHERE = "*"  # stands for a node id that is not known, so that every entry counts
 MAX_FILE_CHARACTERS = 8 * 2**20
 MAX_ENTRY_CHARACTERS = 4096
-_LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
+_CACHE_FOLDERS = """
+    .cache .config/matplotlib .matplotlib .fontconfig .astropy .keras .ipython .numba .cupy .nv .triton
+    .pytensor .npm .local/share/virtualenv .python-eggs
+"""
+_CACHES = tuple(f"~/{folder}/" for folder in _CACHE_FOLDERS.split())
+LOOPBACK = ("localhost", "127.0.0.1", "[::1]")
 _SHAPE = "expected KIND:GLOB or KIND:GLOB in NODEID, such as env:CI or 'file:*.log in tests/test_it.py'"
 # The path of a node id holds no further " in ". Its parameters may.
 _SCOPED = r"(.*?)\sin\s((?:(?!\sin\s).)*?(?:::.*)?)"
@@ -110,6 +115,18 @@ class Accepted:
         self.used.update(matching := [*self._matching(kind, name, nodeids)])
         return bool(matching)
 
+    def covers_deed(self, kind: str, name: str, *nodeids: str) -> bool:
+        """For what was touched. A library's cache in the private home folder needs no entry."""
+        return self.covers(kind, name, *nodeids) or (kind == FILE and self._is_cache(name))
+
+    def _is_cache(self, path: str) -> bool:
+        return self.shortened(path).startswith(_CACHES)
+
+    def unaccepted_changes(self, paths: Iterable[str]) -> list[str]:
+        """Of a whole run, whoever made them."""
+        others = (path for path in paths if not self._is_cache(path))
+        return [path for path in others if not any(self._matching(FILE, path, [ANYWHERE]))]
+
     def _matching(self, kind: str, name: str, nodeids: Iterable[str]) -> Iterator[Entry]:
         places = {EVERYWHERE}.union(*map(node_ids.covering, nodeids)) if self._entries else ()
         keys = [(kind, place) for place in places if (kind, place) in self._entries]
@@ -133,7 +150,7 @@ class Accepted:
         if kind == NETWORK:
             target = name.removesuffix(" (UDP)")
             host, colon, port = target.rpartition(":")
-            hosts = _LOOPBACK if host in _LOOPBACK else [host]
+            hosts = LOOPBACK if host in LOOPBACK else [host]
             return [target, port, *hosts, *(f"{one}:{port}" for one in hosts)] if colon else [target]
         return [name, name.partition(" ")[0]] if kind == PROCESS else [name]
 

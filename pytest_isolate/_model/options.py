@@ -50,7 +50,7 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "session-output": lambda text: parsing.size(text, least_bytes=2**10),
     "env": parsing.environment_entry,
     "network": lambda text: parsing.word(text, ("private", "host")),
-    "fail-on": lambda text: parsing.words(text, tuple(touched.KINDS)),
+    "fail-on": lambda text: parsing.words(text, (*touched.KINDS, "none")),
     "judge": lambda text: parsing.word(text, ("all", "expected")),
     "workers": lambda text: parsing.word(text, ("shared", "private")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
@@ -132,6 +132,8 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         raise BadValue(
             "--isolate-judge=expected needs the tests that decide: name them with --isolate-expect"
         )
+    while "none" in values["fail-on"]:  # it takes back all that came before it
+        del values["fail-on"][0]
     mode = values.get("mode")
     mode_level = Level(mode) if mode in ("process", "sandbox", "strict") else Level.NONE
     timeout = values.get("timeout", DEFAULT_TIMEOUT_SECONDS)

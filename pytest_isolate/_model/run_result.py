@@ -69,6 +69,8 @@ class RunResult:
     ignored_edits: tuple[str, ...] = ()
     changed_files: tuple[str, ...] = ()
     refused_connections: tuple[str, ...] = ()
+    leaked_processes: tuple[str, ...] = ()
+    outside_tests: tuple[Mapping[str, Any], ...] = ()
     output: str = dataclasses.field(default="", repr=False)
 
     def to_dict(self) -> dict[str, Any]:
@@ -108,5 +110,7 @@ def from_json(keys: dict[str, Any]) -> RunResult:
         "ignored_edits": tuple(keys.get("ignored_edits", ())),
         "changed_files": tuple(keys["changed_files"]),
         "refused_connections": tuple(keys["refused_connections"]),
+        "leaked_processes": tuple(keys.get("leaked_processes", ())),
+        "outside_tests": tuple(keys.get("outside_tests", ())),
     }
     return RunResult(**keys | typed)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from pytest_isolate._model.run_result import Outcome
+from pytest_isolate._model.touched import Touched
 from pytest_isolate._protocol import codec
 
 MAX_JOURNAL_BYTES = 1024 * 2**20
@@ -48,7 +49,16 @@ class Broke(NamedTuple):
     was_interrupted: bool
 
 
-Entry = Case | Collected | Named | Unfinished | Broke
+class OutsideTests(NamedTuple):
+    """What a wide fixture, an import or a hook touched. `offence` is what --isolate-fail-on forbids."""
+
+    owner: str
+    nodeid: str
+    touched: Touched
+    offence: str
+
+
+Entry = OutsideTests | Case | Collected | Named | Unfinished | Broke
 _DECODER: codec.Decoder[Entry] = codec.Decoder(Entry)
 
 

@@ -25,7 +25,7 @@ from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED
 from pytest_isolate._model.network import has_loopback
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._plugins import coverage, requested_writes, rerunfailures, xdist
-from pytest_isolate._protocol import control_messages
+from pytest_isolate._protocol import codec, control_messages
 from pytest_isolate._protocol.control_client import ControlClient
 from pytest_isolate._pytest_api import pytest_private
 from pytest_isolate._session.forking import child_handle
@@ -77,6 +77,7 @@ class Session:
             interrupted_calls.repeat_once_signals_are_handled()
             touches.log_failed_lookups()
         self._summary.touched.ask_others = touches.of_others
+        self._summary.touched.note = lambda entry: os.write(link.journal, b"\n%b\n" % codec.encode(entry))
         self._summary.touched.is_log_full = lambda: link.touch_log.is_full
         runner = Runner(config, policy, self._planner, ForkSpawner(link, foreign, touches), self._supervision)
         for plugin in (self, self._supervision, self._summary, runner, Imports(config, touches)):
@@ -258,6 +259,7 @@ def join(config: pytest.Config, control_folder: str, is_worker: bool, foreign: s
     can_restart = pytest_private.is_whole_program() and not xdist.has_workers(config)
     restart_state = restarter.fork_sessions(link) if can_restart else None
     policy = policy._replace(required=required, mode=policy.mode or "auto", accept=link.accepted)
+    policy = policy._replace(fail_on=(*policy.fail_on, *operator.fail_on))  # a later `none` is the tree's
     if not policy.gives("scope"):
         policy = policy._replace(scope=link.default_scope)
     session = Session(config, policy, link, foreign, notices, restart_state)

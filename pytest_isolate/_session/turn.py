@@ -8,7 +8,7 @@ import pytest
 from pytest_isolate._explain import touch_summary
 from pytest_isolate._model.options import Policy
 from pytest_isolate._model.results import Result
-from pytest_isolate._model.touched import Touched
+from pytest_isolate._model.touched import Record
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session.forking.child_monitor import ChildMonitor
 from pytest_isolate._session.forking.children import Child, Children
@@ -35,7 +35,7 @@ class Turn:
         self._item, self._nextitem, self._plan = item, nextitem, plan
         self._late_teardowns: list[pytest.TestReport] = []
         self._warnings: list[warnings.WarningMessage] = []
-        self._touched_by_others: dict[str, Touched] = {}
+        self._touched_by_others: list[Record] = []
         self._discarded: list[str] = []
 
     def _next_to_run(self) -> pytest.Item | None:
@@ -48,7 +48,7 @@ class Turn:
         self._warnings += monitor.warnings
         if not self._children.is_kept(child, monitor):
             if child.handle.has_own_sandbox:
-                self._touched_by_others |= child.handle.touches.of_others()
+                self._touched_by_others += child.handle.touches.of_others()
             self._discarded += self._children.close(child, monitor, is_alone)
 
     def _tear_down_child(self, child: Child, nextitem: pytest.Item | None) -> None:

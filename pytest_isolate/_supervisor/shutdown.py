@@ -2,7 +2,7 @@
 
 import os
 
-from pytest_isolate._linux import paths
+from pytest_isolate._linux import host, leaked_processes, paths, processes
 from pytest_isolate._model import display, errors
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import BadValue
@@ -18,6 +18,7 @@ from pytest_isolate._supervisor.outputs import bytecode, changes
 from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
 from pytest_isolate._supervisor.result import run_errors
 from pytest_isolate._supervisor.result.junit_files import JUnitReports
+from pytest_isolate._supervisor.result.offences import Enforced
 from pytest_isolate._supervisor.result.run_status import Facts, Refusal
 from pytest_isolate._supervisor.run import Run
 
@@ -65,6 +66,7 @@ class Shutdown:
     def of_run(self, connections: Connections, disk: DiskMeter, output: OutputMeter | None) -> Facts:
         run, sandbox, server, job = self._run, self._sandbox, self._server, self._job
         counted, wall_seconds = run_errors.by_counters(run), run.loop.now()
+        left = self._left_running() if job.is_command and server.lists_tests and not run.intervention else []
         sandbox.stop()
         run.end_workers()
         self.lines += dict.fromkeys(run.lines)
@@ -109,7 +111,21 @@ class Shutdown:
             usage=usage,
             changed_files=[path.removeprefix(project) for path in changed],
             refused_connections=sorted(run.refused_connections),
+            leaked_processes=left,
+            enforced=self._enforced(),
         )
+
+    def _left_running(self) -> list[str]:
+        """By a command that has ended. Init and the keepers of private workers are forks of ours."""
+        ours, inside = host.read_or("/proc/self/cmdline", ""), processes.descendants(self._sandbox.keeper)
+        pids = [pid for pid in inside if host.read_or(f"/proc/{pid}/cmdline", "") != ours]
+        return leaked_processes.commands_of(pids, os.getpid())
+
+    def _enforced(self) -> Enforced | None:
+        policy, job = self._policy, self._job
+        if not job.is_command or job.is_remote_worker or not policy.fail_on:
+            return None
+        return Enforced(policy.fail_on, policy.accept, os.path.realpath(job.needs.project))
 
     def _entries(self) -> list[journal.Entry]:
         entries = self._server.entries()
@@ -152,11 +168,15 @@ class Shutdown:
 
     def _add_notices(self, changed: list[str]) -> None:
         server, policy = self._server, self._policy
-        unnamed = [path for path in changed if path not in server.named_as_discarded]
+        unnamed = server.accepted.unaccepted_changes(
+            path for path in changed if path not in server.named_as_discarded
+        )
         if unnamed and not self._changes_folder:
             are_saved = changes.are_any_saved(self._sandbox.files, unnamed)
             self.lines.append(display.discarded(unnamed, len(unnamed), are_saved, os.getcwd()))
-        if not server.has_had_clients and (unused := [name for name in PER_CHILD if policy.gives(name)]):
+        if not server.has_had_clients and (
+            unused := [name for name in PER_CHILD if policy.gives(name) and name != "fail-on"]
+        ):
             self.lines.append(
                 f"no pytest joined, so {flag(unused[0])} had no effect; --isolate-session-* limit any command"
             )
@@ -166,8 +186,10 @@ class Shutdown:
                 for name in ("session-disk", "changes")
                 if policy.gives(name)
             ]
-        if server.has_had_standalone and policy.fail_on:
-            self.lines.append("this pytest lacks pytest-isolate, so --isolate-fail-on had no effect")
+        if self._enforced() and "network" in policy.fail_on and self._sandbox.unwatched:
+            self.lines.append(
+                f"the run could not be held to --isolate-fail-on=network: {self._sandbox.unwatched}"
+            )
         if server.has_had_standalone and policy.gives("scope") and policy.scope != "session":
             self.lines.append(
                 "this pytest lacks pytest-isolate, so its tests shared a process despite --isolate-scope"

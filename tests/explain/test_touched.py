@@ -208,7 +208,7 @@ def test_a_process_that_a_wide_fixture_never_ends(sandboxed, scope):
     def test_one(careless): pass
     def test_two(careless): pass
     """)
-    run = sandboxed.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(0, passed=2)
+    run = sandboxed.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(1, passed=2)
     assert section(run) == ["the module fixture 'careless' left running sleep 20"]
 
 
@@ -227,7 +227,7 @@ def test_a_process_that_an_import_never_ends(sandboxed, flags):
     def test_one(): pass
     def test_two(): pass
     """)
-    run = sandboxed.isolated(*flags, "--isolate-fail-on=processes").expect(0, passed=2)
+    run = sandboxed.isolated(*flags, "--isolate-fail-on=processes").expect(1, passed=2)
     # Each worker has imported them too.
     assert {re.sub(r"(, sleep 2[13])+$", "", line) for line in section(run)} == {
         "importing conftest.py left running sleep 21",
@@ -402,12 +402,15 @@ def test_fail_on(sandboxed, port, flags):
     def test_xfail(): open("xfail", "w").close(); assert False
     def test_fails(): open("fails", "w").close(); assert 1 == 2
     """)
-    sandboxed.isolated(*flags).expect(1, passed=2, failed=4)
+    sandboxed.isolated(*flags).expect(1, "'wide' changed by-fixture, which", passed=2, failed=4)
     cases = sandboxed.report.cases
+    assert cases["the session fixture 'wide'"].outcome == "error"
     assert "the test changed in-teardown, which --isolate-fail-on=files forbids" in cases["test_narrow"].text
     assert f"was refused 127.0.0.1:{port}, which --isolate-fail-on=network" in cases["test_connects"].text
     assert "assert 1 == 2" in cases["test_fails"].text and "changed fails, which" in cases["test_fails"].text
-    assert set(sandboxed.report.endings().values()) == {"completed"}
+    assert set(sandboxed.report.endings().values()) == {"completed", None}
+    if not flags:
+        sandboxed.isolated("-k", "wide or narrow", "--isolate-fail-on=none").expect(0, "changed in-teardown")
 
 
 @pytest.mark.parametrize("flags", [[], ["--isolate-scope=session"], ["-s", *XDIST]], ids=str)
@@ -428,7 +431,9 @@ def test_a_failure_for_touching_gets_no_hint_about_what_was_hidden(sandboxed, fl
 def test_a_tree_cannot_loosen_fail_on_and_a_host_that_cannot_watch_says_so(sandboxed):
     sandboxed.write("pytest.ini", "[pytest]\nisolate_fail_on = network\naddopts = --isolate=off\n")
     sandboxed.tests("def test_it(): open('new', 'w').close()")
-    sandboxed.command("run", "--isolate-fail-on=files", "--", "pytest").expect(1, "Side effect", failed=1)
+    sandboxed.command("run", "--isolate-fail-on=files", "--", "pytest", "--isolate-fail-on=none").expect(
+        1, "Side effect", failed=1
+    )
     sandboxed.pytest("--isolate", "--isolate-fail-on=file").expect(4, "files, network, processes")
     on(sandboxed, NO_NOTIFICATION)
     sandboxed.isolated("-q", env={"PYTEST_ISOLATE_FAIL_ON": "files"}).expect(
@@ -436,10 +441,10 @@ def test_a_tree_cannot_loosen_fail_on_and_a_host_that_cannot_watch_says_so(sandb
     )
 
 
-def test_with_xdist_only_run_itself_can_fail_on_files(sandboxed):
+def test_with_xdist_only_run_itself_can_put_a_change_down_to_its_test(sandboxed):
     sandboxed.tests("def test_it(): open('new', 'w').close()")
     flag, inner = "--isolate-fail-on=files", ("--", "pytest", *XDIST)
-    sandboxed.command("run", *inner, flag).expect(4, "to `pytest-isolate run` itself")
+    sandboxed.command("run", *inner, flag).expect(1, "the run changed new, which", passed=1)
     sandboxed.command("run", flag, *inner, flag).expect(1, "Side effect", failed=1)
 
 
@@ -540,3 +545,52 @@ def test_the_pages_example(sandboxed, as_root):
     write_files(sandboxed, "docs/touched.md")
     run = sandboxed.isolated(first=NO_NETWORK).expect(0)
     assert section(run) == blocks("docs/touched.md", "text")[0].splitlines()[1:]
+
+
+SWITCHED_OFF = """
+    import socket
+    def test_clean(): open("old", "a").close()
+    def test_touches():
+        open("new", "w").close(), subprocess.Popen(["sleep", "20"])
+        socket.socket().connect_ex(("127.0.0.1", {port}))
+"""
+
+
+def test_run_enforces_fail_on_from_outside(walled, port):
+    walled.tests(SWITCHED_OFF.format(port=port))
+    walled.write("old", "only opened")
+    walled.load_installed_plugins()
+    walled.environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    walled.write("pytest.ini", "[pytest]\naddopts = -p no:isolate")
+
+    def run(*flags, selected="test"):
+        ours = ("--isolate-fail-on=files,network,processes", "--isolate-json=../r.json", *flags)
+        return walled.command("run", *ours, "--", "pytest", "--junitxml=r.xml", "-k", selected)
+
+    offence = f"the run changed new and was refused 127.0.0.1:{port} and left running sleep 20, which"
+    run("--isolate-accept=file:new in test_it.py").expect(1, offence, passed=2)
+    assert walled.report.outcomes()["the run"] == "error"
+    walled.write("../accepted", walled.command("baseline", "../r.json").output)
+    run("--isolate-accept=@../accepted").expect(0, passed=2)
+    run(selected="clean").expect(0, passed=1, deselected=1)
+
+
+def test_under_run_a_tree_cannot_add_an_entry_and_the_operators_hold_in_their_node(sandboxed):
+    sandboxed.tests("def test_one(): open('one', 'w').close()\ndef test_two(): open('two', 'w').close()")
+    ours = ("run", "--isolate-fail-on=files", "--isolate-accept=file:* in test_it.py::test_one")
+    sandboxed.command(*ours, "--", "pytest", "--isolate-accept=file:two").expect(1, failed=1, passed=1)
+    sandboxed.command(*ours, "--", "pytest", "-kone").expect(0, passed=1, deselected=1)
+
+
+def test_a_green_run_adds_two_lines_whatever_libraries_cache(strict):
+    strict.write("old", "only opened")
+    strict.tests("""
+        def test_it():
+            open("old", "a").close()
+            for folder in map(os.path.expanduser, ("~/.cache/matplotlib", "~/.config/matplotlib")):
+                os.makedirs(folder), open(f"{folder}/fontlist.json", "w").close()
+    """)
+    plain, isolated = (
+        strict.pytest(*flags).expect(0).output for flags in ([], ["--isolate", "--isolate-fail-on=files"])
+    )
+    assert len(isolated.splitlines()) == len(plain.splitlines()) + 2, isolated

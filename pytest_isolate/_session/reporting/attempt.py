@@ -13,9 +13,8 @@ from typing import Literal, NamedTuple
 import pytest
 
 from pytest_isolate._explain.hidden_summary import IS_EXPLAINED
-from pytest_isolate._model.display import printable
 from pytest_isolate._model.results import COMPLETED, Ending, Limits, Usage, Verdict
-from pytest_isolate._model.touched import KINDS, NOTHING, Touched
+from pytest_isolate._model.touched import NOTHING, Touched
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.traces import STDERR_TAIL_CHARACTERS
 from pytest_isolate._pytest_api import pytest_private, serialisation
@@ -24,7 +23,6 @@ from pytest_isolate._supervisor import verdicts
 Phase = Literal["setup", "call", "teardown"]
 _PHASES: tuple[Phase, ...] = ("setup", "call", "teardown")
 _PREFIX = "isolation."
-_ENTRIES_NAMED = 20
 _TITLES = {
     Ending.COMPLETED: "Side effect",
     Ending.TIMEOUT: "Timeout",
@@ -77,6 +75,7 @@ class Attempt:
         self, subject: Subject, limits: Limits, sandbox_facts: SandboxFacts | None, now: float
     ) -> None:
         self._subject, self._limits, self._sandbox_facts, self._started = subject, limits, sandbox_facts, now
+        self.nodeid = subject.nodeid
         self._entries: list[Entry] = []
         self._taken = 0
         self._corrected: list[tuple[pytest.TestReport, str]] = []
@@ -85,7 +84,7 @@ class Attempt:
         self._death: Death | None = None
         self._may_xfail = True
         self._touched = NOTHING
-        self._forbidden: Sequence[str] = ()
+        self._offence = ""
         self.own_failures: Sequence[pytest.TestReport] = ()  # apart from what --isolate-fail-on adds
         self.trace = ""
         self._session_seconds = 0.0
@@ -132,10 +131,8 @@ class Attempt:
     def on_counters(self, usage: Usage) -> None:
         self._counters = usage
 
-    def on_touched(self, touched: Touched, fail_on: Sequence[str]) -> None:
-        if touched is not NOTHING:
-            self._touched = touched
-            self._forbidden = [kind for kind in KINDS if kind in fail_on and getattr(touched, kind)]
+    def on_touched(self, touched: Touched, offence: str) -> None:
+        self._touched, self._offence = touched, offence
 
     def on_deadline(self, elapsed_seconds: float = math.inf) -> None:
         """Before its timeout, only its CPU time can have run out."""
@@ -183,7 +180,7 @@ class Attempt:
         if self.verdict is not COMPLETED:
             self._fail(self.verdict, now)
         self.own_failures = self._entries_that_failed()
-        if self._forbidden:
+        if self._offence:
             self._fail_for_touching(now)
         if "teardown" not in self.phases:
             self._insert(self._blank_report("teardown", now))
@@ -218,14 +215,12 @@ class Attempt:
 
     def _fail_for_touching(self, now: float) -> None:
         """No xfail or skip excuses it. A test that has failed already keeps its own failure."""
-        deeds = " and ".join(self._touched.phrases(_ENTRIES_NAMED, self._forbidden))
-        explanation = printable(f"{deeds}, which --isolate-fail-on={','.join(self._forbidden)} forbids.")
         failures = [one for one in self.phases.values() if one.outcome not in ("passed", "skipped")]
         if failures:
-            pytest_private.append_to_failure(failures[0], f"pytest-isolate: the test {explanation}")
+            pytest_private.append_to_failure(failures[0], f"pytest-isolate: the test {self._offence}")
         else:
             self._may_xfail = False
-            self._fail(Verdict(Ending.COMPLETED, explanation), now)
+            self._fail(Verdict(Ending.COMPLETED, self._offence), now)
             self.phases["call"].__dict__[IS_EXPLAINED] = True
 
     def _entries_that_failed(self) -> list[pytest.TestReport]:

@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._explain import hints, network_hints
+from pytest_isolate._explain import hints, network_hints, touch_summary
 from pytest_isolate._explain.touches import Findings, Touches
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result, Usage
+from pytest_isolate._model.touched import Record
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._session.reporting import notices, report_log
 from pytest_isolate._session.reporting.attempt import Attempt
@@ -34,7 +35,10 @@ def finish_test(
 ) -> Result:
     """Decide its ending and complete its reports, whether it ran in a child, ran in the session or died."""
     sandbox_facts, touches = process.sandbox_facts, process.touches
-    attempt.on_touched(found.touched, fail_on)
+    nodeid = attempt.nodeid
+    records = [Record.of(nodeid, nodeid, found.touched, touches.accepted)] if any(found.touched) else []
+    for record in records:
+        attempt.on_touched(record.touched, record.unaccepted.offence(fail_on))
     ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
     peak, seconds = used.peak_memory_bytes or 0, max(0.0, used.cpu_seconds or 0.0)
     result = Result(sandbox_facts.achieved.level, ending, peak, seconds)
@@ -44,6 +48,7 @@ def finish_test(
             hints.add(report, sandbox_facts, found.refused_changes, process.pid)
             refused = touches.refusals_behind(item, report, found)
             network_hints.add(report, refused, touches.dialled_behind(item, report, found), sandbox_facts)
+    touch_summary.attach(attempt.phases["teardown"], records)
     if fail_on:
         notices.attach(attempt.phases["teardown"], notices.unchecked(fail_on, sandbox_facts.unwatched))
     return result

@@ -51,8 +51,8 @@ class Summary:
             policy.mode is None
             and any(path.startswith(f"{os.path.realpath(config.rootpath)}/") for path in self._discarded),
         )
-        accepted = accepted or Accepted(policy.accept, os.path.realpath(config.rootpath))
-        self.touched = TouchSummary()
+        self._accepted = accepted = accepted or Accepted(policy.accept, os.path.realpath(config.rootpath))
+        self.touched = TouchSummary(policy, accepted)
         self.has_own_sandbox = False  # as a worker, into which the controller cannot look
         self.copy_root = ""
         self._discarded: set[str] = set()
@@ -79,12 +79,13 @@ class Summary:
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.outcome == "skipped" and not hasattr(report, "wasxfail"):
             self._was_skipped.add(report.nodeid)
+        self.touched.note_outcome(report)
         if report.when != "teardown":
             return
         self._hidden.add_from(report)
         if note := getattr(report, "isolation", None):
             self.lower_to(Achieved.from_plain(note["achieved"]))
-            self._discarded.update(note["discarded"])
+            self._discarded.update(self._accepted.unaccepted_changes(note["discarded"]))
             self.refusal = self.refusal or note.get("refusal", "")
         recorded = {name: value for name, value in report.user_properties if name in junit.TEST_PROPERTIES}
         if len(recorded) == len(junit.TEST_PROPERTIES) and (note or self._policy.mode):
@@ -92,7 +93,7 @@ class Summary:
             self._alone += (junit.SCOPE, "test") in map(tuple, report.user_properties)
             if REASON in report.__dict__:
                 self._reasons[str(report.__dict__[REASON])] += 1
-            self.touched.take(report)
+            self.touched.take(report.__dict__)
             level, _, peak, seconds = (recorded[name] for name in junit.TEST_PROPERTIES)
             self._levels.add(str(level))
             if getattr(self._config.option, "verbose", 0) > 0:
@@ -107,12 +108,14 @@ class Summary:
         finally:
             if self.has_own_sandbox and hasattr(self._config, "workeroutput"):
                 self.touched.hand_to_controller(self._config.workeroutput)
+            if not hasattr(self._config, "workerinput"):
+                self.touched.finish()
             if self.refusal and not hasattr(self._config, "workerinput"):
                 session.exitstatus = EXIT_NOT_ISOLATED
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_testnodedown(self, node: object) -> None:
-        self.touched.take_from_worker(getattr(node, "workeroutput", {}))
+        self.touched.take(getattr(node, "workeroutput", {}))
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter, exitstatus: int) -> None:
         if hasattr(self._config, "workerinput"):
@@ -127,6 +130,7 @@ class Summary:
             lines.append(f"isolation: {display.discarded(paths, count, are_saved, here, shown)}")
         for line in (*lines, *self._heaviest()):
             terminalreporter.write_line(line)
+        self.touched.write_unneeded(terminalreporter)
         if self.refusal:
             terminalreporter.write_line(f"pytest-isolate: {self.refusal}", red=True)
 

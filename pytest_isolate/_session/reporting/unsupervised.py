@@ -94,7 +94,7 @@ class Recorder:
             code=int(code),
             signal_number=signal.SIGINT if is_interrupted else 0,
             refusal=refusal if summary.refusal else None,
-            entries=self._entries,
+            entries=[*self._entries, *summary.touched.outside_tests()],
             expected=policy.expect,
             judges_expected=policy.judges_expected,
             usage=RunUsage(round(time.monotonic() - self._started, 3)),

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pytest_isolate._linux import paths, processes
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model import display
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.levels import Achieved
 from pytest_isolate._model.options import PER_CHILD, Setting, resolve
 from pytest_isolate._model.outputs import Kind
@@ -79,8 +80,9 @@ class ControlServer:
     """
 
     def __init__(self, sandbox: Sandbox, lists_tests: bool = False) -> None:
-        self._sandbox, self.lists_tests = sandbox, lists_tests
-        policy = sandbox.spec.policy
+        self._sandbox, policy = sandbox, sandbox.spec.policy
+        self.lists_tests = lists_tests or bool(policy.fail_on and sandbox.spec.needs.is_unread)
+        self.accepted = Accepted(policy.accept, os.path.realpath(sandbox.spec.needs.project))
         self.cpu_limited = bool(policy.limits.cpu_cores or policy.ceilings.cpu_cores)
         self.clients: list[Client] = []
         self.without_cpu_cgroup: set[tuple[str, str]] = set()
@@ -343,7 +345,7 @@ class ControlServer:
             group.destroy()
 
     def _list_discarded(self, client: Client) -> None:
-        found = self.changed_files()
+        found = self.accepted.unaccepted_changes(self.changed_files())
         self.named_as_discarded.update(found)
         are_saved = changes.are_any_saved(self._sandbox.files, found)
         client.connection.send(

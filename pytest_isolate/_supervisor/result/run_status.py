@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from pytest_isolate._model import display, errors, levels, node_ids, run_result, touched
 from pytest_isolate._model.results import Ending
 from pytest_isolate._model.run_result import ReportedTest, RunResult, RunUsage, Status
+from pytest_isolate._model.touched import Touched
 from pytest_isolate._protocol import journal
 from pytest_isolate._protocol.journal import Case
 from pytest_isolate._supervisor import junit
-from pytest_isolate._supervisor.result import complaints, expectations
+from pytest_isolate._supervisor.result import complaints, expectations, offences
 
 _RUNAWAYS = (Ending.TIMEOUT, Ending.MEMORY, Ending.PIDS, Ending.DISK, Ending.OUTPUT)
 _NO_TESTS_COLLECTED = 5  # pytest's exit status
@@ -61,6 +62,8 @@ class Facts(NamedTuple):
     usage: RunUsage = RunUsage()
     changed_files: Sequence[str] = ()
     refused_connections: Sequence[str] = ()
+    leaked_processes: Sequence[str] = ()
+    enforced: offences.Enforced | None = None
     output: str = ""
     roots: Sequence[str] = ()  # the paths at which the tree appeared
 
@@ -86,7 +89,13 @@ def conclude(facts: Facts) -> Conclusion:
     falls_short = bool(unmet.ids) and not facts.refusal
     shortfall = f"expected tests did not pass: {_listed(unmet.phrases)}" if falls_short else ""
     status, reason = _status(facts, stamp.ending, run_error, _deciding(facts, tests))
-    if status == "passed" and (reason := _failure(facts, tests, outcomes, shortfall)):
+    others = [entry for entry in facts.entries if isinstance(entry, journal.OutsideTests)]
+    seen = Touched(*map(tuple, (facts.changed_files, facts.refused_connections, facts.leaked_processes)))
+    offending = offences.errors(others, tests, seen, None if run_error or facts.refusal else facts.enforced)
+    forbidden = [case.details for case in offending]
+    if status == "passed" and (
+        reason := _failure(facts, tests, outcomes, shortfall) or "".join(forbidden[:1])
+    ):
         status = "failed"
     refused = (
         one for test in tests for one in touched.without_count(test.properties.get("refused_connections", ()))
@@ -106,11 +115,14 @@ def conclude(facts: Facts) -> Conclusion:
         ignored_edits=tuple(facts.ignored_edits),
         changed_files=tuple(facts.changed_files),
         refused_connections=tuple(sorted({*facts.refused_connections, *refused})),
+        leaked_processes=seen.processes,
+        outside_tests=tuple(map(offences.as_json, others)),
         output=facts.output,
     )
-    lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall])
+    lines = filter(None, [run_error.text if run_error else "", facts.fault, shortfall, *forbidden])
     exit_status = 0 if status == "passed" else _exit_status(facts, stamp.ending, falls_short)
-    return Conclusion(result, stamp, own_errors, tuple(lines), exit_status)
+    exit_status = exit_status or errors.EXIT_TESTS_FAILED * bool(offending)
+    return Conclusion(result, stamp, (*own_errors, *offending), tuple(lines), exit_status)
 
 
 def without_a_run(status: Status, reason: str) -> Conclusion:

@@ -3,7 +3,7 @@
 import itertools
 import re
 import shlex
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pytest_isolate._linux import host, processes
 from pytest_isolate._linux.unpatched import os
@@ -16,8 +16,11 @@ _SIGKILL_MASK = 1 << 8
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")
 
 
-def commands_of(pids: list[int], runner: int) -> list[str]:
-    """Of those that stay. `runner` is the process that ran the test. `pids` may hold threads."""
+def commands_of(pids: list[int], runner: int, newer: Callable[[], list[int]] = list) -> list[str]:
+    """Of those that stay. `runner` is the process that ran the test. `pids` may hold threads.
+
+    `newer` gives what they have started meanwhile, so that the list does not depend on who was quicker.
+    """
     staying = [pid for pid in pids if pid != runner]
 
     def have_gone() -> bool:
@@ -26,7 +29,7 @@ def commands_of(pids: list[int], runner: int) -> list[str]:
 
     if not staying or not processes.has_own_proc() or processes.wait_until(have_gone, _PATIENCE_SECONDS):
         return []
-    return sorted(map(_command, staying))
+    return sorted(map(_command, {*staying, *filter(_is_left, newer())} - {runner}))
 
 
 def _is_left(pid: int) -> bool:

@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from pytest_isolate._explain import leaked_processes
+from pytest_isolate._linux import leaked_processes
 
 SCRIPT = "read line"
 
