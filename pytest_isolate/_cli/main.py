@@ -67,6 +67,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     _add_isolation_options(run, listed=True)
     run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    baseline = command(
+        "baseline", "print entries for --isolate-accept=@FILE that cover what a run touched", "RESULT.json..."
+    )
+    baseline.add_argument(
+        "results", metavar="RESULT.json", nargs="+", help="a file that --isolate-json wrote"
+    )
     suggest = command(
         "suggest",
         "run a trusted suite once with open walls, and print the settings that it needs",
@@ -101,7 +107,11 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"pytest-isolate {version('pytest-isolate')}")
         return 0
     if given.command is None:
-        parser.error("expected a command: apply, doctor, gate, run or suggest")
+        parser.error("expected a command: apply, baseline, doctor, gate, run or suggest")
+    if given.command == "baseline":
+        from pytest_isolate._cli import baseline
+
+        return baseline.execute(given.results)
     if given.command == "suggest":
         return _suggest(given.pytest_arguments)
     if given.command == "apply":

@@ -1,0 +1,99 @@
+"""`baseline`: entries for --isolate-accept that cover what a run touched, and the same deeds in the next."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pytest_isolate._model import accepted, display, node_ids, run_result, touched
+from pytest_isolate._model.accepted import NETWORK, PROCESS, Accepted, Entry
+from pytest_isolate._model.errors import BadValue
+from pytest_isolate._protocol import codec
+
+_MAX_RESULT_CHARACTERS = 2**30
+_FIRST_CHARACTERS = 4096  # enough to refuse what is no JSON object, such as /dev/zero
+_MAX_NAME_CHARACTERS = 500
+_FIRST_CHANGING_PORT = 10_000
+_RANDOM_CHARACTERS = 8  # that tempfile adds to a prefix
+_ANY = "\0"  # stands for * until the rest has been escaped
+_HASH = r"(?i)(?<![a-z\d])([\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|(?=[a-f]*\d)[\da-f]{6,})(?![a-z\d])"
+_TEMP_NAME = r".*/pytest-of-.*(?=/)|(?<=tmp)[a-z\d_]{8}"
+_WORKER = r"(?<![a-z])(gw\d+|master)(?![a-z\d])"
+# Random letters seldom read as words, and a number with a name has nothing after its digits.
+_RANDOM = r"(?=.*(\d.*[a-z_]|[a-z]\d+$|[^aeiou\d_]{5}|[^aeiou\d]{6}))[a-z\d_]+"
+
+
+def execute(paths: Sequence[str]) -> int:
+    entries = {entry for path in paths for entry in _entries(path)}
+    for entry in sorted(entries, key=lambda one: (one.nodeid, one)):
+        print(entry)
+    return 0
+
+
+def _entries(path: str) -> list[Entry]:
+    try:
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read(_FIRST_CHARACTERS)
+            text += file.read(_MAX_RESULT_CHARACTERS) if text.lstrip().startswith("{") else ""
+        result = run_result.from_json(json.loads(text))
+        entries = [*_covering(result)]
+    except OSError as error:
+        raise BadValue(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+        raise BadValue(f"{path} is not a result of --isolate-json, as UTF-8 text") from None
+    if result.ending != "completed" or result.level in ("none", "process"):
+        why = result.reason if result.ending != "completed" else f"its level was only {result.level}."
+        display.say(display.printable(f"the run in {path} may have touched more than it shows: {why}"))
+    return entries
+
+
+def _covering(result: run_result.RunResult) -> Iterator[Entry]:
+    owners: list[tuple[str, Any]] = [(test.id, test.properties) for test in result.tests]
+    owners += [(one["node"], one) for one in result.outside_tests]
+    shorten = Accepted((), os.getcwd()).shortened
+    for kind, key in zip(touched.ENTRY_KINDS.values(), touched.KINDS.values(), strict=True):
+        unclaimed = {*map(shorten, codec.convert([*getattr(result, key)], list[str]))}
+        for nodeid, lists in owners:
+            names = codec.convert(lists.get(key, []), list[str])
+            if len(names) > touched.MAX_LISTED:  # the rest is not known
+                names, unclaimed = [_ANY], set()
+            unclaimed.difference_update(names)
+            yield from (_entry(kind, name, nodeid) for name in names)
+        yield from (_entry(kind, name, node_ids.EVERYWHERE) for name in unclaimed)
+
+
+def _entry(kind: str, name: str, nodeid: str) -> Entry:
+    """In the narrowest node that can be written. Parameters and xdist's groups may change from run to run."""
+    parts = re.split(f"{_ANY}(?:[-_.:{_ANY}]*{_ANY})?", _stable(kind, name))
+    glob = "*".join(map(accepted.literal, parts))
+    for node in (re.sub(r"(::[^@\[]*)[@\[].*", r"\1", nodeid, flags=re.DOTALL), nodeid.partition("::")[0]):
+        entry = Entry(kind, glob, node)
+        if node != accepted.ANYWHERE and not re.search(r"\s#|\sin\s", node) and node.isprintable():
+            try:
+                return accepted.parse(str(entry))._replace(glob=glob)
+            except BadValue:
+                continue
+    return Entry(kind, glob)
+
+
+def _stable(kind: str, name: str) -> str:
+    """Without the process ids, ports, times and temp names of one run."""
+    if len(name) > _MAX_NAME_CHARACTERS:
+        name = name[:_MAX_NAME_CHARACTERS] + _ANY
+    if kind == NETWORK and not name.startswith("/"):
+        host, colon, port = name.removesuffix(" (UDP)").rpartition(":")
+        if not (colon and port.isdecimal()):
+            return re.sub(_HASH, _ANY, name)
+        host = "localhost" if host in accepted.LOOPBACK else re.sub(_HASH, _ANY, host)
+        return re.sub(r"[\s,=]", _ANY, f"{host}:{port if int(port) < _FIRST_CHANGING_PORT else _ANY}")
+    if kind == PROCESS:  # its folders differ between machines, and a long one has been cut
+        name = re.sub(r"(?<!\S)'?/\S*(?=/)|\.\.\.$", _ANY, name)
+    for pattern in (_TEMP_NAME, _WORKER, _HASH):
+        name = re.sub(pattern, _ANY, name)
+    return re.sub(r"\d+", _ANY, re.sub(r"(?a)\w{8,}", _without_random_end, name))
+
+
+def _without_random_end(word: re.Match[str]) -> str:
+    start, end = word[0][:-_RANDOM_CHARACTERS], word[0][-_RANDOM_CHARACTERS:]
+    return start + _ANY if re.fullmatch(_RANDOM, end) else word[0]
