@@ -38,4 +38,5 @@ def serve(descriptor: int, warm_process: int = 0, interpreter: run.Interpreter |
 
 
 if __name__ == "__main__":
+    main.collect_garbage_rarely()
     sys.exit(main.with_errors_reported(lambda: serve(int(sys.argv[1]))))

@@ -1,6 +1,8 @@
 """The command line: wiring only."""
 
 import argparse
+import atexit
+import gc
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -11,6 +13,7 @@ from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED, EXIT_USAGE, BadValue, Fault
 from pytest_isolate._model.levels import Requirement, can_fork
 
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _REQUIRE_HELP = "a level (process, sandbox, strict), or guarantees such as network,memory"
 
 
@@ -146,7 +149,14 @@ def _suggest(arguments: list[str]) -> int:
     return command.execute(arguments[1:])
 
 
+def collect_garbage_rarely() -> None:
+    """For a supervisor that runs no project code. Walking the heap took a tenth of its time."""
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+
+
 def _run(arguments: list[str]) -> int:
+    collect_garbage_rarely()
     from pytest_isolate._cli import run
     from pytest_isolate._supervisor.result.result_file import ResultFile
 
