@@ -49,4 +49,8 @@ jobs:
         with:
           python-version: "3.13"
       - run: ./dev check
-      - run: ./dev test
+      - run: ./dev example
+      # Tests in the other folders may take Linux for granted.
+      - run: >-
+          ./dev test tests/model tests/protocol tests/cli/test_gate.py
+          tests/session/test_attempt.py tests/session/test_fixtures.py tests/session/test_gathering_hooks.py
