@@ -18,6 +18,7 @@ from pytest_isolate._model.touched import NOTHING, Touched
 from pytest_isolate._protocol.control_messages import SandboxFacts
 from pytest_isolate._protocol.traces import STDERR_TAIL_CHARACTERS
 from pytest_isolate._pytest_api import pytest_private, serialisation
+from pytest_isolate._standalone.link import ADVICE
 from pytest_isolate._supervisor import verdicts
 
 Phase = Literal["setup", "call", "teardown"]
@@ -247,6 +248,7 @@ class Attempt:
         xfail_reason = self.xfail_reason if self._may_xfail else None
         self._rewrite(setup, "passed", None, None)
         self._rewrite(call, "failed" if xfail_reason is None else "skipped", failure, xfail_reason)
+        vars(call)[ADVICE] = explanation.splitlines()[1:]
         output = self._death.output if self._death else ()
         call.sections = _joined(
             [*call.sections, *((f"Captured {name} {when}", text) for name, text in output)]
