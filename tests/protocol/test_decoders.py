@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pytest_isolate._model import levels, options
+from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.results import Limits
 from pytest_isolate._protocol import activity, channel, codec, control_messages, packets
 from pytest_isolate._protocol.child_messages import Finalised
@@ -114,7 +115,7 @@ requests = st.sampled_from(typing.get_args(control_messages.Request)).flatmap(da
 @given(st.lists(requests | st.binary(max_size=30), max_size=4))
 def test_no_message_stops_the_supervisor_from_serving(sent):
     sandbox = SimpleNamespace(
-        spec=SimpleNamespace(policy=options.resolve([])),
+        spec=SimpleNamespace(policy=options.resolve([]), needs=Needs("/project")),
         resources=SimpleNamespace(ceilings=Limits(), tree=None),
         files=SimpleNamespace(layout=None, requested=None, view=None, kept=()),
         mechanisms=levels.nothing("none needed"),
