@@ -34,6 +34,7 @@ SCENARIOS = [
     *CONTAINERS,
     "after_the_remedy",
 ]
+SAVED = "pytest-saved-of-"  # in the temp folder, what `apply` would put in place
 ENDINGS = {"test_hog": "memory", "test_forks": "pids", "test_modest": "completed"}
 
 
@@ -136,7 +137,8 @@ def test_a_fork_refused_at_the_ceiling_fails_the_test_that_tried_it(records):
 def test_a_folder_of_the_project_can_be_removed_with_the_temp_folder_on_tmpfs(records):
     record = records["temp_on_tmpfs"]
     assert recorded(record, {"test_removes": "completed"}, status=0)["filesystem"] == "overlay"
-    assert record["files"]["listing"].split() == ["/scratch:", "tree/branch:", "leaf"]
+    listed = [name for name in record["files"]["listing"].split() if not name.startswith(SAVED)]
+    assert listed == ["/scratch:", "tree/branch:", "leaf"]
 
 
 @pytest.mark.parametrize("container", CONTAINERS)
@@ -164,7 +166,7 @@ class TestDocker:
         record = records[container]
         assert list(self.outcomes(record, "test_ordinary").values()) == ["passed"] * 12, record["output"]
         changes = json.loads(record["files"]["changes.json"])
-        assert changes["isolated"] == []
+        assert [path for path in changes["isolated"] if not path.startswith(f"/tmp/{SAVED}")] == []
         marks = {"data.txt", "long.txt", "/tmp/older.txt", "made/b", "/dev/shm/made/b", "a daemon"}
         assert marks <= set(changes["control"])
 
