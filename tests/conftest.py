@@ -2,6 +2,9 @@ import os
 import shutil
 import signal
 import socket
+import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import settings
@@ -12,6 +15,8 @@ from helpers.harness import LOCKED_DOWN, Project  # noqa: E402
 from helpers.hosts import need  # noqa: E402
 from helpers.quick import Quick  # noqa: E402
 from helpers.servers import running_postgres, running_redis  # noqa: E402
+
+import pytest_isolate  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.register_profile("fuzz", derandomize=False, max_examples=20_000, database=None, deadline=None)
@@ -84,6 +89,34 @@ def locked_down(project):
     need("network", "seccomp", LOCKED_DOWN)
     project.prefix = LOCKED_DOWN
     return project
+
+
+@pytest.fixture
+def as_ordinary_user():
+    """No cgroups and no privileges. For root, closed folders on the way to Python are opened in a namespace."""
+    need("filesystem", "overlay")
+    with tempfile.TemporaryDirectory() as folder:
+        project = Project(Path(folder))
+        if os.geteuid() == 0:
+            if not (shutil.which("bwrap") and shutil.which("setpriv")):
+                pytest.skip("needs bubblewrap and setpriv")
+            needed = {Path(sys.base_prefix), Path(sys.prefix), Path(pytest_isolate.__file__).parent.parent}
+            if "STANDALONE_PYTHON" in os.environ:
+                needed.add(Path(os.environ["STANDALONE_PYTHON"]).resolve().parent.parent)
+            closed = {above for path in needed for above in path.parents if not above.stat().st_mode & 1}
+            project.prefix = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
+            project.prefix += [word for path in sorted(closed) for word in ("--tmpfs", path)]
+            for path in sorted(needed):
+                project.prefix += [word for above in path.parents[-2::-1] for word in ("--dir", above)]
+                project.prefix += ["--ro-bind", path, path]
+            project.prefix += [
+                "setpriv",
+                "--reuid=65534",
+                "--regid=65534",
+                "--clear-groups",
+                "--inh-caps=-all",
+            ]
+        yield project
 
 
 @pytest.fixture(params=["sandboxed", "locked_down"])

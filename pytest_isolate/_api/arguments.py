@@ -1,10 +1,11 @@
 """From Python's keyword arguments to the settings that flags would have given."""
 
+import json
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Literal, TypedDict
 
-from pytest_isolate._model import options, parsing
+from pytest_isolate._model import candidate, display, options, parsing
 from pytest_isolate._model.catalogue import LISTS, OPTIONS
 from pytest_isolate._model.options import Setting
 from pytest_isolate._protocol.job_messages import JobRequest
@@ -45,6 +46,10 @@ class Options(TypedDict, total=False):
     expect: str | Iterable[str] | None
     judge: Literal["all", "expected"] | None
     changes: StrPath | None
+    patch: str | bytes | os.PathLike[str] | None  # the diff itself, unless it is a path object
+    files: Mapping[str, str | bytes | None] | Mapping[os.PathLike[str], str | bytes | None] | None
+    trusted: _Paths
+    input: str | bytes | None
     fail_on: str | Iterable[str] | None
     accept: str | Iterable[str] | None
 
@@ -71,10 +76,14 @@ def _own_folder() -> str:
 
 def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:
     name = keyword.replace("_", "-")
-    if name not in OPTIONS:
-        known = (option.replace("-", "_") for option in OPTIONS)
+    if name not in (*OPTIONS, "files", "input"):
+        known = Options.__annotations__
         raise TypeError(f"there is no option {keyword!r}{parsing.suggestion(keyword, known)}")
     if value is None:
+        return
+    if name in ("files", "input") or (name == "patch" and not isinstance(value, os.PathLike)):
+        text = _files(value) if name == "files" else _content(keyword, value)
+        yield Setting("diff" if name == "patch" else name, text, f"the argument {keyword}", folder)
         return
     if name == "env" and isinstance(value, Mapping):
         value = [f"{variable}={_text(keyword, text)}" for variable, text in value.items()]
@@ -84,6 +93,30 @@ def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:
     ]
     for text in [",".join(texts)] if name == "require" and texts else texts:
         yield Setting(name, text, f"the argument {keyword}", folder)
+
+
+def _files(files: object) -> str:
+    if not isinstance(files, Mapping):
+        raise TypeError(f"files takes a mapping from paths to contents, not a {type(files).__name__}")
+    contents = {
+        os.fsdecode(path): None if content is None else _content(f"files[{path!r}]", content)
+        for path, content in files.items()
+    }
+    _check_size("files", sum(map(len, filter(None, contents.values()))))
+    return json.dumps(contents, ensure_ascii=False)
+
+
+def _content(keyword: str, value: object) -> str:
+    if not isinstance(value, str | bytes):
+        raise TypeError(f"{keyword} takes text or bytes, not a {type(value).__name__}")
+    _check_size(keyword, len(value))
+    data = value.encode(errors="surrogateescape") if isinstance(value, str) else value
+    return data.decode(options.BYTES_AS_TEXT)
+
+
+def _check_size(keyword: str, size: int) -> None:
+    if size > candidate.MAX_BYTES:
+        raise ValueError(f"{keyword} is larger than {display.size(candidate.MAX_BYTES)}")
 
 
 def _text(keyword: str, value: object) -> str:

@@ -26,15 +26,6 @@ from pytest_isolate._supervisor.result import complaints, run_status
 from pytest_isolate._supervisor.result.result_file import Caller, ResultFile
 
 _DEFAULT_DEADLINE = "1h"
-_CONFIG_FILES = (
-    "pytest.toml",
-    ".pytest.toml",
-    "pytest.ini",
-    ".pytest.ini",
-    "pyproject.toml",
-    "tox.ini",
-    "setup.cfg",
-)
 
 
 class Interpreter(NamedTuple):
@@ -60,6 +51,12 @@ def execute(
     policy = options.resolve([*defaults, *settings])
     if not is_worker:
         policy = run_defaults.applied_to(policy, here, result_file.is_wanted)
+    if policy.has_candidate and (policy.mode == "off" or not levels.can_fork()):
+        raise BadValue("a candidate needs a sandbox to keep its base unchanged")
+    if policy.input is not None:
+        from pytest_isolate._linux import descriptors
+
+        descriptors.feed_standard_input(policy.input)
     if policy.mode == "off" and not (result_file.is_wanted or policy.expect):
         return _become(program).exit_status
     if policy.mode == "off" or not levels.can_fork():
@@ -79,16 +76,22 @@ def execute(
         is_unread=True,
         readable=tuple(environments.needed_paths(program, variables, here)),
         caller_folder=None if is_worker else result_file.caller.folder if result_file.caller else here,
-        config_files=tuple(f"{here}/{name}" for name in _CONFIG_FILES),
+        config_files=tuple(f"{here}/{name}" for name in commands.CONFIG_FILES),
     )
     found = environments.find_program(program[0], variables)
     place = found or (os.path.abspath(program[0]) if "/" in program[0] else "")
-    is_base = False
+    is_base = policy.has_candidate
     # The tree, or a candidate, can take its own program away. That is not the operator's mistake.
     is_trees_program = bool(paths.link_within(place, here) or paths.is_within(os.path.realpath(place), here))
     is_trees_program &= bool(place) and (bool(found) or not is_base)
     may_try = result_file.is_wanted and not is_trial and (is_base or not is_trees_program)
     review = functools.partial(_review, policy, program, here, is_base, result_file.caller)
+    candidate = None
+    if policy.has_candidate:
+        from pytest_isolate._sandbox.candidates.candidate import Candidate
+
+        candidate = Candidate(policy, needs, program, variables)
+        policy, needs = candidate.policy, candidate.needs
     job = Job(
         needs,
         () if is_trial else _kept_outputs(policy, program, here, variables, is_worker),
@@ -107,6 +110,8 @@ def execute(
         connection = supervisor.start()
         if connection is None:
             return supervisor.wait()
+        if candidate and not candidate.lay(supervisor.sandbox.files, connection):
+            return status
         if is_worker:
             os.environ["COVERAGE_FILE"] = os.path.join(tempfile.mkdtemp(), ".coverage")
         else:

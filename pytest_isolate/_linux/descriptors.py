@@ -7,7 +7,7 @@ import stat
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from pytest_isolate._linux import host
+from pytest_isolate._linux import host, libc
 from pytest_isolate._linux.unpatched import os, socket
 
 
@@ -89,3 +89,18 @@ def _borrowed(descriptor: int) -> Iterator[socket.socket]:
         yield wrapped
     finally:
         wrapped.detach()
+
+
+def feed_standard_input(data: bytes) -> None:
+    """From memory where possible, so that what a job writes to it counts against the job's ceiling."""
+    try:
+        descriptor = libc.memory_file("input")
+    except (AttributeError, OSError):
+        import tempfile
+
+        descriptor, path = tempfile.mkstemp()
+        os.unlink(path)
+    with open(descriptor, "wb") as file:
+        file.write(data)
+        file.seek(0)
+        os.dup2(descriptor, 0)

@@ -35,10 +35,12 @@ OPTIONS = {
     "judge": ("TESTS", "which tests decide the status: all (default), or only the expected"),
     "fail-on": ("KINDS", "fail a test that touches any of these: files, network, processes; repeatable"),
     "accept": ("ENTRY", "KIND:GLOB[ in NODEID] is not printed and fails nothing; or @FILE; repeatable"),
+    "patch": ("FILE", "under run: lay this unified diff over the project, which does not change"),
+    "trusted": ("GLOB", "under run: this, and all that steers pytest, comes from the base; repeatable"),
     "changes": ("FOLDER", "copy the project files that the run made or changed here"),
 }
 PATH_LISTS = ("write", "layer", "protect", "hide", "read")
-LISTS = ("env", "allow", "expect", "fail-on", "accept", *PATH_LISTS)
+LISTS = ("env", "allow", "expect", "fail-on", "accept", "trusted", *PATH_LISTS)
 WITH_FILES = ("expect", "accept")  # these take @FILE, as pytest itself does
 
 # Holds the socket through which a pytest inside a sandbox joins its supervisor.

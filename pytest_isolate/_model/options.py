@@ -23,7 +23,7 @@ DEFAULT_SESSION_PIDS = 4096
 # What a pytest may still choose once it is inside a sandbox.
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
-OF_RESULT = ("json", "expect", "judge", "changes")
+OF_RESULT = ("json", "expect", "judge", "changes", "patch", "diff", "files", "trusted")
 # What only a supervisor can hold, so that markers alone do not.
 OF_SUPERVISOR = ("cpu-time", "session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
@@ -33,6 +33,26 @@ _MAX_LISTING_CHARACTERS = 256 * 2**20
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
 # An empty line, a comment, or the count with which `pytest --collect-only -q` ends.
 _BESIDE_IDS = r"|#.*|[\d/]+ tests? collected( \(\d+ deselected\))? in .*"
+# Only the Python call has the settings diff, files and input. Their text has one character for each byte.
+BYTES_AS_TEXT = "latin-1"
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(BYTES_AS_TEXT)
+
+
+def _files(text: str) -> dict[str, bytes | None]:
+    import json
+
+    return {path: None if content is None else _bytes(content) for path, content in json.loads(text).items()}
+
+
+def _glob(text: str) -> str:
+    if not text.strip() or "\0" in text:
+        raise BadValue("expected a path or a glob")
+    return text.strip()
+
+
 _PARSERS: dict[str, Callable[[str], object]] = {
     "mode": parsing.mode,
     "require": parsing.requirement,
@@ -52,6 +72,10 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "network": lambda text: parsing.word(text, ("private", "host")),
     "fail-on": lambda text: parsing.words(text, (*touched.KINDS, "none")),
     "judge": lambda text: parsing.word(text, ("all", "expected")),
+    "trusted": _glob,
+    "diff": _bytes,
+    "input": _bytes,
+    "files": _files,
     "workers": lambda text: parsing.word(text, ("shared", "private")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
 }
@@ -94,7 +118,16 @@ class Policy(NamedTuple):
     changes: str | None
     fail_on: tuple[str, ...]
     accept: tuple[accepted.Entry, ...]
+    patch: str | None
+    diff: bytes | None
+    files: Mapping[str, bytes | None] | None
+    trusted: tuple[str, ...]
+    input: bytes | None
     settings: tuple[Setting, ...]
+
+    @property
+    def has_candidate(self) -> bool:
+        return bool(self.patch or self.trusted) or self.diff is not None or self.files is not None
 
     def waives_requirement(self) -> bool:
         """Whether the escape hatch was used, as opposed to a mode that requires nothing."""
@@ -158,6 +191,10 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         json=values.get("json"),
         judges_expected=values.get("judge") == "expected",
         changes=values.get("changes"),
+        patch=values.get("patch"),
+        diff=values.get("diff"),
+        files=values.get("files"),
+        input=values.get("input"),
         settings=settings,
         **{name.replace("-", "_"): tuple(values[name]) for name in LISTS},
     )
@@ -180,7 +217,7 @@ def _parse(setting: Setting) -> object:
     if setting.name == "allow":
         return _endpoint(setting)
     try:
-        if setting.name in (*PATH_LISTS, "json", "changes"):
+        if setting.name in (*PATH_LISTS, "json", "changes", "patch"):
             return _path(setting)
         if setting.name == "expect":
             return _node_ids(setting)

@@ -40,6 +40,11 @@ def _policy_of(config: pytest.Config, result_file: ResultFile) -> Policy:
     ):
         result_file.claim(settings, str(config.rootpath))
     policy = options.resolve(settings)
+    if policy.has_candidate and not (known.help or known.version):
+        raise BadValue(
+            "--isolate-patch and --isolate-trusted must take effect before pytest reads its config, "
+            "so give them to `pytest-isolate run`"
+        )
     config.stash[_mode] = policy.mode
     return policy if policy.mode == "off" or not levels.can_fork() else ides.with_test_panel(config, policy)
 

@@ -211,6 +211,19 @@ class Finished(NamedTuple):
     pass
 
 
+class NotLaid(NamedTuple):
+    """From our own code inside the walls, in place of Hello: the candidate does not fit its base."""
+
+    why: str
+
+
+class Laid(NamedTuple):
+    """From the same code, before the command starts: the candidate's paths. Long lists take several."""
+
+    edited: list[str]
+    ignored: list[str]
+
+
 class NotStarted(NamedTuple):
     """From our own code inside the walls, in place of Hello: the command could not be executed."""
 
@@ -264,6 +277,8 @@ Request = (
     | AskAboutDeath
     | Finished
     | NotStarted
+    | NotLaid
+    | Laid
     | Standalone
     | AskAboutPhase
     | LookOnHost

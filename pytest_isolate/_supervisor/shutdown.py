@@ -10,6 +10,7 @@ from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
+from pytest_isolate._protocol.control_messages import NotLaid
 from pytest_isolate._supervisor import junit
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
 from pytest_isolate._supervisor.connections import Connections
@@ -108,6 +109,8 @@ class Shutdown:
             entries=self._entries(),
             expected=self._policy.expect,
             judges_expected=self._policy.judges_expected,
+            edits=server.edits,
+            ignored_edits=server.ignored_edits,
             usage=usage,
             changed_files=[path.removeprefix(project) for path in changed],
             refused_connections=sorted(run.refused_connections),
@@ -144,6 +147,8 @@ class Shutdown:
         return RunUsage(round(wall_seconds, 3), round(cpu_seconds, 3) or None, peak_bytes, disk_bytes)
 
     def _late_refusal(self) -> Refusal | None:
+        if isinstance(self._server.not_started, NotLaid):
+            return Refusal("failed", self._server.not_started.why, errors.EXIT_TESTS_FAILED)
         if self._server.not_started:
             return Refusal("not_started", *self._server.not_started)
         if not (self._server.was_refused or self._policy.required.unmet(self._server.achieved)):

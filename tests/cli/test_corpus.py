@@ -6,20 +6,13 @@ WHOLE_CORPUS is set, as in `tox -e corpus`.
 
 import os
 import shlex
-import shutil
 import signal
-import sys
-import tempfile
 import venv
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from helpers.harness import COMMAND, Project, finish, wait_for
-from helpers.hosts import need
+from helpers.harness import COMMAND, finish, wait_for
 from helpers.results import make_own_environment, read_result
-
-import pytest_isolate
 
 TESTS = "from solution import double\ndef test_zero(): assert double(0) == 0\ndef test_three(): assert double(3) == 6\n"
 RIGHT, WRONG = "def double(n): return 2 * n", "def double(n): return n"
@@ -149,34 +142,6 @@ TREES = {
     "too weak a sandbox": Tree("not_isolated", "cannot isolate", flags="--isolate-network=host"),
     "cancelled": Tree("cancelled", "SIGTERM", command="sh -c 'touch ../out/ready; sleep 30'", flags="--isolate-write=../out"),
 }  # fmt: skip
-
-
-@pytest.fixture
-def as_ordinary_user():
-    """No cgroups and no privileges. For root, closed folders on the way to Python are opened in a namespace."""
-    need("filesystem", "overlay")
-    with tempfile.TemporaryDirectory() as folder:
-        project = Project(Path(folder))
-        if os.geteuid() == 0:
-            if not (shutil.which("bwrap") and shutil.which("setpriv")):
-                pytest.skip("needs bubblewrap and setpriv")
-            needed = {Path(sys.base_prefix), Path(sys.prefix), Path(pytest_isolate.__file__).parent.parent}
-            if "STANDALONE_PYTHON" in os.environ:
-                needed.add(Path(os.environ["STANDALONE_PYTHON"]).resolve().parent.parent)
-            closed = {above for path in needed for above in path.parents if not above.stat().st_mode & 1}
-            project.prefix = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL"]
-            project.prefix += [word for path in sorted(closed) for word in ("--tmpfs", path)]
-            for path in sorted(needed):
-                project.prefix += [word for above in path.parents[-2::-1] for word in ("--dir", above)]
-                project.prefix += ["--ro-bind", path, path]
-            project.prefix += [
-                "setpriv",
-                "--reuid=65534",
-                "--regid=65534",
-                "--clear-groups",
-                "--inh-caps=-all",
-            ]
-        yield project
 
 
 HOSTS = {"strict": "strict", "as_ordinary_user": "sandbox", "locked_down": "sandbox"}

@@ -20,6 +20,8 @@ EXAMPLES = {
     "allow": "./db.sock",
     "fail-on": "files",
     "judge": "expected",
+    "patch": "fix.diff",
+    "trusted": "tests",
     "cpu-time": "2s",
     "accept": "file:two words.txt in tests",
     **dict.fromkeys(("mem", "session-mem", "session-disk", "session-output"), "1G"),

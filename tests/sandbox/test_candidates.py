@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+import pytest_isolate
 from pytest_isolate._model.candidate import BadCandidate
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._sandbox.candidates import edits, patches
@@ -164,3 +165,23 @@ def test_a_removed_package_leaves_nothing_to_import(base, tree):
     (base / "src/space/__pycache__/part.cpython-311.pyc").touch()
     edits.write(tree, {"src/space/part.py": None, "absent/file": None})
     assert os.listdir(base / "src") == ["pkg"]
+
+
+@pytest.mark.parametrize("options", [{"files": ["a"]}, {"files": {"a": 1}}, {"patch": 1}, {"input": ["a"]}])
+def test_a_bad_argument_raises(options):
+    with pytest.raises(TypeError, match=next(iter(options))):
+        pytest_isolate.run(["true"], **options)
+
+
+def test_the_flags_and_a_large_input(walled):
+    walled.write("src/pkg/core.py", "one\ntwo\n")
+    (walled.base / "fix.diff").write_text(PATCH)
+    walled.command("run", "--isolate-patch=../fix.diff", "--", "cat", "src/pkg/core.py").expect(0, "one\n2\n")
+    call = (
+        "import pytest_isolate as p; print(p.run(['wc', '-c', '/dev/stdin'], input=b'\\xff' * 999999).output)"
+    )
+    walled.run("python", "-c", call).expect(0, "999999 /dev/stdin")
+
+
+def test_pytest_itself_refuses_a_candidate(project):
+    project.pytest("--isolate", "--isolate-trusted=tests").expect(4, "pytest-isolate run")

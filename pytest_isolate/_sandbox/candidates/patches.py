@@ -15,6 +15,7 @@ from pytest_isolate._linux import trees
 from pytest_isolate._model.candidate import MAX_PATHS, BadCandidate
 from pytest_isolate._sandbox.candidates import edits
 
+_NOISE = r'(?m)^error: | \(allow with "--allow-empty"\)'
 _VARIABLES = {
     "GIT_DIR": os.devnull,
     "GIT_CONFIG_GLOBAL": os.devnull,
@@ -50,7 +51,7 @@ def _apply(
             command = [git, "apply", "--whitespace=nowarn", *options]
             done = subprocess.run(command, input=patch, capture_output=True, cwd=folder, env=_VARIABLES)
             if done.returncode:
-                said = done.stderr.decode(errors="replace").replace("error: ", "").strip().splitlines()
+                said = re.sub(_NOISE, "", done.stderr.decode(errors="replace")).strip().splitlines()
                 raise BadCandidate(f"the patch does not apply: {'; '.join(said)[:1000]}")
             return done.stdout
 

@@ -114,7 +114,7 @@ class Files:
         self.view, self.redirects = None, {}
         self.scratch.start_journal()
         if self._layers:
-            self._copy_project(self.layout)
+            self.copy_project(self.layout)
         for number, one in enumerate(self.kept):
             guarded = (*self.layout.protected, *self.layout.hidden)
             if one.kind is Kind.JUNIT or paths.is_within_any(one.path, guarded):
@@ -141,7 +141,7 @@ class Files:
         self.storages = {"scratch": os.open(self.scratch.path, os.O_RDONLY)}
         self.storages["temp"] = os.open(self.temp_folder, os.O_RDONLY)
 
-    def _copy_project(self, layout: Layout) -> None:
+    def copy_project(self, layout: Layout) -> None:
         from pytest_isolate._sandbox.files import project_copy
 
         if top := project_copy.folder_to_copy(layout, self._layers):

@@ -91,7 +91,9 @@ class ControlServer:
         self.changed_by_workers: set[str] = set()  # private ones that have ended
         self.a_child_ran_out_of_pids = False
         self.was_refused = self.has_had_clients = self.has_had_standalone = False
-        self.not_started: messages.NotStarted | None = None
+        self.not_started: messages.NotStarted | messages.NotLaid | None = None
+        self.edits: list[str] = []  # a candidate's, from the top of the project
+        self.ignored_edits: list[str] = []
         self._entries_of_forgotten: list[journal.Entry] = []
         self.awaited_reports = {one.path for one in sandbox.files.kept if one.kind is Kind.JUNIT}
         self._lingering: list[ResourceGroup] = []
@@ -108,7 +110,12 @@ class ControlServer:
         ]
 
     def changed_files(self) -> list[str]:
-        return sorted({*changes.changed_files(self._sandbox.files), *self.changed_by_workers})
+        """A candidate's edits are not the run's, and nor are the folders that they emptied or removed."""
+        project = os.path.realpath(self._sandbox.spec.needs.project)
+        edited = {f"{project}/{path}" for path in self.edits}
+        above = {folder for path in edited for folder in paths.ancestors(path)}
+        found = {*changes.changed_files(self._sandbox.files), *self.changed_by_workers} - above
+        return sorted(path for path in found if paths.nearest(path, edited) is None)
 
     def forget(self, client: Client) -> None:
         self._entries_of_forgotten += client.entries(self._sandbox.files.copy_root)
@@ -133,9 +140,15 @@ class ControlServer:
         return bool(received)
 
     def _handle(self, client: Client, packet: Packet) -> None:
-        if isinstance(packet.message, messages.NotStarted) and client.is_launched and not client.pid:
-            self.not_started = packet.message
-            return
+        # The command does not inherit this connection, so only our own code can send these.
+        if client.is_launched and not client.pid:
+            if isinstance(packet.message, messages.NotStarted | messages.NotLaid):
+                self.not_started = packet.message
+                return
+            if isinstance(packet.message, messages.Laid):
+                self.edits += packet.message.edited
+                self.ignored_edits += packet.message.ignored
+                return
         if isinstance(packet.message, messages.Hello) == bool(client.pid):
             raise ProtocolError("Hello comes first, and only once")
         match packet.message:

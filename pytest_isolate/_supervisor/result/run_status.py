@@ -58,6 +58,7 @@ class Facts(NamedTuple):
     entries: Sequence[journal.Entry] = ()
     expected: Sequence[str] = ()
     judges_expected: bool = False
+    edits: Sequence[str] = ()
     ignored_edits: Sequence[str] = ()
     usage: RunUsage = RunUsage()
     changed_files: Sequence[str] = ()
@@ -217,7 +218,7 @@ def _outcomes(facts: Facts, tests: tuple[ReportedTest, ...]) -> dict[str, str]:
     for test in tests:
         # Wrong code could otherwise pass any test by calling pytest.xfail().
         caller = test.properties.get("xfailed_by")
-        if caller and any(f"/{path}".endswith(f"/{caller}") for path in facts.changed_files):
+        if caller and any(f"/{path}".endswith(f"/{caller}") for path in (*facts.edits, *facts.changed_files)):
             outcomes[test.id] = f"xfailed by {caller}"
     return outcomes | {test.id: test.outcome for test in tests if test.outcome not in _PASSING_IF_EXPECTED}
 
