@@ -2,6 +2,7 @@
 
 import json
 import os
+import platform
 import re
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -19,7 +20,8 @@ _RANDOM_CHARACTERS = 8  # that tempfile adds to a prefix
 _ANY = "\0"  # stands for * until the rest has been escaped
 _HASH = r"(?i)(?<![a-z\d])([\da-f]{8}(-[\da-f]{4}){3}-[\da-f]{12}|(?=[a-f]*\d)[\da-f]{6,})(?![a-z\d])"
 _TEMP_NAME = r".*/pytest-of-.*(?=/)|(?<=tmp)[a-z\d_]{8}"
-_WORKER = r"(?<![a-z])(gw\d+|master)(?![a-z\d])"
+_OF_THIS_RUN = rf"(?<![a-z])(gw\d+|master)(?![a-z\d])|(?<=\.){re.escape(platform.node())}(?=\.)"
+_MIXED_CASE = r"(?<![A-Za-z\d])(?=[A-Za-z\d]*?([a-z][A-Z][a-z]?[A-Z\d]|\d[a-z]+[A-Z]))[A-Za-z\d]{6,}"
 # Random letters seldom read as words, and a number with a name has nothing after its digits.
 _RANDOM = r"(?=.*(\d.*[a-z_]|[a-z]\d+$|[^aeiou\d_]{5}|[^aeiou\d]{6}))[a-z\d_]+"
 
@@ -65,7 +67,7 @@ def _covering(result: run_result.RunResult) -> Iterator[Entry]:
 
 def _entry(kind: str, name: str, nodeid: str) -> Entry:
     """In the narrowest node that can be written. Parameters and xdist's groups may change from run to run."""
-    parts = re.split(f"{_ANY}(?:[-_.:{_ANY}]*{_ANY})?", _stable(kind, name))
+    parts = _stable(kind, name).split(_ANY)
     glob = "*".join(map(accepted.literal, parts))
     for node in (re.sub(r"(::[^@\[]*)[@\[].*", r"\1", nodeid, flags=re.DOTALL), nodeid.partition("::")[0]):
         entry = Entry(kind, glob, node)
@@ -89,9 +91,11 @@ def _stable(kind: str, name: str) -> str:
         return re.sub(r"[\s,=]", _ANY, f"{host}:{port if int(port) < _FIRST_CHANGING_PORT else _ANY}")
     if kind == PROCESS:  # its folders differ between machines, and a long one has been cut
         name = re.sub(r"(?<!\S)'?/\S*(?=/)|\.\.\.$", _ANY, name)
-    for pattern in (_TEMP_NAME, _WORKER, _HASH):
+    for pattern in (_TEMP_NAME, _OF_THIS_RUN, _HASH, _MIXED_CASE):
         name = re.sub(pattern, _ANY, name)
-    return re.sub(r"\d+", _ANY, re.sub(r"(?a)\w{8,}", _without_random_end, name))
+    name = re.sub(r"\d", _ANY, re.sub(r"(?a)\w{8,}", _without_random_end, name))
+    # What follows one such part in a file's name is often another, up to the extension.
+    return re.sub(rf"{_ANY}[^/\s]*?(?=(\.[a-z]{{1,7}})?'?(?![^/\s]))", _ANY, name)
 
 
 def _without_random_end(word: re.Match[str]) -> str:

@@ -84,6 +84,8 @@ def baseline(tmp_path, capsys):
         ("changed_files", ["job_a1_c3d4e.csv", "job_xkqzvwpt.csv"], "job_*.csv"),
         ("changed_files", ["db_gw0.sqlite", "db_master.sqlite"], "db_*.sqlite"),
         ("changed_files", ["cache/3f2a9c1e.bin"], "cache/*.bin"),
+        ("changed_files", [".coverage.a.pid7.XdG4tabx.HEgnh", ".coverage.a.pid9.Xabcx"], ".coverage.a.pid*"),
+        ("changed_files", ["out/vTbQkRw3.png", "out/a9bcDefg.png"], "out/*.png"),
         ("changed_files", ["a[b]*\n"], "a[[]b][*]?"),
         ("refused_connections", ["127.0.0.1:41234", "[::1]:50000"], "localhost:*"),
         ("refused_connections", ["s3.example.com:443"], "s3.example.com:443"),
