@@ -44,7 +44,7 @@ def _hint(
     if path == SEMAPHORE:
         is_closed = "new_files" in held.losses
         return "on this host /dev/shm is closed; open it with --isolate-write=/dev/shm" if is_closed else None
-    is_mounted_file = code == errno.EBUSY and held.name != "landlock" and os.path.isfile(path)
+    is_mounted_file = code == errno.EBUSY and held.name != "landlock" and not os.path.isdir(path)
     if is_mounted_file and path in sandbox_facts.hidden_paths:
         return f"{path} is hidden, so it cannot be replaced; show it with --isolate-read={shlex.quote(path)}"
     if paths.is_within_any(path, sandbox_facts.hidden_paths):
@@ -56,8 +56,9 @@ def _hint(
     if is_mounted_file:
         option = "layer" if FileError(errno.EROFS, path) in errors else "write"
         return (
-            f"{path} was granted on its own, so it cannot be replaced or removed; "
-            f"instead, open all of its folder with --isolate-{option}={shlex.quote(os.path.dirname(path))}"
+            f"{path} was granted on its own, so it cannot be replaced or removed; if tests make it anew, "
+            f"do not grant it, and otherwise open all of its folder with "
+            f"--isolate-{option}={shlex.quote(os.path.dirname(path))}"
         )
     if code == errno.EXDEV:
         if "moves" in held.losses:

@@ -71,6 +71,8 @@ class Hints:
     def watch_session(self, sandbox_facts: SandboxFacts) -> Hidden:
         self._sandbox_facts = sandbox_facts
         self._config.add_cleanup(self._on_exit)
+        if sandbox_facts.achieved.mechanisms["filesystem"].name == "none":  # the files were left alone
+            sandbox_facts = sandbox_facts._replace(hidden_paths=[], homes=[])
         return self.watch(sandbox_facts.hidden_variables, sandbox_facts.hidden_paths, sandbox_facts.homes)
 
     def watch(self, variables: list[str], paths: list[str], homes: list[str]) -> Hidden:

@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import socket
 
 import pytest
+from helpers.hosts import NO_LANDLOCK, on
 
 SECRET = "made-up-secret"
 
@@ -116,6 +118,33 @@ def test_one_hint_lets_a_hidden_or_read_only_file_go(sandboxed):
     flags = flags_in(hints_in(sandboxed.isolated(given).expect(1, failed=2).output))
     assert flags == [f"--isolate-read={sandboxed / '.env'}", f"--isolate-write={old.parent}"]
     sandboxed.isolated(given, *flags).expect(0, passed=2)
+
+
+def test_only_what_is_read_only_is_called_so(sandboxed, server):
+    file, stale = sandboxed.write(sandboxed.temp / "one", ""), sandboxed.temp / "s"
+    folder = sandboxed.write(sandboxed.base / "outside/old", "").parent
+    server(socket.AF_UNIX, socket.SOCK_STREAM, str(stale))
+    sandboxed.tests(f"""
+        def test_file(): open({str(file)!r}, "w").write("remove()")
+        def test_socket(): os.remove({str(stale)!r})
+        def test_link(): open("new", "w").close(); os.symlink(os.path.abspath("new"), {str(folder / "new")!r})
+    """)
+    sandboxed.isolated(*(f"--isolate-read={path}" for path in (file, stale, folder))).expect(1, failed=3)
+    hints = {name: hints_in(case.text)[0] for name, case in sandboxed.report.cases.items()}
+    assert hints["test_file"].startswith(f"{file} is read-only")
+    assert "if tests make it anew, do not grant it" in hints["test_socket"]
+    assert hints["test_link"].startswith(f"{folder} is read-only")
+
+
+@pytest.mark.parametrize("mode", ["process", "auto"])
+def test_a_file_that_nothing_hides_is_not_called_hidden(locked_down, mode):
+    on(locked_down, NO_LANDLOCK)
+    locked_down.write(".env", SECRET)
+    locked_down.tests("""
+        def test_reads(): assert open(".env").read(); os.remove(".env"); open(".env")
+        def test_skips(): os.path.exists(os.path.expanduser("~/absent")) or pytest.skip()
+    """)
+    assert "hidden" not in locked_down.pytest(f"--isolate={mode}").expect(1, failed=1, skipped=1).output
 
 
 def test_a_protected_file_is_named(walled):

@@ -197,12 +197,19 @@ def _blame(code: int, path: str, is_removal: bool) -> Iterator[FileError]:
     if code == errno.EBUSY and not os.path.isdir(path):
         if _is_mounted_file(path):
             yield FileError(code, path)
-            if os.statvfs(path).f_flag & os.ST_RDONLY:
+            if _is_read_only(path):
                 yield FileError(errno.EROFS, path)
-    elif code == errno.EROFS and is_removal:
-        yield FileError(code, path.rpartition("/")[0] or path)
-    else:
+    elif code != errno.EROFS:
         yield FileError(code, path)
+    elif is_removal and _is_read_only(folder := path.rpartition("/")[0] or path):
+        yield FileError(code, folder)
+    elif _is_read_only(path):  # a rename names two paths, and one may be innocent
+        yield FileError(code, path)
+
+
+def _is_read_only(path: str) -> bool:
+    existing = next(place for place in (path, *paths.ancestors(path)) if os.access(place, os.F_OK))
+    return bool(os.statvfs(existing).f_flag & os.ST_RDONLY)
 
 
 def chain(raised: BaseException) -> list[BaseException]:
