@@ -55,6 +55,11 @@ def test_a_project_passes_at_strict_with_the_block(strict, server):
         "isolate_mem": "256M",
         "isolate_timeout": "60s",
     }, block
+    block, _, withheld = block.partition("# isolate_accept")
+    assert tomllib.loads("entries" + withheld.replace("\n# ", "\n"))["entries"] == [
+        *("env:API_TOKEN", "env:MODE", "file:.env"),
+        *sorted(f"network:localhost:{port}" for port in ports[:2]),
+    ]
     comments = {line.split('"')[1]: line.partition("# ")[2] for line in block.splitlines()[2:] if '"' in line}
     assert all(comment.startswith("test_it.py") for comment in comments.values()), block
     assert {name for name, comment in comments.items() if "REVIEW" in comment} == {"API_TOKEN", ".env"}
@@ -78,7 +83,7 @@ def adopt(project, block):
 
 def test_every_way_of_asking_is_seen_and_clearing_away_is_not(walled):
     needed = ["access", "getsize", "listed.ini", "lstat", "path_stat", "stat"]
-    for name in (*needed, "resolved/file"):
+    for name in (*needed, "resolved/file", "stale.pid"):
         walled.write(f"../home/{name}", "[section]")
     walled.tests("""
         import configparser, pathlib
@@ -93,6 +98,8 @@ def test_every_way_of_asking_is_seen_and_clearing_away_is_not(walled):
             for name in [name for name in os.environ if name.startswith("CLOUD_")]:
                 os.environ.pop(name)
             os.environ.clear()
+            if (HOME / "stale.pid").exists():
+                (HOME / "stale.pid").unlink()
         def test_files():
             assert os.access(HOME / "access", os.R_OK) and os.path.getsize(HOME / "getsize")
             os.stat(path=HOME / "stat"), os.lstat(HOME / "lstat"), (HOME / "path_stat").stat()

@@ -6,7 +6,7 @@ import os
 import re
 from typing import NamedTuple, TypeVar
 
-from pytest_isolate._model import display
+from pytest_isolate._model import accepted, display
 from pytest_isolate._model.catalogue import LISTS, ini_key
 from pytest_isolate._protocol import survey_log as log
 
@@ -81,6 +81,18 @@ def variables(findings: SurveyFindings) -> SuggestedSetting:
     return SuggestedSetting("env", sorted(values.values()))
 
 
+def entries_to_accept(settings: list[SuggestedSetting]) -> SuggestedSetting:
+    """For each thing that a person may rather keep from the tests, which could then skip for want of it."""
+    kinds = {"env": accepted.ENV, "read": accepted.FILE, "allow": accepted.NETWORK}
+    values = [
+        Value(str(accepted.Entry(kinds[name], one.text)), "instead, to withhold it on purpose")
+        for name, granted in settings
+        for one in granted
+        if name in kinds and one.is_set and (one.doubt or name != "read")
+    ]
+    return SuggestedSetting("accept", values)
+
+
 def imports(findings: SurveyFindings) -> SuggestedSetting:
     """Advice that no setting can carry out."""
     advice = (
@@ -96,7 +108,9 @@ def render(settings: list[SuggestedSetting]) -> str:
         if name not in LISTS:
             lines += (_line(value, f"{ini_key(name)} = {{}}" if name else "") for value in values)
         elif values:
-            lines += [f"{ini_key(name)} = [", *(f"    {_line(value, '{},')}" for value in values), "]"]
+            mark = "# " * (name == "accept")
+            listed = (f"    {_line(value, '{},')}" for value in values)
+            lines += (mark + line for line in (f"{ini_key(name)} = [", *listed, "]"))
     return "\n".join(lines)
 
 

@@ -44,7 +44,7 @@ def execute(arguments: list[str]) -> int:
         *limits.settings(findings),
         block.imports(findings),
     ]
-    print(block.render(settings))
+    print(block.render([*settings, block.entries_to_accept(settings)]))
     if status:
         display.say(
             "some tests failed, so the block may lack what they need. If they pass without pytest-isolate, "

@@ -87,7 +87,8 @@ class _Grants:
         present = {
             folder for path in (*found, *checked, *self._layout.places) for folder in paths.ancestors(path)
         }
-        for path in checked.keys() - present - self._made - set(self._layout.hidden):
+        # What is only looked for, and then cleared away, is left from an earlier run.
+        for path in checked.keys() - replaced - present - self._made - set(self._layout.hidden):
             found.setdefault(path, checked[path])
         by_folder = defaultdict(list)
         for path in found:
