@@ -66,10 +66,12 @@ def _covering(result: run_result.RunResult) -> Iterator[Entry]:
 
 
 def _entry(kind: str, name: str, nodeid: str) -> Entry:
-    """In the narrowest node that can be written. Parameters and xdist's groups may change from run to run."""
+    """For a test without its parameters, or for its class, whose set-up goes to any test that is first."""
     parts = _stable(kind, name).split(_ANY)
     glob = "*".join(map(accepted.literal, parts))
-    for node in (re.sub(r"(::[^@\[]*)[@\[].*", r"\1", nodeid, flags=re.DOTALL), nodeid.partition("::")[0]):
+    file, _, rest = nodeid.partition("::")
+    outermost = re.split(r"::|@|\[", rest)[0]
+    for node in (f"{file}::{outermost}" if rest else file, file):
         entry = Entry(kind, glob, node)
         if node != accepted.ANYWHERE and not re.search(r"\s#|\sin\s", node) and node.isprintable():
             try:

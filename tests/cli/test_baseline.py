@@ -107,9 +107,14 @@ def test_nearly_every_temp_name_with_a_prefix_of_its_own_is_seen_for_one(baselin
 
 @pytest.mark.parametrize(
     ("nodeid", "node"),
-    [("a.py::test[1]@group", "a.py::test"), ("a.txt::x #1", "a.txt"), ("/a.py::test", ".")],
+    [
+        ("a.py::test[1]@group", "a.py::test"),
+        ("a.py::TestB::test_c", "a.py::TestB"),
+        ("a.txt::x #1", "a.txt"),
+        ("/a.py::test", "."),
+    ],
 )
-def test_an_entry_is_for_the_narrowest_node_that_can_be_written(baseline, nodeid, node):
+def test_an_entry_is_for_a_node_that_outlasts_the_run_and_can_be_written(baseline, nodeid, node):
     assert baseline("changed_files", "x", nodeid=nodeid) == [("file", "x", node)]
 
 
