@@ -22,11 +22,18 @@ _SOFT, _HARD = resource.getrlimit(resource.RLIMIT_RSS)
 _TOP = _HARD if 0 <= _HARD < 2**62 else 2**62
 _OWNERS = max(1, _TOP // (2 * _TURNS))
 _turns = itertools.count()
+_run = os.getpid()
+
+
+def join_run(number: int) -> None:
+    """Without pid namespaces, another run's processes are in sight, and their owners have the same names."""
+    global _run
+    _run = number
 
 
 def owner_named(name: str) -> int:
     """The same in every process of a run."""
-    data = name.encode("utf-8", "surrogatepass")
+    data = f"{_run} {name}".encode("utf-8", "surrogatepass")
     return 1 + (crc32(data) << 32 | crc32(data[::-1])) % _OWNERS
 
 

@@ -17,7 +17,7 @@ from pytest_isolate._child.shutdown import Garbage
 from pytest_isolate._explain.hints import Hints
 from pytest_isolate._explain.skips import Skips
 from pytest_isolate._explain.touches import Imports, Touches
-from pytest_isolate._linux import processes
+from pytest_isolate._linux import owner_tags, processes
 from pytest_isolate._model import display, options
 from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.catalogue import SUPERVISOR_VARIABLE, WITH_FILES, flag
@@ -55,6 +55,7 @@ class Session:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
         sandbox_facts = link.sandbox_facts
+        owner_tags.join_run(os.fstat(link.touch_log.descriptor).st_ino)
         link.send(
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )
