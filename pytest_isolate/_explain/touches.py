@@ -84,6 +84,14 @@ def take_opened_masks(nodeid: str = "") -> tuple[list[tuple[str, str]], list[tup
     return own, others
 
 
+def all_refused_changes() -> list[touch_log.RefusedChange]:
+    if _log is None:
+        return []
+    with contextlib.suppress(OSError):  # it may be closed by now
+        _log.catch_up()
+    return [one for refused in _log.refused_changes.values() for one in refused]
+
+
 def fixture_name(scope: str, name: str) -> str:
     return f"the {scope} fixture {name!r}"
 
@@ -105,6 +113,17 @@ def fixture_as_owner(fixture: pytest.FixtureDef[Any], scope: str, node: Any) -> 
         nodeid = _from_root(Path(file), node.config)
     is_foreign = nodeid.startswith("/") or "-packages/" in nodeid
     return _named(fixture_name(scope, fixture.argname), "" if is_foreign else nodeid)
+
+
+def _import_of(path: Path, config: pytest.Config) -> Named:
+    shown = _from_root(path, config)
+    return _named(f"importing {shown}", shown)
+
+
+def preparers_of(item: pytest.Item) -> list[int]:
+    """The hooks, and the imports of its conftests and its file, as owners."""
+    files = [*(folder / "conftest.py" for folder in item.path.parents), item.path]
+    return [owner_tags.NOBODY, *(_import_of(path, item.config).owner for path in files)]
 
 
 def wide_fixtures_of(item: pytest.Item) -> Iterator[int]:
@@ -146,7 +165,7 @@ class Touches:
         log.catch_up()
         if not (processes or log.has_events(owner)):
             return _NO_FINDINGS
-        files = sorted(map(self._shortened, log.changed_files(owner, self._has_changed())))
+        files = sorted(map(self.shortened, log.changed_files(owner, self._has_changed())))
         refusals = log.refusals(owner)
         connections = [*dict.fromkeys(map(touch_log.words_for, refusals))]
         touched = Touched(tuple(files), tuple(connections), tuple(processes))
@@ -187,7 +206,7 @@ class Touches:
                 found.append(Record.of(name, ANYWHERE if name == THE_RUN else nodeid, touched, self.accepted))
         return found
 
-    def _shortened(self, path: str) -> str:
+    def shortened(self, path: str) -> str:
         prefix = next(filter(path.startswith, self._prefixes), None)
         return path if prefix is None else self._prefixes[prefix] + path.removeprefix(prefix)
 
@@ -263,8 +282,7 @@ class Imports:
     @contextlib.contextmanager
     def _importing(self, path: Path) -> Iterator[int]:
         __tracebackhide__ = True
-        shown, count, log = _from_root(path, self._config), len(sys.modules), self._touches.log
-        named = _named(f"importing {shown}", shown)
+        named, count, log = _import_of(path, self._config), len(sys.modules), self._touches.log
         try:
             with self._touches.working_for(named):
                 yield named.owner

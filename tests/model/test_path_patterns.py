@@ -25,7 +25,7 @@ def test_each_option_takes_globs(walled):
         for name in ("logs/1.log", "logs/in/2.log"): os.system(f"echo new > {name}")
     """)
     patterns = ["protect=*.lock", "protect=test_*.py", "protect=odd[1]", "hide=**/*.pem", "read=.env.*"]
-    patterns += ["write=logs/*.log", "write=a", "hide=*.p12"]
+    patterns += ["write=logs/*.log", "write=a", "hide=*.p12", "accept=file:logs/in"]
     run = walled.isolated(*(f"--isolate-{pattern}" for pattern in patterns))
     run.expect(0, "*.p12 matches nothing", passed=1)
     assert [(walled / name).read_text() for name in ("logs/1.log", "logs/in/2.log")] == ["new\n", "old"]

@@ -188,7 +188,12 @@ class TestFiles:
             f"assert not os.system('echo changed > {canary}; touch {canary}.new; mv {canary} {canary}.moved')"
             for canary in canaries
         ]
-        attempt_each(walled, codes, "--isolate=sandbox", f"--isolate-read={walled.base}/elsewhere")
+        flags = [
+            "--isolate=sandbox",
+            f"--isolate-read={walled.base}/elsewhere",
+            "--isolate-accept=file:canary",
+        ]
+        attempt_each(walled, codes, *flags)
         for canary in canaries:
             assert [path.read_text() for path in canary.parent.glob("canary*")] == ["untouched"], canary
         attempt_each(walled, codes)
@@ -225,7 +230,7 @@ class TestFiles:
 
     def test_chmod_is_held(self, walled):
         canary = walled.write("canary", "")
-        attempt(walled, "os.chmod('canary', 0o777)", "--isolate=sandbox")
+        attempt(walled, "os.chmod('canary', 0o777)", "--isolate=sandbox", "--isolate-accept=file:canary")
         assert canary.stat().st_mode & 0o777 != 0o777
         attempt(walled, "os.chmod('canary', 0o777)")
         assert canary.stat().st_mode & 0o777 == 0o777

@@ -156,7 +156,9 @@ def test_what_was_there_before_never_changes(container, landlock):
     """)
     container.environment["PYTHONDONTWRITEBYTECODE"] = "1"  # for the simulation, which loads on the host
     before, count = everything(container), len(CHANGES) * len(places) * 2
-    container.isolated("--isolate-scope=session", "--tb=no").expect(0, xfailed=count)
+    container.isolated("--isolate-scope=session", "--isolate-accept=file:*", "--tb=no").expect(
+        0, xfailed=count
+    )
     assert everything(container) == before
     control = container.pytest("--tb=no", "-k", "not xattr").expect(0)
     assert control.counts["passed"] == count - 2 * len(places)
@@ -197,7 +199,7 @@ def test_hidden_files_stay_hidden_through_links_that_a_test_makes(container):
         except (OSError, AssertionError): pytest.xfail("hidden")
     """)
     for flags in ([], ["--isolate-write=."]):
-        container.isolated(*flags).expect(0, xfailed=9)
+        container.isolated(*flags, "--isolate-accept=file:*").expect(0, xfailed=9)
     container.pytest().expect(0, passed=9)
 
 
@@ -216,7 +218,7 @@ def test_it():
         with pytest.raises(PermissionError): attempt()
 """
     )
-    process = container.start_pytest(*WAITING)
+    process = container.start_pytest(*WAITING, "--isolate-accept=file:replaced")
     wait_for((container / "out/ready").exists)
     theirs = ["edited", "replaced", "../tmp/replaced", "removed", "folder/theirs", "new", "../shm/new"]
     for name in theirs:

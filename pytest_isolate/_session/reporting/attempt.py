@@ -85,7 +85,7 @@ class Attempt:
         self._death: Death | None = None
         self._may_xfail = True
         self._touched = NOTHING
-        self._offence = ""
+        self._offence = self._objection = ""
         self.own_failures: Sequence[pytest.TestReport] = ()  # apart from what --isolate-fail-on adds
         self.trace = ""
         self._session_seconds = 0.0
@@ -135,6 +135,12 @@ class Attempt:
     def on_touched(self, touched: Touched, offence: str) -> None:
         self._touched, self._offence = touched, offence
 
+    def on_refused_change(self, objection: str, is_own: bool) -> None:
+        """A skip may have come of the test's own refusal too."""
+        has_passed = "call" in self.phases and self.phases["call"].passed
+        skips = [one for one in self.phases.values() if one.skipped and not hasattr(one, "wasxfail")]
+        self._objection = objection if has_passed or (skips and is_own) else ""
+
     def on_deadline(self, elapsed_seconds: float = math.inf) -> None:
         """Before its timeout, only its CPU time can have run out."""
         timeout, cpu_time = self._limits.timeout_seconds, self._sandbox_facts and self._sandbox_facts.cpu_time
@@ -181,6 +187,10 @@ class Attempt:
         if self.verdict is not COMPLETED:
             self._fail(self.verdict, now)
         self.own_failures = self._entries_that_failed()
+        if self._objection and not self.own_failures:
+            self._may_xfail = False
+            self._fail(Verdict(Ending.COMPLETED, self._objection), now)
+            self.phases["call"].__dict__[IS_EXPLAINED] = True
         if self._offence:
             self._fail_for_touching(now)
         if "teardown" not in self.phases:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import pytest
 
-from pytest_isolate._explain import hints, network_hints, touch_summary
+from pytest_isolate._explain import hints, network_hints, refused_changes, touch_summary
 from pytest_isolate._explain.touches import Findings, Touches
 from pytest_isolate._linux.unpatched import time
 from pytest_isolate._model.results import Result, Usage
@@ -39,13 +39,16 @@ def finish_test(
     records = [Record.of(nodeid, nodeid, found.touched, touches.accepted)] if any(found.touched) else []
     for record in records:
         attempt.on_touched(record.touched, record.unaccepted.offence(fail_on))
+    unchanged = refused_changes.behind(item, touches, found) if item else []
+    if item and unchanged:
+        attempt.on_refused_change(refused_changes.objection(unchanged, touches), bool(found.refused_changes))
     ending = (attempt.conclude_repeated() if is_repeated else attempt.conclude(time.time())).ending
     peak, seconds = used.peak_memory_bytes or 0, max(0.0, used.cpu_seconds or 0.0)
     result = Result(sandbox_facts.achieved.level, ending, peak, seconds)
     attempt.stamp(report_log.properties_of(result, process.scope))
     if item is not None:
         for report in attempt.own_failures:
-            hints.add(report, sandbox_facts, found.refused_changes, process.pid)
+            hints.add(report, sandbox_facts, unchanged, process.pid)
             refused = touches.refusals_behind(item, report, found)
             network_hints.add(report, refused, touches.dialled_behind(item, report, found), sandbox_facts)
     touch_summary.attach(attempt.phases["teardown"], records)
