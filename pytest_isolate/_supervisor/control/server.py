@@ -7,7 +7,7 @@ import signal
 import socket
 from collections.abc import Iterator
 
-from pytest_isolate._linux import paths, processes
+from pytest_isolate._linux import libc, paths, processes
 from pytest_isolate._linux.resource_group import ResourceGroup
 from pytest_isolate._model import display
 from pytest_isolate._model.accepted import Accepted
@@ -206,7 +206,16 @@ class ControlServer:
                     r"(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*=", file.read(_MAX_DOTENV_CHARACTERS)
                 )
                 return not set(variables).isdisjoint(assigned)
-        return not variables and os.path.exists(path)
+        return not variables and os.path.exists(path) and not self._is_made_by_run(path)
+
+    def _is_made_by_run(self, path: str) -> bool:
+        """Without mounts, what tests make is on the host too."""
+        files = self._sandbox.files
+        with contextlib.suppress(OSError):
+            if files.scratch.journal:
+                status = libc.file_status(os.path.realpath(path))
+                return (status.identity[2] or status.changed_ns) > files.started_ns
+        return False
 
     def child_holding(self, pid: int | None) -> ResourceGroup | None:
         for client in self.clients:
