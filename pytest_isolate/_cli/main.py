@@ -3,6 +3,7 @@
 import argparse
 import atexit
 import gc
+import importlib
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -82,6 +83,10 @@ def _parser() -> argparse.ArgumentParser:
         "[-- PYTEST ARGUMENTS]",
     )
     suggest.add_argument("pytest_arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    why = command(
+        "why", "find the test that breaks this one, or that it needs", "NODEID [-- PYTEST ARGUMENTS]"
+    )
+    why.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
     return parser
 
 
@@ -110,11 +115,13 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"pytest-isolate {version('pytest-isolate')}")
         return 0
     if given.command is None:
-        parser.error("expected a command: apply, baseline, doctor, gate, run or suggest")
+        parser.error("expected a command: apply, baseline, doctor, gate, run, suggest or why")
     if given.command == "baseline":
         from pytest_isolate._cli import baseline
 
         return baseline.execute(given.results)
+    if given.command == "why":
+        return _why(arguments[1:])
     if given.command == "suggest":
         return _suggest(given.pytest_arguments)
     if given.command == "apply":
@@ -153,6 +160,19 @@ def collect_garbage_rarely() -> None:
     """For a supervisor that runs no project code. Walking the heap took a tenth of its time."""
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
+
+
+def _why(words: list[str]) -> int:
+    if not words or not words[0].strip() or words[0].startswith("-") or words[1:2] not in ([], ["--"]):
+        raise BadValue(
+            "why takes one test, and pytest's arguments after --, "
+            "as in: pytest-isolate why tests/test_it.py::test_one -- tests"
+        )
+    if not can_fork():
+        raise BadValue("why needs a platform on which tests can be isolated, such as Linux")
+    enter_folder(os.curdir)
+    # From here on this process is a pytest, which no other command imports.
+    return int(importlib.import_module("pytest_isolate._why.command").execute(words[0], words[2:]))
 
 
 def _run(arguments: list[str]) -> int:

@@ -28,6 +28,10 @@ def attach(teardown: pytest.TestReport, records: Iterable[Record]) -> None:
         teardown.__dict__[_ATTRIBUTE] = _to_json([*_records_in(teardown.__dict__), *new])
 
 
+def records_of(report: pytest.TestReport) -> list[Record]:
+    return _records_in(report.__dict__) if _ATTRIBUTE in report.__dict__ else []
+
+
 def _records_in(holder: dict[str, Any]) -> list[Record]:
     """They cross as JSON, as xdist cannot send a name that is not Unicode."""
     with contextlib.suppress(ValueError, TypeError, KeyError, RecursionError):

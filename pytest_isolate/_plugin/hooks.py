@@ -122,9 +122,10 @@ def pytest_load_initial_conftests_outer(
 ) -> Generator[None, object, object]:
     early_config.stash[_inherited] = dict(os.environ)
     early_config.stash[_early_flags] = _flags_in(early_config.known_args_namespace)
-    if _is_mentioned(early_config, early_config.known_args_namespace):
+    why = early_config.pluginmanager.get_plugin("pytest_isolate._why.command")
+    if why or _is_mentioned(early_config, early_config.known_args_namespace):
         early_config.stash[_is_set_up] = True
-        status = _before_conftests(early_config, args)
+        status = getattr(why, "take_over", _before_conftests)(early_config, args)
         if status is not None:
             early_config.stash[_supervised_status] = status
             # This makes pytest stop parsing, as options that conftests define are unknown here.

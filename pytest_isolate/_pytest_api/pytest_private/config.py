@@ -35,6 +35,10 @@ def raw_ini_values(config: pytest.Config) -> dict[str, object]:
     }
 
 
+def set_ini(config: pytest.Config, key: str, value: object) -> None:
+    config._inicache[key] = value
+
+
 def parse_known_again(config: pytest.Config, arguments: list[str]) -> None:
     known = config._parser.parse_known_args(arguments, namespace=copy.copy(config.option))
     config.known_args_namespace.file_or_dir = known.file_or_dir

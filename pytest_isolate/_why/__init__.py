@@ -1,0 +1,1 @@
+"""`pytest-isolate why`: finding the test on which another one's result depends."""
