@@ -53,6 +53,7 @@ nav:
       - reference/junit.md
       - results.md
       - reference/run.md
+      - reference/candidates.md
       - reference/environments.md
       - differences.md
       - troubleshooting.md

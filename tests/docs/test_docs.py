@@ -45,6 +45,15 @@ def test_the_daemons_judge(sandboxed, code, variables, verdict):
     sandboxed.run(sys.executable, "-c", script, env=variables).expect(0, f"verdict: {verdict}")
 
 
+def test_the_daemons_judge_of_a_patch(sandboxed):
+    write_files(sandboxed, "docs/daemon.md")
+    sandboxed.tests("import answer\ndef test_it(): pass\ndef test_other(): assert 0", "tests/test_it.py")
+    sandboxed.write("conftest.py", "")
+    patch = "--- /dev/null\n+++ b/answer.py\n@@ -0,0 +1 @@\n+pass\n"
+    script = f"import judge_patch as j; print('verdict:', j.judge('.', {patch!r}, 'tests/test_it.py::test_it').status)"
+    sandboxed.run(sys.executable, "-c", script).expect(0, "verdict: passed")
+
+
 def test_the_example_scorer(sandboxed):
     sandboxed.tests("def test_it(): pass", "right/test_it.py")
     sandboxed.tests("def test_it(): pytest.skip()", "skips/test_it.py")
