@@ -3,10 +3,11 @@
 import os
 
 from pytest_isolate._linux import host, leaked_processes, paths, processes
-from pytest_isolate._model import display, errors
+from pytest_isolate._model import accepted, display, errors
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.levels import Achieved, Requirement
+from pytest_isolate._model.node_ids import EVERYWHERE
 from pytest_isolate._model.options import PER_CHILD, Policy
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
@@ -105,7 +106,7 @@ class Shutdown:
             signal_number=run.intervention.signal_number if run.intervention else 0,
             run_error=run_error,
             refusal=self._late_refusal(),
-            fault=run.saver.fault(),
+            fault=run.saver.fault() or self._swallowed_refusal(),
             entries=self._entries(),
             expected=self._policy.expect,
             judges_expected=self._policy.judges_expected,
@@ -129,6 +130,26 @@ class Shutdown:
         if not job.is_command or job.is_remote_worker or not policy.fail_on:
             return None
         return Enforced(policy.fail_on, policy.accept, os.path.realpath(job.needs.project))
+
+    def _swallowed_refusal(self) -> str:
+        """Our own sessions fail the test. Of any other command, we know only that it went on."""
+        server, layout = self._server, self._sandbox.files.layout
+        if (
+            self._sandbox.status
+            or layout is None
+            or (server.has_had_clients and not server.has_had_standalone)
+        ):
+            return ""
+        entries = [one._replace(nodeid=EVERYWHERE) for one in self._policy.accept]
+        known = accepted.Accepted(entries, layout.project)
+        for refused in self._sandbox.touch_log.refused_changes.values():
+            for one in refused:
+                if one.is_needed and not known.covers(accepted.FILE, one.path):
+                    return (
+                        f"the command went on after a change to {one.path} was refused, so it cannot "
+                        f"count as passed; allow the change with {one.copy_flags or '--isolate-write'}"
+                    )
+        return ""
 
     def _entries(self) -> list[journal.Entry]:
         entries = self._server.entries()
