@@ -3,20 +3,27 @@
 import errno
 import re
 import shlex
-from collections.abc import Collection
+from collections.abc import Mapping, Sequence
 
-from pytest_isolate._explain.lookups.hidden import SEMAPHORE, FileError
+from pytest_isolate._explain.lookups.hidden import SEMAPHORE, UNNAMED, FileError
+from pytest_isolate._explain.refused_changes import not_their_own
 from pytest_isolate._linux import paths
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model.files import NO_MOVES
 from pytest_isolate._protocol.control_client import SandboxFacts
+from pytest_isolate._protocol.touch_log import RefusedChange
 
 _REFUSALS = (errno.EROFS, errno.EACCES, errno.EBUSY, errno.EXDEV, errno.EOVERFLOW)
 _MOST_TRIED = 20
 
 
-def find(errors: list[FileError], sandbox_facts: SandboxFacts, logged: Collection[str] = ()) -> str | None:
-    """`logged` are the files that the broker is known to have kept from a change."""
+def find(
+    errors: list[FileError], sandbox_facts: SandboxFacts, changes: Sequence[RefusedChange]
+) -> str | None:
+    """`changes` are those that the broker is known to have refused."""
+    logged = {one.path: one for one in changes}
+    if UNNAMED in errors:
+        errors = [*errors, *(UNNAMED._replace(path=path) for path in reversed(logged))]
     if sandbox_facts.achieved.mechanisms["filesystem"].name == "none":
         return None
     refused = (one for one in errors if one.code in _REFUSALS and _is_path(one.path))
@@ -30,15 +37,19 @@ def _is_path(text: str) -> bool:
         return False
 
 
-def of_subprocess(refused: list[str], sandbox_facts: SandboxFacts) -> str | None:
+def of_subprocess(refused: list[RefusedChange], sandbox_facts: SandboxFacts) -> str | None:
     """The last is the likeliest to be the one that it gave up on."""
-    latest = [FileError(errno.EACCES, path) for path in refused[::-1][:_MOST_TRIED]]
+    latest = [FileError(errno.EACCES, one.path) for one in refused[::-1][:_MOST_TRIED]]
     hint = find(latest, sandbox_facts, refused)
     return hint and f"a subprocess was refused: {hint}"
 
 
 def _hint(
-    code: int, path: str, sandbox_facts: SandboxFacts, errors: list[FileError], logged: Collection[str]
+    code: int,
+    path: str,
+    sandbox_facts: SandboxFacts,
+    errors: list[FileError],
+    logged: Mapping[str, RefusedChange],
 ) -> str | None:
     held, path = sandbox_facts.achieved.mechanisms["filesystem"], path.removeprefix(sandbox_facts.copy_root)
     if path == SEMAPHORE:
@@ -65,7 +76,11 @@ def _hint(
             return f"{NO_MOVES}; use shutil.move or shutil.copy, or a newer kernel"
         if held.name == "overlay" and os.path.isdir(path) and paths.is_within(path, os.getcwd()):
             return f"the layer cannot rename {path}; use shutil.move, or {_write_flag(os.path.dirname(path))}"
-        return f"isolation keeps {path} and its destination apart; use shutil.move or shutil.copy"
+        wants_copy = (
+            held.name == "landlock" and not sandbox_facts.copy_root and paths.is_within(path, os.getcwd())
+        )
+        cure = "shutil.move or shutil.copy" + ", or --isolate-layer=." * wants_copy
+        return f"isolation keeps {path} and its destination apart; use {cure}"
     if code == errno.EOVERFLOW:
         return f"the layer cannot copy {path}, which has another group; chgrp it, or use {_write_flag(path)}"
     if code == errno.EROFS:
@@ -93,7 +108,7 @@ def _read_only(path: str) -> str:
     return f"{path} is read-only for tests; allow writes with {_write_flag(path)}"
 
 
-def _refused_by_broker(path: str, logged: Collection[str]) -> str | None:
+def _refused_by_broker(path: str, logged: Mapping[str, RefusedChange]) -> str | None:
     """access() knows nothing of Landlock, so it tells whether the file's own mode is to blame."""
     if not os.path.exists(path):
         if os.access(os.path.dirname(path), os.W_OK) and not _takes_new_files(os.path.dirname(path)):
@@ -107,10 +122,7 @@ def _refused_by_broker(path: str, logged: Collection[str]) -> str | None:
     elif os.access(path, os.R_OK) and not _can_read(path):
         return f"{path} is closed to tests; allow it with {_write_flag(path)}"
     elif os.access(path, os.W_OK) or os.access(os.path.dirname(path), os.W_OK):
-        return (
-            f"without namespaces, tests cannot change {path}, as they did not make it; "
-            f"allow that with {_write_flag(path)}"
-        )
+        return not_their_own(logged.get(path) or RefusedChange(0, path, 0))
     return None
 
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import pytest
 
-from pytest_isolate._explain import file_hints, hidden_summary, touches
-from pytest_isolate._explain.lookups.hidden import DATABASE, FileError, Hidden
+from pytest_isolate._explain import file_hints, hidden_summary, refused_changes, touches
+from pytest_isolate._explain.lookups.hidden import FileError, Hidden
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
@@ -29,12 +29,11 @@ def add(
 ) -> None:
     """The hints that depend on the walls which this test had. `runner` is the process that ran it."""
     errors = [FileError(*one) for one in _rows(report.__dict__.pop(_REFUSED, None), int, str)]
-    if DATABASE in errors:
-        errors += [DATABASE._replace(path=one.path) for one in logged]
-    own = file_hints.find(errors, sandbox_facts, {one.path for one in logged})
+    own = file_hints.find(errors, sandbox_facts, logged)
     # What was refused to the test itself shows in its exception, unless it coped.
-    others = [*dict.fromkeys(one.path for one in logged if one.pid != runner)]
-    _append(report, [own or file_hints.of_subprocess(others, sandbox_facts)])
+    others = [one for one in logged if one.pid != runner]
+    swallowed = (refused_changes.not_their_own(one) for one in logged if one.is_needed)
+    _append(report, [own or file_hints.of_subprocess(others, sandbox_facts) or next(swallowed, None)])
 
 
 def _append(report: Any, lines: Iterable[str | None]) -> None:
@@ -143,7 +142,9 @@ class Hints:
     def _explain(self, error: BaseException) -> str | None:
         if self._hidden is None or self._sandbox_facts is None:
             return None
-        return file_hints.find(self._hidden.on_failure(error), self._sandbox_facts)
+        return file_hints.find(
+            self._hidden.on_failure(error), self._sandbox_facts, touches.all_refused_changes()
+        )
 
     def _look_now(self) -> None:
         if self._sandbox_facts:

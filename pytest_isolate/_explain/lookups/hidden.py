@@ -28,7 +28,7 @@ class FileError(NamedTuple):
     path: str
 
 
-DATABASE = FileError(errno.EACCES, "")  # SQLite's error does not say which
+UNNAMED = FileError(errno.EACCES, "")  # the errors of SQLite and os.utime do not say which file
 
 
 class Hidden:
@@ -188,8 +188,10 @@ def _file_errors(error: BaseException) -> Iterator[FileError]:
             yield from _blame(error.errno, absolute(name), is_removal)
         if any(one.filename.endswith("multiprocessing/synchronize.py") for one in raised_at):
             yield FileError(error.errno, SEMAPHORE)
+        elif error.errno == errno.EACCES and not text_of(error.filename):
+            yield UNNAMED
     elif getattr(error, "sqlite_errorcode", 0) & 0xFF in (_SQLITE_READONLY, _SQLITE_CANTOPEN):
-        yield DATABASE
+        yield UNNAMED
 
 
 def _blame(code: int, path: str, is_removal: bool) -> Iterator[FileError]:
