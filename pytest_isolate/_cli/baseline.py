@@ -1,19 +1,16 @@
 """`baseline`: entries for --isolate-accept that cover what a run touched, and the same deeds in the next."""
 
-import json
 import os
 import platform
 import re
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from pytest_isolate._model import accepted, display, node_ids, run_result, touched
-from pytest_isolate._model.accepted import NETWORK, PROCESS, Accepted, Entry
+from pytest_isolate._cli import results
+from pytest_isolate._model import accepted, display, touched
+from pytest_isolate._model.accepted import NETWORK, PROCESS, Entry
 from pytest_isolate._model.errors import BadValue
-from pytest_isolate._protocol import codec
+from pytest_isolate._model.run_result import RunResult
 
-_MAX_RESULT_CHARACTERS = 2**30
-_FIRST_CHARACTERS = 4096  # enough to refuse what is no JSON object, such as /dev/zero
 _MAX_NAME_CHARACTERS = 500
 _FIRST_CHANGING_PORT = 10_000
 _RANDOM_CHARACTERS = 8  # that tempfile adds to a prefix
@@ -33,36 +30,18 @@ def execute(paths: Sequence[str]) -> int:
     return 0
 
 
-def _entries(path: str) -> list[Entry]:
-    try:
-        with open(path, encoding="utf-8-sig") as file:
-            text = file.read(_FIRST_CHARACTERS)
-            text += file.read(_MAX_RESULT_CHARACTERS) if text.lstrip().startswith("{") else ""
-        result = run_result.from_json(json.loads(text))
-        entries = [*_covering(result)]
-    except OSError as error:
-        raise BadValue(f"cannot read {path}: {error.strerror}") from None
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
-        raise BadValue(f"{path} is not a result of --isolate-json, as UTF-8 text") from None
+def _entries(path: str) -> Iterator[Entry]:
+    result = results.read(path)
     if result.ending != "completed" or result.level in ("none", "process"):
         why = result.reason if result.ending != "completed" else f"its level was only {result.level}."
         display.say(display.printable(f"the run in {path} may have touched more than it shows: {why}"))
-    return entries
+    return covering(result)
 
 
-def _covering(result: run_result.RunResult) -> Iterator[Entry]:
-    owners: list[tuple[str, Any]] = [(test.id, test.properties) for test in result.tests]
-    owners += [(one["node"], one) for one in result.outside_tests]
-    shorten = Accepted((), os.getcwd()).shortened
-    for kind, key in zip(touched.ENTRY_KINDS.values(), touched.KINDS.values(), strict=True):
-        unclaimed = {*map(shorten, codec.convert([*getattr(result, key)], list[str]))}
-        for nodeid, lists in owners:
-            names = codec.convert(lists.get(key, []), list[str])
-            if len(names) > touched.MAX_LISTED:  # the rest is not known
-                names, unclaimed = [_ANY], set()
-            unclaimed.difference_update(names)
-            yield from (_entry(kind, name, nodeid) for name in names)
-        yield from (_entry(kind, name, node_ids.EVERYWHERE) for name in unclaimed)
+def covering(result: RunResult) -> Iterator[Entry]:
+    for kind, names, _, nodeid in results.deeds(result, os.getcwd()):
+        is_capped = len(names) > touched.MAX_LISTED
+        yield from (_entry(kind, name, nodeid) for name in ([_ANY] if is_capped else names))
 
 
 def _entry(kind: str, name: str, nodeid: str) -> Entry:

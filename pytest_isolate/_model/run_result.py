@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any, Literal, NamedTuple
 
 from pytest_isolate._model.levels import Achieved, Level
@@ -63,6 +63,8 @@ class RunResult:
     ending: Ending
     level: Level
     guarantees: Mapping[str, Guarantee]
+    collection: str | None = None  # None in an older result, which records no allowed services either
+    allowed_services: tuple[str, ...] = ()
     usage: RunUsage = dataclasses.field(default_factory=RunUsage)
     tests: tuple[ReportedTest, ...] = ()
     unmet: tuple[str, ...] = ()
@@ -99,12 +101,20 @@ def _test_from_json(keys: dict[str, Any]) -> ReportedTest:
     return ReportedTest(**own, properties=keys)
 
 
+def _known(keys: dict[str, Any], names: Container[str]) -> dict[str, Any]:
+    """A later release may have added others."""
+    return {name: value for name, value in keys.items() if name in names}
+
+
 def from_json(keys: dict[str, Any]) -> RunResult:
     typed: dict[str, Any] = {
         "ending": Ending(keys["ending"]),
         "level": Level(keys["level"]),
-        "guarantees": {name: Guarantee(**held) for name, held in keys["guarantees"].items()},
-        "usage": RunUsage(**keys["usage"]),
+        "guarantees": {
+            name: Guarantee(**_known(held, Guarantee._fields)) for name, held in keys["guarantees"].items()
+        },
+        "usage": RunUsage(**_known(keys["usage"], RunUsage._fields)),
+        "allowed_services": tuple(keys.get("allowed_services", ())),
         "tests": tuple(_test_from_json(dict(test)) for test in keys["tests"]),
         "unmet": tuple(keys.get("unmet", ())),
         "ignored_edits": tuple(keys.get("ignored_edits", ())),
@@ -113,4 +123,4 @@ def from_json(keys: dict[str, Any]) -> RunResult:
         "leaked_processes": tuple(keys.get("leaked_processes", ())),
         "outside_tests": tuple(keys.get("outside_tests", ())),
     }
-    return RunResult(**keys | typed)
+    return RunResult(**_known(keys, RunResult.__dataclass_fields__) | typed)

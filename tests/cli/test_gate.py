@@ -1,5 +1,7 @@
 """`pytest-isolate gate`."""
 
+import json
+
 import pytest
 from helpers.harness import STORED_REPORTS
 from junitparser import JUnitXml
@@ -154,3 +156,63 @@ def test_each_allowed_service_has_to_be_named(gate):
     assert gate("strict", "--allow=5432", reports=[stored])[0] == 69
     assert gate("strict", "--allow=5432", "--allow=redis://db.invalid", reports=[stored])[0] == 0
     assert gate("strict", reports=[stored.replace(b"localhost:5432", b"\\")])[0] == 4
+
+
+REQUIREMENTS = [
+    ["--require=process"],
+    ["--require=sandbox"],
+    ["--require=sandbox", "--tests-only"],
+    ["--require=strict", "--tests-only"],
+    ["--require=strict", "--allow=5432"],
+    ["--require=network"],
+    ["--scope=test"],
+    ["--scope=module"],
+]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "statuses"),
+    [
+        (["--isolate", "--isolate-allow=5432"], [0, 69, 69, 69, 0, 69, 69, 0]),
+        (
+            ["--isolate", "--isolate-cgroup=off", "--isolate-junit=suite", "-k=not shares"],
+            [0, 0, 0, 69, 69, 0, 0, 0],
+        ),
+        (["--isolate=strict", "--isolate-cgroup=off"], [4, 4, 4, 69, 69, 4, 4, 4]),
+        (["-k=marked"], [0, 69, 0, 0, 69, 0, 0, 0]),
+        ([], [69] * 8),
+    ],
+)
+def test_both_reports_of_a_run_get_one_verdict(strict, arguments, statuses):
+    strict.tests("""
+        @pytest.fixture(scope="module")
+        def wide(): pass
+        def test_shares(wide): pass
+        def test_shares_too(wide): assert 0
+        def test_skips(): pytest.skip()
+        @pytest.mark.isolated
+        def test_marked(): pass
+    """)
+    strict.pytest("--junitxml=r.xml", "--isolate-json=r.json", *arguments)
+    for name in ("r.xml", "r.json"):
+        assert [main(["gate", str(strict / name), *one]) for one in REQUIREMENTS] == statuses, name
+
+
+def test_an_older_result_is_judged_by_what_it_records(gate):
+    passed, ran_away, refused = (
+        (STORED_REPORTS / f"format-1-{name}.json").read_text()
+        for name in ("passed", "ran-away", "not-isolated")
+    )
+    status, output = gate("strict", reports=[passed.encode("utf-16"), f"\ufeff\r\n{ran_away}"])
+    assert status == 0
+    assert "did not record it: which services were allowed, and where collection ran" in output
+    assert "not checked" not in gate("process", reports=[passed])[1]
+    assert gate("strict", reports=[refused])[0] == 69
+    status, output = gate("strict", "--scope=test", reports=[passed])
+    assert status == 4
+    assert "with no scopes" in output
+    lowered = json.loads(passed)
+    lowered["tests"][1]["level"] = "sandbox"
+    status, output = gate("strict", reports=[json.dumps(lowered)])
+    assert status == 69
+    assert "test_it.py::test_last" in output

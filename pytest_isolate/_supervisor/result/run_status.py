@@ -110,6 +110,8 @@ def conclude(facts: Facts) -> Conclusion:
             stamp.achieved.level, *(test.level for test in tests if "level" in test.properties)
         ),
         guarantees=run_result.guarantees_of(stamp.achieved),
+        collection=stamp.collection,
+        allowed_services=stamp.achieved.mechanisms["network"].allowed,
         usage=facts.usage,
         tests=tests,
         unmet=unmet.ids,
