@@ -52,10 +52,10 @@ def _parser() -> argparse.ArgumentParser:
     _add_isolation_options(doctor, listed=False)
     gate = command(
         "gate",
-        "check the isolation that JUnit reports record",
+        "check the isolation that reports record",
         "REPORT... --require X [--scope SCOPE] [--tests-only] [--allow ENDPOINT]",
     )
-    gate.add_argument("reports", metavar="REPORT", nargs="+", help="a JUnit file")
+    gate.add_argument("reports", metavar="REPORT", nargs="+", help="a JUnit file, or a JSON result")
     gate.add_argument("--require", metavar="X", help=_REQUIRE_HELP)
     gate.add_argument("--scope", help="the most that may share a process: test, class, module or session")
     gate.add_argument("--tests-only", action="store_true", help="accept collection outside the sandbox")
@@ -83,6 +83,9 @@ def _parser() -> argparse.ArgumentParser:
         "[-- PYTEST ARGUMENTS]",
     )
     suggest.add_argument("pytest_arguments", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    summary = command("summary", "print a result as Markdown", "RESULT.json [--against OLDER.json]")
+    summary.add_argument("result", metavar="RESULT.json", help="a file that --isolate-json wrote")
+    summary.add_argument("--against", metavar="OLDER.json", help="show what is new or has grown since")
     why = command(
         "why", "find the test that breaks this one, or that it needs", "NODEID [-- PYTEST ARGUMENTS]"
     )
@@ -115,13 +118,17 @@ def _dispatch(arguments: list[str]) -> int:
         print(f"pytest-isolate {version('pytest-isolate')}")
         return 0
     if given.command is None:
-        parser.error("expected a command: apply, baseline, doctor, gate, run, suggest or why")
+        parser.error("expected a command: apply, baseline, doctor, gate, run, suggest, summary or why")
     if given.command == "baseline":
         from pytest_isolate._cli import baseline
 
         return baseline.execute(given.results)
     if given.command == "why":
         return _why(arguments[1:])
+    if given.command == "summary":
+        from pytest_isolate._cli import summary
+
+        return summary.execute(given.result, given.against)
     if given.command == "suggest":
         return _suggest(given.pytest_arguments)
     if given.command == "apply":

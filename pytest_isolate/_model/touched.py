@@ -14,7 +14,7 @@ ENTRY_KINDS = dict(zip(KINDS, (FILE, NETWORK, PROCESS), strict=True))
 PROPERTIES = tuple(f"isolation.{name}" for name in KINDS.values())
 MAX_LISTED = 100
 _NAMED_IN_OFFENCE = 20
-_VERBS = {"files": "changed", "network": "was refused", "processes": "left running"}
+VERBS = {"files": "changed", "network": "was refused", "processes": "left running"}
 _REST = r"\.\.\. and (\d{1,9}) more, \d+ in all"
 _to_json = json.JSONEncoder().encode  # taken now, as a fixture may patch json
 
@@ -46,7 +46,7 @@ class Touched(NamedTuple):
 
     def phrases(self, shown: int, kinds: Iterable[str] = KINDS) -> list[str]:
         """One for each of these kinds that is not empty, to follow the name of whoever did it."""
-        return [f"{_VERBS[kind]} {_named(found, shown)}" for kind in kinds if (found := getattr(self, kind))]
+        return [f"{VERBS[kind]} {_named(found, shown)}" for kind in kinds if (found := getattr(self, kind))]
 
     def offence(self, fail_on: Sequence[str]) -> str:
         """To follow the name of whoever did it. It is empty if nothing is forbidden."""
