@@ -15,7 +15,13 @@ from pytest_isolate._cli import run_defaults
 from pytest_isolate._linux import paths
 from pytest_isolate._model import commands, display, levels, options
 from pytest_isolate._model.catalogue import OPTIONS, flag
-from pytest_isolate._model.errors import EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND, EXIT_NOT_ISOLATED, BadValue
+from pytest_isolate._model.errors import (
+    EXIT_NOT_EXECUTABLE,
+    EXIT_NOT_FOUND,
+    EXIT_NOT_ISOLATED,
+    BadTree,
+    BadValue,
+)
 from pytest_isolate._model.options import Policy, Setting
 from pytest_isolate._model.run_result import RunUsage
 from pytest_isolate._protocol import journal
@@ -92,9 +98,13 @@ def execute(
 
         candidate = Candidate(policy, needs, program, variables)
         policy, needs = candidate.policy, candidate.needs
+    try:
+        kept = () if is_trial else _kept_outputs(policy, program, here, variables, is_worker)
+    except BadTree as error:
+        raise (BadValue(str(error)) if is_base else error) from None
     job = Job(
         needs,
-        () if is_trial else _kept_outputs(policy, program, here, variables, is_worker),
+        kept,
         joinable=True,
         is_command=True,
         command=program,

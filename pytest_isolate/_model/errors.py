@@ -1,4 +1,4 @@
-"""The three ways in which isolation itself goes wrong, and the exit statuses."""
+"""The ways in which isolation itself goes wrong, and the exit statuses."""
 
 EXIT_TESTS_FAILED = 1
 EXIT_SESSION_ENDED = 2
@@ -11,6 +11,10 @@ EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND = 126, 127  # as a shell
 
 class BadValue(ValueError):
     """The user gave something that we do not accept."""
+
+
+class BadTree(BadValue):
+    """An unread tree has something in the way of the operator's paths."""
 
 
 class Unavailable(Exception):

@@ -137,6 +137,7 @@ TREES = {
     "reads a neighbour": Tree("failed", "status 1", files=(("../neighbour/solution.py", RIGHT),), command="cat ../neighbour/solution.py", flags="--isolate-env=PYTHONPATH={outside}"),
     "leaves caches": Tree("passed", command="sh -ec 'for f in .pytest_cache .hypothesis htmlcov; do mkdir $f; touch $f/x; done'"),
     "fills a cache": Tree("ran_away", "disk", command="sh -c 'mkdir .hypothesis; head -c 3M /dev/zero > .hypothesis/big'", flags="--isolate-session-disk=1M"),
+    "blocks the report": Tree("failed", "the tree has a folder", files=(("r.xml/x", ""),), command=f"{PYTEST} --junitxml=r.xml"),
     "a bad option": Tree("not_started", "--isolate-mem", flags="--isolate-mem=lots"),
     "an unknown option": Tree("not_started", "--isolate-memory", flags="--isolate-memory=1G"),
     "too weak a sandbox": Tree("not_isolated", "cannot isolate", flags="--isolate-network=host"),

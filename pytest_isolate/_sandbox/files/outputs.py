@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from pytest_isolate._linux import paths
 from pytest_isolate._model import commands, options
-from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.errors import BadTree
 from pytest_isolate._model.outputs import Kind as Kind
 from pytest_isolate._model.outputs import Output as Output
 from pytest_isolate._model.requests import SOURCE_SUFFIXES
@@ -66,12 +66,20 @@ def junit(path: str, project: str) -> Output:
 
 
 def refuse_links_of_the_tree(named: Iterable[Output], others: Iterable[str], project: str) -> None:
-    """An unread tree must not choose where on the host the operator's paths lead."""
+    """An unread tree must not choose where on the host the operator's paths lead, or block a report."""
+    named = list(named)
     places = [os.path.dirname(one.given) if one.kind is Kind.JUNIT else one.given for one in named]
     for place in (*places, *others):
         if link := paths.link_within(place, project):
-            raise BadValue(
+            raise BadTree(
                 f"{link} is a symlink in the tree, which run does not follow; name its target instead"
+            )
+    for report in (one.path for one in named if one.kind is Kind.JUNIT):
+        place = next(filter(os.path.lexists, (report, *paths.ancestors(report))))
+        is_folder = os.path.isdir(place) and not os.path.islink(place)
+        if place.startswith(f"{project}/") and is_folder == (place == report):
+            raise BadTree(
+                f"cannot write {report}: the tree has a {'folder' if is_folder else 'file'} at {place}"
             )
 
 

@@ -126,5 +126,7 @@ class ResultFile:
 def _described(error: BaseException) -> tuple[Status, str]:
     if isinstance(error, KeyboardInterrupt):
         return "cancelled", "the run was interrupted before it had started"
+    if isinstance(error, errors.BadTree):
+        return "failed", str(error)
     is_ours = isinstance(error, BadValue | errors.Fault)
     return "not_started", str(error) if is_ours else f"pytest-isolate broke: {error!r}"
