@@ -236,7 +236,7 @@ class NotStarted(NamedTuple):
 
 
 class Standalone(NamedTuple):
-    """The sender has only the one-file plugin, and leaves the judging of its tests to the supervisor."""
+    """The sender has only `_standalone`, and leaves the judging of its tests to the supervisor."""
 
 
 class Terms(NamedTuple):

@@ -141,3 +141,9 @@ def test_no_file_of_the_tree_names_what_can_be_read(project):
 
     assert needed(project / ".venv") == set()
     assert needed(project.base / "outside") == {"/named/by/side", "/run/by/side"}
+
+
+def test_a_candidate_that_drops_the_operators_flag_has_failed(walled):
+    walled.conftest("def pytest_addoption(parser): parser.addoption('--slow', action='store_true')")
+    status, reason, _ = call(walled, ["pytest", "--slow"], files={"conftest.py": None})
+    assert (status, "unrecognized arguments: --slow" in reason) == ("failed", True)

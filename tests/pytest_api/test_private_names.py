@@ -36,7 +36,7 @@ def test_every_name_that_is_used_is_checked():
 
 def test_no_other_module_uses_one():
     private = {name for name in CHECKED if name.startswith("_")}
-    # The one-file plugin can import nothing of ours.
+    # The standalone plugin can import nothing of ours.
     others = [path for path in PACKAGE.rglob("*.py") if path.parent not in (PRIVATE, PACKAGE / "_standalone")]
     assert [(path.name, name) for path in others for _, name in attributes(path) if name in private] == []
     assert [path.name for path in others if re.search(r"(import|from) _pytest", path.read_text())] == []

@@ -81,7 +81,7 @@ class JUnitReports:
 
 
 def _cases(client: Client, server: ControlServer) -> list[Case]:
-    """With the one-file plugin, xdist's workers note the results in their controller's place."""
+    """With the standalone plugin, xdist's workers note the results in their controller's place."""
     workers = [one for one in server.clients if one.is_worker]
     return [entry for one in (client, *workers) for entry in one.entries() if isinstance(entry, Case)]
 
