@@ -5,10 +5,11 @@ import shutil
 import subprocess
 
 import pytest
+from helpers.hosts import NO_LANDLOCK
 
 import pytest_isolate
 from pytest_isolate._model.candidate import BadCandidate
-from pytest_isolate._model.errors import BadValue
+from pytest_isolate._model.errors import BadValue, Fault
 from pytest_isolate._sandbox.candidates import edits, patches
 from pytest_isolate._sandbox.candidates.edits import File
 from pytest_isolate._sandbox.candidates.trusted import Trusted
@@ -137,10 +138,17 @@ def test_what_a_patch_says_of_a_trusted_file_need_not_fit(tree):
     assert ([*found], left_out) == (["src/pkg/core.py"], {"tests/t[e]st_a.py"})
 
 
-@pytest.mark.parametrize("path", ["..", "../x", "a/../../x", "/etc/x", "", "a\0", ".git/config", "a/" * 99])
+@pytest.mark.parametrize(
+    "path", ["..", "../x", "a/../../x", "/etc/x", "", "a\0", ".git/config", "a/" * 99, "a" * 1001, "\ud800"]
+)
 def test_a_path_that_is_not_the_trees(path):
     with pytest.raises(BadCandidate):
         edits.checked(path)
+
+
+def test_a_broken_git_is_not_the_patchs_fault(tree):
+    with pytest.raises(Fault, match="does not run"):
+        patches.to_edits(shutil.which("false"), PATCH.encode(), tree, lambda _: False)
 
 
 def test_no_edit_goes_through_a_link(base, tree, tmp_path):
@@ -185,3 +193,12 @@ def test_the_flags_and_a_large_input(walled):
 
 def test_pytest_itself_refuses_a_candidate(project):
     project.pytest("--isolate", "--isolate-trusted=tests").expect(4, "pytest-isolate run")
+
+
+def test_a_host_without_walls_still_gets_a_copy(locked_down):
+    core = locked_down.write("src/pkg/core.py", "one\ntwo\n")
+    (locked_down.base / "fix.diff").write_text(PATCH)
+    script = f"{NO_LANDLOCK}\nfrom pytest_isolate._cli.main import main\nraise SystemExit(main())"
+    flags = ["--isolate-require=none", "--isolate-patch=../fix.diff"]
+    locked_down.run("python", "-c", script, "run", *flags, "--", "cat", core).expect(0, "one\n2\n")
+    assert core.read_text() == "one\ntwo\n"

@@ -17,7 +17,7 @@ from pytest_isolate._sandbox.candidates.trusted import Trusted
 from pytest_isolate._sandbox.files.layout import Access
 from pytest_isolate._sandbox.files.preparation import Files
 
-_PATHS_PER_MESSAGE, _MAX_PATH_CHARACTERS = 8, 1000
+_PATHS_PER_MESSAGE = 8  # of the longest, and escaped
 
 
 class Candidate:
@@ -48,9 +48,7 @@ class Candidate:
     def lay(self, files: Files, supervisor: PacketSocket) -> bool:
         """Inside the walls, before anything of the tree's runs. Returns whether the command may start."""
         try:
-            edited, ignored = (
-                sorted(path[:_MAX_PATH_CHARACTERS] for path in one) for one in self._lay(files)
-            )
+            edited, ignored = map(sorted, self._lay(files))
         except BadCandidate as error:
             display.say(why := display.printable(str(error)))
             supervisor.send(NotLaid(why))

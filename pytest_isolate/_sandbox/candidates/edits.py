@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import posixpath
+import re
 import stat
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -11,6 +12,8 @@ from typing import NamedTuple
 from pytest_isolate._linux import paths, trees
 from pytest_isolate._model.candidate import BadCandidate
 
+MAX_PATH_CHARACTERS = 1000
+_UNNAMEABLE = r"[\0\ud800-\udc7f\udd00-\udfff]"  # the other surrogates stand for bytes
 _FAULTS_OF_THE_HOST = (errno.ENOSPC, errno.EDQUOT, errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EIO)
 
 
@@ -31,10 +34,10 @@ def checked(given: str) -> str:
     names = path.split("/")
     if names[0] in ("", ".."):
         raise BadCandidate(f"the path {given[:200]!r} leaves the tree")
-    if path == "." or "\0" in path or ".git" in names:
+    if path == "." or re.search(_UNNAMEABLE, path) or ".git" in names:
         raise BadCandidate(f"the path {given[:200]!r} cannot be a file of the tree")
-    if len(names) > trees.MAX_DEPTH:
-        raise BadCandidate(f"the path {given[:200]!r} is more than {trees.MAX_DEPTH} folders deep")
+    if len(names) > trees.MAX_DEPTH or len(path) > MAX_PATH_CHARACTERS:
+        raise BadCandidate(f"the path {given[:200]!r} is too long or too deep")
     return path
 
 

@@ -13,8 +13,10 @@ from collections.abc import Callable
 
 from pytest_isolate._linux import trees
 from pytest_isolate._model.candidate import MAX_PATHS, BadCandidate
+from pytest_isolate._model.errors import Fault
 from pytest_isolate._sandbox.candidates import edits
 
+_MAX_EXCLUDED_BYTES = 2**19  # their names have to fit on git's command line
 _NOISE = r'(?m)^error: | \(allow with "--allow-empty"\)'
 _VARIABLES = {
     "GIT_DIR": os.devnull,
@@ -51,6 +53,8 @@ def _apply(
             command = [git, "apply", "--whitespace=nowarn", *options]
             done = subprocess.run(command, input=patch, capture_output=True, cwd=folder, env=_VARIABLES)
             if done.returncode:
+                if subprocess.run([git, "--version"], capture_output=True, env=_VARIABLES).returncode:
+                    raise Fault(f"{git} does not run in the sandbox")
                 said = re.sub(_NOISE, "", done.stderr.decode(errors="replace")).strip().splitlines()
                 raise BadCandidate(f"the patch does not apply: {'; '.join(said)[:1000]}")
             return done.stdout
@@ -64,6 +68,8 @@ def _apply(
         if len(targets) > MAX_PATHS:
             raise BadCandidate(f"the patch changes more than {MAX_PATHS:,} files")
         left_out = set(filter(is_trusted, targets))
+        if sum(len(os.fsencode(path)) for path in left_out) > _MAX_EXCLUDED_BYTES:
+            raise BadCandidate("the patch changes too many trusted files")
         before = {path: edits.read(tree, path) for path in targets | sources}
         edits.write(stage, before)
         git_apply(*("--exclude=" + re.sub(r"[\\*?\[]", r"\\\g<0>", path) for path in left_out))
