@@ -37,7 +37,9 @@ def touched(project):
 
 
 def section(run):
-    lines = run.output.partition("= what tests touched =")[2].splitlines()[1:]
+    """Without the run's closing lines, which follow it."""
+    text = run.output.partition("= what tests touched =")[2]
+    lines = [line for line in text.splitlines()[1:] if not line.startswith("pytest-isolate: ")]
     return [line for line in lines if re.search(" (changed|was refused|left running) |in all; -v", line)]
 
 
