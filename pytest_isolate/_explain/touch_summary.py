@@ -76,8 +76,10 @@ class TouchSummary:
                     unaccepted=earlier.unaccepted.merged(record.unaccepted),
                 )
 
-    def hand_to_controller(self, workeroutput: dict[str, object]) -> None:
-        workeroutput[_ATTRIBUTE] = _to_json(self.ask_others())
+    def hand_to_controller(self, workeroutput: dict[str, object], has_own_sandbox: bool) -> None:
+        """Entries also serve skips and refused changes, of which no report tells."""
+        needed = Record("", "", touched.NOTHING, touched.NOTHING, tuple(self._accepted.used))
+        workeroutput[_ATTRIBUTE] = _to_json([needed, *(self.ask_others() if has_own_sandbox else ())])
 
     def outside_tests(self) -> list[OutsideTests]:
         """Call this when the session has finished."""

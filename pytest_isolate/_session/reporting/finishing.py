@@ -8,6 +8,7 @@ import pytest
 from pytest_isolate._explain import hints, network_hints, refused_changes, touch_summary
 from pytest_isolate._explain.touches import Findings, Touches
 from pytest_isolate._linux.unpatched import time
+from pytest_isolate._model.accepted import NETWORK
 from pytest_isolate._model.results import Result, Usage
 from pytest_isolate._model.touched import Record
 from pytest_isolate._protocol.control_messages import SandboxFacts
@@ -49,7 +50,8 @@ def finish_test(
     if item is not None:
         for report in attempt.own_failures:
             hints.add(report, sandbox_facts, unchanged, process.pid)
-            refused = touches.refusals_behind(item, report, found)
+            behind = touches.refusals_behind(item, report, found)
+            refused = [one for one in behind if not touches.accepted.covers(NETWORK, one.target, nodeid)]
             network_hints.add(report, refused, touches.dialled_behind(item, report, found), sandbox_facts)
     touch_summary.attach(attempt.phases["teardown"], records)
     if fail_on:

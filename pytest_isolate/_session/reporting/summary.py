@@ -106,9 +106,9 @@ class Summary:
         try:
             return (yield)
         finally:
-            if self.has_own_sandbox and hasattr(self._config, "workeroutput"):
-                self.touched.hand_to_controller(self._config.workeroutput)
-            if not hasattr(self._config, "workerinput"):
+            if hasattr(self._config, "workeroutput"):
+                self.touched.hand_to_controller(self._config.workeroutput, self.has_own_sandbox)
+            else:
                 self.touched.finish()
             if self.refusal and not hasattr(self._config, "workerinput"):
                 session.exitstatus = EXIT_NOT_ISOLATED
