@@ -33,7 +33,10 @@ OPTIONS = {
     "json": ("PATH", "write the result of the run here, however it ends"),
     "expect": ("NODEID", "these tests must run and pass; @FILE holds one a line; repeatable"),
     "judge": ("TESTS", "which tests decide the status: all (default), or only the expected"),
-    "fail-on": ("KINDS", "fail a test that touches any of these: files, network, processes; repeatable"),
+    "fail-on": (
+        "KINDS",
+        "fail whatever touches any of these: files, network, processes; or none; repeatable",
+    ),
     "accept": ("ENTRY", "KIND:GLOB[ in NODEID] is not printed and fails nothing; or @FILE; repeatable"),
     "patch": ("FILE", "under run: lay this unified diff over the project, which does not change"),
     "trusted": ("GLOB", "under run: this, and all that steers pytest, comes from the base; repeatable"),
