@@ -75,7 +75,7 @@ def test_the_marker_alone_works_in_a_locked_down_container(locked_down):
     def test_it(tmp_path):
         (tmp_path / "fine").write_text("x")
         open("scribble", "w").close()
-        with pytest.raises(PermissionError): open(__file__, "a")
+        with pytest.raises(PermissionError): open("pytest.ini", "a")
     """)
     locked_down.pytest("--junitxml=r.xml").expect(0, passed=1)
     assert not (locked_down / "scribble").exists()

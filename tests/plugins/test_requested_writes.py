@@ -153,7 +153,7 @@ def test_a_forged_claim_opens_nothing_that_was_not_asked_for(walled):
             with contextlib.suppress(OSError), open(name, "w") as file: file.write("forged")
     """)
     before = walled.snapshot()
-    walled.isolated().expect(0, passed=1)
+    walled.isolated("--isolate-accept=file:*").expect(0, passed=1)
     assert walled.snapshot() == before
 
 
@@ -212,7 +212,7 @@ def test_files_that_options_name(walled):
     )
     flags = [f"--{name}={path}" for name, path in streamed.items()]
     flags += ["--old", "old.txt", f"--old_temp={old_temp}", "--data=data.json", "--source=new.py"]
-    flags += ["--folder=build", "--tb=short", "--rootdir=.", "test_it.py"]
+    flags += ["--folder=build", "--tb=short", "--rootdir=.", "--isolate-accept=file:data.json", "test_it.py"]
     for _ in range(2):
         walled.isolated(*flags, env={"GITHUB_STEP_SUMMARY": str(summary)}).expect(0, passed=1)
     assert [path.read_text() for path in (*streamed.values(), walled / "timings")] == ["xx"] * 5
