@@ -120,7 +120,9 @@ def execute(
         connection = supervisor.start()
         if connection is None:
             return supervisor.wait()
-        if candidate and not candidate.lay(supervisor.sandbox.files, connection):
+        if candidate and not candidate.lay(
+            supervisor.sandbox.files, supervisor.sandbox.touch_log, connection
+        ):
             return status
         if is_worker:
             os.environ["COVERAGE_FILE"] = os.path.join(tempfile.mkdtemp(), ".coverage")

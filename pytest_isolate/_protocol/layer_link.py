@@ -21,6 +21,7 @@ THE_RUN = "the run"  # the owner of all, where several pytests share a layer
 # The positions of the page's 64-bit words.
 OWNER, QUEUE_IS_COMPLETE, FILE_CALLS_WAIT = range(3)
 PAGE_BYTES = 3 * 8
+_KEYS = 2**31
 _fcntl = SimpleNamespace(ioctl=fcntl.ioctl)  # out of the reach of fake file systems
 
 
@@ -30,17 +31,24 @@ class LayerRequest(IntEnum):
     PAGE = 0x3F150100
     QUEUE = 0x3F150101
     LOOK = 0x3F150102
+    START_AFRESH = 0x3F150103
 
 
 def sandbox_key(log: int) -> int:
     """The argument of each request, so that the init of a sandbox around this one does not answer."""
-    return os.fstat(log).st_ino % 2**31
+    return os.fstat(log).st_ino % _KEYS
 
 
 def _ask(descriptor: int, key: int, request: LayerRequest) -> int:
     while True:
         with contextlib.suppress(InterruptedError):
             return int(_fcntl.ioctl(descriptor, request, key))
+
+
+def start_afresh(log_inode: int) -> None:
+    """What the layer holds now is no change. Init agrees only until the first pytest has come."""
+    with contextlib.suppress(OSError), open(os.devnull, "rb") as any_file:
+        _ask(any_file.fileno(), log_inode % _KEYS, LayerRequest.START_AFRESH)
 
 
 class LayerLink:

@@ -138,7 +138,7 @@ class TouchLog:
         self.descriptor = descriptor
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
         status = os.fstat(descriptor)
-        self._identity, self._position = (status.st_dev, status.st_ino), status.st_size
+        self.identity, self._position = (status.st_dev, status.st_ino), status.st_size
         self._unfinished = b""
         self._changes: defaultdict[int, dict[str, Changing]] = defaultdict(dict)
         # For a path, each event with which it passed to or from an owner that is no test.
@@ -163,7 +163,7 @@ class TouchLog:
         try:
             # A test may have closed the descriptor, and opened a file of its own under that number.
             status = os.fstat(self.descriptor)
-            if (status.st_dev, status.st_ino) == self._identity and status.st_size < MAX_BYTES:
+            if (status.st_dev, status.st_ino) == self.identity and status.st_size < MAX_BYTES:
                 line = codec.encode(event) + b"\n"
                 is_last = status.st_size + len(line) >= MAX_BYTES
                 os.write(self.descriptor, line + (codec.encode(Full()) + b"\n" if is_last else b""))

@@ -176,6 +176,7 @@ def test_the_status_of_a_candidate(request, host, name, environment):
         result
     )
     assert result["ignored_edits"] == sorted(candidate.ignored)
+    assert f"changed {SOURCE}" not in result["output"]
     assert result["changed_files"] == ["src/calc/made.txt"] * ("made.txt" in repr(candidate))
     if candidate.status != "not_started":
         assert result["unmet"] == ([] if candidate.status == "passed" else [THREE])

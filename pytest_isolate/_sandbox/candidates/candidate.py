@@ -10,8 +10,10 @@ from pytest_isolate._model.candidate import MAX_BYTES, MAX_PATHS, BadCandidate
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.needs import Needs
 from pytest_isolate._model.options import Policy
+from pytest_isolate._protocol import layer_link
 from pytest_isolate._protocol.control_messages import Laid, NotLaid, NotStarted
 from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._protocol.touch_log import TouchLog
 from pytest_isolate._sandbox.candidates import edits, patches
 from pytest_isolate._sandbox.candidates.trusted import Trusted
 from pytest_isolate._sandbox.files.layout import Access
@@ -45,7 +47,7 @@ class Candidate:
         # The config files are the candidate's to change, unless they are trusted.
         self.needs = needs._replace(readable=(*needs.readable, *filter(None, [self._git])), config_files=())
 
-    def lay(self, files: Files, supervisor: PacketSocket) -> bool:
+    def lay(self, files: Files, log: TouchLog, supervisor: PacketSocket) -> bool:
         """Inside the walls, before anything of the tree's runs. Returns whether the command may start."""
         try:
             edited, ignored = map(sorted, self._lay(files))
@@ -58,6 +60,7 @@ class Candidate:
             display.say(why := display.printable(f"could not lay the candidate: {cause}"))
             supervisor.send(NotStarted(why, EXIT_FAULT))
             return False
+        layer_link.start_afresh(log.identity[1])
         for start in range(0, max(len(edited), len(ignored)), _PATHS_PER_MESSAGE):
             part = slice(start, start + _PATHS_PER_MESSAGE)
             supervisor.send(Laid(edited[part], ignored[part]))

@@ -60,6 +60,9 @@ class LayerChanges:
             if store and (access in (Access.LAYER, Access.SPLIT) or place in view.layout.homes):
                 lower = f"/proc/self/fd/{self._lower[place]}" if place in self._lower else None
                 self._tops.append(_Folder(place, f"/proc/self/fd/{kept[store[0]]}/{store[1]}", lower))
+        self.start_afresh()
+
+    def start_afresh(self) -> None:
         for _ in self.find_all(owner=0):
             pass
 

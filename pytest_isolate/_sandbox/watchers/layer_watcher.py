@@ -45,6 +45,8 @@ class LayerWatcher:
         if call.integer(2) != self._key:
             return None
         self.look()
+        if call.integer(1) == LayerRequest.START_AFRESH and self._changes and self._page is None:
+            self._changes.start_afresh()
         if call.integer(1) == LayerRequest.PAGE:
             return Descriptor(os.dup(self._admit(call.pid)), close_on_exec=True)
         if call.integer(1) == LayerRequest.QUEUE:
