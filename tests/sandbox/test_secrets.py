@@ -53,7 +53,7 @@ def readable(project, paths, *command, **keywords):
 
 def test_files_of_every_kind_are_hidden_unless_git_tracks_them(walled):
     tracked = [".env.test", "data/.aws/config", "data/one.env"]
-    harmless = [".env.example", "example.env", ".docker/Dockerfile", ".env/pyvenv.cfg"]
+    harmless = [".env.example", "example.env", ".flaskenv", ".docker/Dockerfile", ".env/pyvenv.cfg"]
     for name in tracked:
         walled.write(name, "made-up")
     git(walled, "init -q", "add .")

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 MAX_FOLDERS_SEARCHED = 20_000
 MAX_ENTRIES_ELSEWHERE = 5_000
 _ANYWHERE = """
-    .envrc .flaskenv .secrets .secrets.toml .secrets.yaml .secrets.yml .secrets.json
+    .envrc .secrets .secrets.toml .secrets.yaml .secrets.yml .secrets.json
     .ssh .gnupg .aws .azure .kube .password-store .terraform.d .terraformrc .vault-token .vault_pass
     .netrc _netrc .pgpass .my.cnf .pypirc .npmrc .git-credentials .dockercfg .s3cfg .boto .databrickscfg
     id_rsa id_dsa id_ecdsa id_ed25519 application_default_credentials.json
