@@ -20,7 +20,7 @@ from pytest_isolate._model.run_result import RunResult
 from pytest_isolate._protocol.job_messages import JobRequest
 
 _WARM_TRIES = 3
-_LEAST_PIDS = 256
+_LEAST_PIDS, _LEAST_DISK_BYTES = 256, 256 * 2**20
 
 
 class JobOptions(Options, total=False):
@@ -52,6 +52,7 @@ class Pool:
             if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
                 raise ValueError(f"preload takes the names of modules, such as 'pandas', not {name!r}")
         self._base = request_for(command, cwd, options)
+        self._files = [*(options.get("files") or {}).items()]
         self._shares = _shares_of_ceilings(self.jobs, self._base.folder)
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._unfinished: set[Job] = set()
@@ -119,6 +120,8 @@ class Pool:
         if isinstance(arguments, str | bytes) or not isinstance(arguments, Iterable):
             raise TypeError(f"arguments must be a list such as ['-k', 'quick'], not {arguments!r}")
         own = {keyword: value for keyword, value in own.items() if value is not None}
+        if self._files and isinstance(files := own.get("files"), Mapping):
+            own["files"] = dict([*self._files, *files.items()])
         request = request_for([*self._base.program, *arguments], self._base.folder, own)
         request = request._replace(settings=[*self._base.settings, *request.settings])
         policy = self._policy(request)
@@ -232,5 +235,6 @@ def _shares_of_ceilings(jobs: int, tree: str) -> list[Setting]:
     shares = {
         "session-mem": resources.default_memory_bytes() // jobs,
         "session-pids": max(options.DEFAULT_SESSION_PIDS // jobs, _LEAST_PIDS),
+        "session-disk": max(options.DEFAULT_DISK_BYTES_OF_RUN // jobs, _LEAST_DISK_BYTES),
     }
     return [Setting(name, str(value), "the pool's share", tree) for name, value in shares.items()]

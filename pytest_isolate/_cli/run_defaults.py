@@ -2,12 +2,11 @@
 
 import os
 
-from pytest_isolate._model import levels
+from pytest_isolate._model import levels, options
 from pytest_isolate._model.options import Policy
 from pytest_isolate._sandbox import environment
 from pytest_isolate._sandbox.files import outputs
 
-DISK_BYTES = 4 * 2**30
 OUTPUT_BYTES = 128 * 2**20
 
 
@@ -20,7 +19,7 @@ def applied_to(policy: Policy, tree: str, is_result_wanted: bool) -> Policy:
     # A terminal does not fill up, and through our pipe the command would not know that it has one.
     is_metered = is_result_wanted or not (os.isatty(1) and os.isatty(2))
     return policy._replace(
-        session_disk=policy.session_disk or DISK_BYTES,
+        session_disk=policy.session_disk or options.DEFAULT_DISK_BYTES_OF_RUN,
         session_output=policy.session_output or (OUTPUT_BYTES if is_metered else None),
     )
 
