@@ -48,10 +48,14 @@ def finish(process: subprocess.Popen[bytes], project: Path) -> None:
         sys.exit(f"{process.args!r} failed:\n{Path(f'{project}.log').read_text()[-4000:]}")
 
 
-def run_once(command: Command, project: Path) -> Cost:
+def cost_of(work: Callable[[], object]) -> Cost:
     cpu, wall = _machine_cpu_seconds(), time.perf_counter()
-    finish(start(command, project), project)
+    work()
     return Cost(time.perf_counter() - wall, _machine_cpu_seconds() - cpu)
+
+
+def run_once(command: Command, project: Path) -> Cost:
+    return cost_of(lambda: finish(start(command, project), project))
 
 
 def in_turns(
