@@ -21,6 +21,7 @@ nav:
       - touched.md
       - ci.md
       - daemon.md
+      - how-to/pool.md
       - private-workers.md
       - many-machines.md
       - Hosts:
