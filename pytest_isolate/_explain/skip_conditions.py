@@ -81,12 +81,20 @@ class Conditions:
         self.up_to = functools.cache(self._up_to)
         self.marks = functools.cache(self._marks)
 
-    def _up_to(self, file: str, line: int) -> Condition:
-        """Of the code that a function, or a module's top level, has run by this line."""
+    def _up_to(self, file: str, line: int, is_whole: bool) -> Condition:
+        """Of what a function, or a module's top level, has run by this line and may have led there."""
         source = self._source(file)
         body = [source.tree, *source.around(line)][-1].body
-        ran = (one for one in body if one.lineno <= line)
-        return self._reach(file, (one for one in ran if not isinstance(one, _Definition)))
+        ran = [one for one in body if one.lineno <= line and not isinstance(one, _Definition)]
+        leading: list[_Node] = []
+        names: set[str] = set()
+        for statement in reversed(ran):
+            inner = [*ast.walk(statement)]
+            own = {one.id for one in inner if isinstance(one, ast.Name)} - {"pytest", *_UNAFFECTED_BUILTINS}
+            if is_whole or not leading or own & names or any(isinstance(one, ast.Return) for one in inner):
+                leading.append(statement)
+                names |= own
+        return self._reach(file, leading)
 
     def _marks(self, file: str, line: int) -> list[Condition]:
         """One for each decorator around this line, and for each `pytestmark`."""

@@ -6,6 +6,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _ATTRIBUTE = "isolation_skip"
 _MARKING_HOOKS = ("pytest_collection_modifyitems", "pytest_itemcollected")
+_OWN_REASONS = ("importorskip", "_check_all_skipped")  # a missing library, and a doctest's +SKIP
 _LOCAL = r"/|127\.|\[::1\]"
 # As ast.unparse writes them: '~/a/b', Path.home() / 'a' / 'b', or join(expanduser('~'), 'a', 'b').
 _AT_HOME = r"""(?:home\(\)|'~)((?:/[^'\n]*)?)'?\)?((?:(?: / |, )'[^'\n]+')*)"""
@@ -95,13 +97,13 @@ class Skips:
     def _describe(self, raised: BaseException, owner: int, fixtures: Iterable[int]) -> _Skip | None:
         errors, hidden = chain(raised), self._hidden
         steps = [step for error in errors for step in traceback.walk_tb(error.__traceback__)]
-        if any(frame.f_code is pytest.importorskip.__code__ for frame, _ in steps):
+        if any(frame.f_code.co_name in _OWN_REASONS and _is_pytests(frame) for frame, _ in steps):
             return None
         own = [(frame.f_code, line) for frame, line in steps if hidden.callers.is_projects(frame)]
         frames = [_Frame(code.co_filename, line, code.co_name.startswith("pytest_")) for code, line in own]
         is_by_mark = not frames and all(isinstance(one, pytest.skip.Exception) for one in errors)
         # A library's fixture raises from the library.
-        is_by_mark &= not steps or str(steps[-1][0].f_globals.get("__name__")).startswith("_pytest.")
+        is_by_mark &= not steps or _is_pytests(steps[-1][0])
         asked = [*hidden.asked_by(owner), *hidden.named_by(errors)]
         return _Skip(frames, is_by_mark, asked, [*hidden.asked_by(*fixtures)])
 
@@ -112,7 +114,7 @@ class Skips:
             with contextlib.suppress(codec.ProtocolError):  # a child's report may hold anything
                 if text := self._explain(item, codec.convert(plain, _Skip), _reason(report)):
                     report.__dict__.pop("wasxfail", None)
-                    _fail(report, item.location, text)
+                    _fail(report, pytest_private.failure_text(item.location, text.partition("\n")[0], text))
         return (yield)
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -121,7 +123,7 @@ class Skips:
         if report.skipped and (raised := getattr(getattr(report, "call", None), "excinfo", None)):
             skip = self._describe(raised.value, owner_tags.NOBODY, ())
             if skip and (text := self._explain(collector, skip, _reason(report))):
-                _fail(report, (report.nodeid, None, ""), text)
+                _fail(report, text)  # in plain text, by which xdist tells that its workers' are the same
                 self._failed_files += 1
         return report
 
@@ -149,8 +151,8 @@ class Skips:
         ):
             return  # as is usual, so no source is parsed
         own = [owner_tags.owner_named(node.nodeid)]
-        if skip.is_by_mark:  # a condition in a string is evaluated during the test
-            yield from (*skip.asked, *(self._logged(own, node.nodeid) if skip.asked else ()))
+        if skip.is_by_mark and _has_condition_in_a_string(node):  # which the test's turn evaluates
+            yield from (*skip.asked, *self._logged(own, node.nodeid))
         condition, frames = self._condition(node, skip)
         if condition.is_fixed and condition.can_skip:
             return
@@ -218,7 +220,7 @@ class Skips:
             elif hasattr(node, "callspec") and not written:  # it may have got no parameters
                 frames = self._hooks(node.ihook, "pytest_generate_tests")
             marks = written or marks
-        return skip_conditions.together([*marks, *(read.up_to(*frame[:2]) for frame in frames)]), frames
+        return skip_conditions.together([*marks, *(read.up_to(*frame) for frame in frames)]), frames
 
     def _hooks(self, relay: Any, *names: str) -> list[_Frame]:
         """The project's own, each at its last line."""
@@ -231,8 +233,17 @@ class Skips:
         ]
 
 
+def _is_pytests(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith("_pytest.")
+
+
 def _count_skip_marks(item: pytest.Item) -> int:
     return sum(mark.name in ("skip", "skipif", "xfail") for mark in item.iter_markers())
+
+
+def _has_condition_in_a_string(node: pytest.Item | pytest.Collector) -> bool:
+    marks = node.iter_markers("skipif")
+    return any(isinstance(one, str) for mark in marks for one in (*mark.args, mark.kwargs.get("condition")))
 
 
 def _code_of(functions: Iterable[Any]) -> Iterator[Any]:
@@ -260,7 +271,6 @@ def _reason(report: Any) -> str:
     return str(given).removeprefix("Skipped").removeprefix(": ")
 
 
-def _fail(report: Any, location: tuple[str, int | None, str], text: str) -> None:
-    report.outcome = "failed"
-    report.longrepr = pytest_private.failure_text(location, text.partition("\n")[0], text)
+def _fail(report: Any, failure: object) -> None:
+    report.outcome, report.longrepr = "failed", failure
     report.__dict__[hidden_summary.IS_EXPLAINED] = True

@@ -21,7 +21,7 @@ _prlimit: Any = getattr(resource, "prlimit", None)  # taken now, as a test may p
 _SOFT, _HARD = resource.getrlimit(resource.RLIMIT_RSS)
 _TOP = _HARD if 0 <= _HARD < 2**62 else 2**62
 _OWNERS = max(1, _TOP // (2 * _TURNS))
-_turns = itertools.count()
+_turns = itertools.count(os.getpid())  # xdist's workers import the same files, each in a turn of its own
 _run = os.getpid()
 
 

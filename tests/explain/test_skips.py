@@ -77,6 +77,17 @@ FILES = {
         @pytest.mark.xfail
         def test_plain_xfail(): assert os.getenv("IN_TEST") and False
     """,
+    "test_autouse.py": """
+        import unittest
+        @pytest.fixture(autouse=True)
+        def level(): os.getenv("UNRELATED")
+        class TestUnit(unittest.TestCase):
+            @unittest.skipUnless(os.getenv("NOWHERE"), "the host lacks it too")
+            def test_plain_decorated(self): pass
+        def test_plain_late(tmp_path):
+            tmp_path.exists()
+            if sys.platform != "win32": pytest.skip()
+    """,
     "test_parameters.py": """
         @pytest.mark.parametrize("one", os.getenv("PARAMETERS", "").split())
         def test_walled_parameters(one): pass
@@ -134,9 +145,9 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
     assert {outcomes[name] for name in outcomes if "plain" in name} == {"skipped"}
     if not arguments:
         granting = flags_in(run.output, "--isolate-env", "--isolate-read", "--isolate-allow")
-        suite.isolated(*granting).expect(0, passed=17, skipped=8, xfailed=1)
+        suite.isolated(*granting).expect(0, passed=17, skipped=10, xfailed=1)
         accepted = suite.isolated(*flags_in(run.output, "--isolate-accept"), "--isolate-accept=env:UNR*")
-        accepted.expect(0, passed=1, skipped=23, xfailed=2)
+        accepted.expect(0, passed=1, skipped=25, xfailed=2)
         assert "--isolate-" not in accepted.output
 
 
