@@ -13,6 +13,7 @@ from pytest_isolate._explain.lookups.hidden import FileError, Hidden
 from pytest_isolate._linux import processes
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._model import display
+from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.errors import Fault
 from pytest_isolate._model.hidden_requests import HIDDEN_PATH, MISSING_FOLDER, MISSING_PATH, Request
 from pytest_isolate._protocol.control_client import SandboxFacts
@@ -60,6 +61,7 @@ class Hints:
     def __init__(self, config: pytest.Config, is_on_host: Callable[[str], bool | None]) -> None:
         self._config, self._is_on_host = config, functools.lru_cache(4096)(is_on_host)
         self._hidden: Hidden | None = None
+        self._accepted = Accepted((), str(config.rootpath))
         self._pid = 0
         self._sandbox_facts: SandboxFacts | None = None
         self._of_test: list[Request] = []
@@ -67,8 +69,8 @@ class Hints:
         self._earlier: dict[Request, str] = {}
         self._unsent: list[Request] = []
 
-    def watch_session(self, sandbox_facts: SandboxFacts) -> Hidden:
-        self._sandbox_facts = sandbox_facts
+    def watch_session(self, sandbox_facts: SandboxFacts, accepted: Accepted) -> Hidden:
+        self._sandbox_facts, self._accepted = sandbox_facts, accepted
         self._config.add_cleanup(self._on_exit)
         if sandbox_facts.achieved.mechanisms["filesystem"].name == "none":  # the files were left alone
             sandbox_facts = sandbox_facts._replace(hidden_paths=[], homes=[])
@@ -185,7 +187,7 @@ class Hints:
     def _lines(self, own: list[Request], nodeid: str) -> list[str]:
         file = nodeid.partition("::")[0]
         earlier = [one for one, concerns in self._earlier.items() if concerns in ("", file) and one.place]
-        distinct = {one[:2]: one for one in own or earlier}
+        distinct = {one[:2]: one for one in own or earlier if not one.is_accepted(self._accepted, nodeid)}
         return [hidden_summary.words_for(one) for one in distinct.values()][-_MAX_LINES:]
 
     def _send(self, report: Any) -> None:

@@ -86,7 +86,7 @@ class Session:
         requested_writes.register(config, sandbox_facts, link.touch_log)
         hints = Hints(config, link.is_on_host)
         config.pluginmanager.register(hints)
-        hidden = hints.watch_session(sandbox_facts)
+        hidden = hints.watch_session(sandbox_facts, accepted)
         if link.is_on_host("/"):  # a tree under `run` must not learn what the host has
             config.pluginmanager.register(Skips(hidden, touches, link.is_on_host))
         if restart_state and restart_state.death:

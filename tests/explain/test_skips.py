@@ -151,6 +151,12 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
         assert "--isolate-" not in accepted.output
 
 
+def test_a_failure_gets_no_hint_for_what_is_accepted(sandboxed):
+    sandboxed.tests("def test_it(): assert os.getenv('KEY') or os.getenv('MODE')")
+    run = sandboxed.isolated("--isolate-accept=env:KEY", env={"KEY": SECRET, "MODE": SECRET})
+    assert "--isolate-env=KEY" not in run.expect(1, "--isolate-env=MODE", failed=1).output
+
+
 def test_an_entry_holds_only_in_its_node_and_run_leaves_skips_alone(sandboxed):
     sandboxed.tests("""
         def test_one(): os.getenv("KEY") or pytest.skip("no key")
