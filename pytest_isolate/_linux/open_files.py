@@ -6,17 +6,31 @@ import stat
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from pytest_isolate._linux import host
+from pytest_isolate._linux import descriptors, host
 from pytest_isolate._linux.unpatched import os, socket
+
+_PATH_BYTES = 1024  # macOS's MAXPATHLEN
 
 
 def targets() -> dict[int, str]:
-    """Each descriptor with its path or kind. It is empty where there is no /proc."""
+    """Each descriptor with its path or kind."""
     found = {}
-    for name in os.listdir("/proc/self/fd") if host.is_linux() else ():
+    for descriptor in descriptors.numbers():
         with contextlib.suppress(OSError):
-            found[int(name)] = os.readlink(f"/proc/self/fd/{name}")
+            found[descriptor] = _target(descriptor)
     return found
+
+
+def _target(descriptor: int) -> str:
+    """In the words of Linux's /proc."""
+    if host.is_linux():
+        return os.readlink(f"/proc/self/fd/{descriptor}")
+    status = os.fstat(descriptor)
+    kind = {stat.S_IFSOCK: "socket", stat.S_IFIFO: "pipe"}.get(stat.S_IFMT(status.st_mode), "file")
+    if kind == "file" and hasattr(fcntl, "F_GETPATH"):
+        with contextlib.suppress(OSError):
+            return os.fsdecode(fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(_PATH_BYTES)).rstrip(b"\0"))
+    return f"{kind}:[{status.st_ino or f'descriptor {descriptor}'}]"
 
 
 def peer(descriptor: int) -> str:
@@ -69,7 +83,8 @@ class FilePosition(NamedTuple):
     def unshare(self) -> None:
         """Open the file again for reading, so that no other process moves our position, nor we theirs."""
         with contextlib.suppress(OSError):
-            own = os.open(f"/proc/self/fd/{self.descriptor}", os.O_RDONLY)
+            path = f"/proc/self/fd/{self.descriptor}" if host.is_linux() else _target(self.descriptor)
+            own = os.open(path, os.O_RDONLY)
             os.lseek(own, self.offset, os.SEEK_SET)
             os.dup2(own, self.descriptor, inheritable=os.get_inheritable(self.descriptor))
             os.close(own)

@@ -12,7 +12,7 @@ import struct
 import sys
 import tempfile
 
-from pytest_isolate._linux import mappings, open_files, trees
+from pytest_isolate._linux import host, mappings, open_files, trees
 from pytest_isolate._linux.unpatched import os
 
 _RESERVED_BYTE, _SHARED_BYTE, _WAL_WRITE_BYTE = 2**30 + 1, 2**30 + 2, 120
@@ -21,7 +21,7 @@ _LOCK = struct.Struct("hhqqi4x")
 
 def copy_busy_ones(session_pid: int) -> None:
     """Call this in a new child."""
-    if "_sqlite3" not in sys.modules:
+    if "_sqlite3" not in sys.modules or not host.is_linux():
         return
     files: dict[str, list[int]] = {}
     for descriptor, target in open_files.targets().items():

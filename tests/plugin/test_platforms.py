@@ -54,6 +54,16 @@ def test_other_unix_gets_process(macos):
     macos.isolated("--isolate=sandbox").expect(69)
 
 
+def test_other_unix_sees_the_files_that_an_import_left_open(macos):
+    macos.write("lines", "first\nsecond\n")
+    reads = 'lines = open("lines")\n@pytest.mark.parametrize("n", "ab")\ndef test_it(n): assert next(lines) == "first\\n"'
+    macos.tests(reads)
+    macos.isolated().expect(0, passed=2)
+    macos.tests('results = open("results", "w")\ndef test_it(): results.write("kept")')
+    macos.isolated().expect(0, "the file results, open for writing")
+    assert macos.report.scopes() == {"test_it": "session"}
+
+
 def test_other_unix_has_markers_workers_and_commands(macos):
     macos.tests("""
     def test_plain(): open("made", "w").write(os.environ.get("MADE_UP", ""))

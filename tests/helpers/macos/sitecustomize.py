@@ -2,8 +2,10 @@
 
 import ctypes
 import errno
+import fcntl
 import fnmatch
 import importlib
+import os
 import re
 import selectors
 import sys
@@ -69,6 +71,13 @@ def hide_kernel_files(event, arguments):
         raise FileNotFoundError(errno.ENOENT, "No such file or directory", arguments[0])
 
 
+def control_file(descriptor, command, *arguments, real=fcntl.fcntl):
+    if command == fcntl.F_GETPATH:
+        return os.readlink(b"/proc/self/fd/%d" % descriptor)
+    return real(descriptor, command, *arguments)
+
+
+fcntl.F_GETPATH, fcntl.fcntl = 50, control_file
 sysconfig.get_config_vars()  # their file is named after the platform
 for modules, patterns in LINUX_ONLY.items():
     is_linux_only = re.compile("|".join(map(fnmatch.translate, patterns.split()))).match
