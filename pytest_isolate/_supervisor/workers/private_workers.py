@@ -11,10 +11,9 @@ from pytest_isolate._model import display
 from pytest_isolate._model.catalogue import CONNECTION_VARIABLE
 from pytest_isolate._model.errors import EXIT_FAULT, BadValue, Fault
 from pytest_isolate._model.outputs import Kind, Output
-from pytest_isolate._protocol import codec
+from pytest_isolate._protocol import codec, layer_link
 from pytest_isolate._protocol import worker_messages as messages
 from pytest_isolate._protocol.packets import Packet, PacketSocket
-from pytest_isolate._sandbox.files.preparation import Files
 from pytest_isolate._supervisor.ceilings import DiskMeter
 from pytest_isolate._supervisor.outputs import changes
 from pytest_isolate._supervisor.outputs.kept_outputs import KeptOutputs
@@ -92,7 +91,7 @@ class WorkerSandboxes:
             undoing.callback(handover.close)
             needed.add(handover.notes)
             if sandbox.start():
-                _become_worker(controller.files, handover, *packet.descriptors)
+                _become_worker(controller, handover, *packet.descriptors)
             # The run's record is the controller's, so it has to be true of each worker.
             for guarantee, held in controller.mechanisms.items():
                 if (own := sandbox.mechanisms[guarantee]).name != held.name:
@@ -160,7 +159,7 @@ def _first_pid(serial: int) -> int:
     return max(2, serial * 197 % _PID_RANGES * most // _PID_RANGES)
 
 
-def _become_worker(controller: Files, handover: worker_files.Handover, *descriptors: int) -> NoReturn:
+def _become_worker(controller: Sandbox, handover: worker_files.Handover, *descriptors: int) -> NoReturn:
     """Inside the new walls. Nothing may unwind into the supervisor's frames."""
     try:
         for stream, descriptor in enumerate(descriptors[:3]):
@@ -171,7 +170,8 @@ def _become_worker(controller: Files, handover: worker_files.Handover, *descript
             os.set_inheritable(connection, True)
             command.variables[CONNECTION_VARIABLE] = str(connection)
         os.umask(0)
-        starting_copy.make(controller)
+        starting_copy.make(controller.files)
+        layer_link.start_afresh(controller.touch_log.identity[1])
         handover.note_first_contents()
         os.umask(command.umask)
         os.chdir(command.folder)
