@@ -203,7 +203,7 @@ def test_the_summary_names_what_the_project_asked_for_and_no_probe(sandboxed, ar
     sandboxed.write(".env", f"KEY={SECRET}")
     sandboxed.write("../home/.cache/model", SECRET)
     sandboxed.tests(ASKING)
-    sandboxed.tests("os.getenv('AT_IMPORT'); pytest.skip(allow_module_level=True)", "test_other.py")
+    sandboxed.tests("os.getenv('AT_IMPORT') or pytest.skip(allow_module_level=True)", "test_other.py")
     asked = ["APP_PORT", "DATABASE_URL", "EXPANDED", *["AT_IMPORT"] * ("--isolate" in arguments)]
     variables = dict.fromkeys((*asked, "BROWSER", "REPLACED", "UNREAD", "http_proxy"), "912345")
     run = sandboxed.pytest("-pxdist", *arguments.split(), env=variables)
