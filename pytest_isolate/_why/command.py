@@ -40,11 +40,16 @@ class _Why:
         startup._refuse_misfits()
         _configuration.give_back_path(config, arguments)
         sys.dont_write_bytecode = self._wrote_no_bytecode
+        each = trials.Trials(config, arguments, self._target(config))
+        status = None
         try:
-            return explanation.explain(trials.Trials(config, arguments, self._target(config)), self._typed)
+            status = explanation.explain(each, self._typed)
         except trials.InSandbox:
             self._is_in_sandbox = True
-            return None
+        finally:
+            if not self._is_in_sandbox:
+                each.close(is_cut_short=status is None)
+        return status
 
     def _target(self, config: pytest.Config) -> str:
         """Its path may start at the working folder or, as in a report, at the rootdir."""
@@ -63,5 +68,7 @@ def _warm_up(project: str) -> None:
     """Do once what each trial's supervisor would do."""
     from pytest_isolate._warm import imports, rehearsal
 
-    imports.load_supervisor(imports.Tree(os.devnull), ())
+    no_tree = imports.Tree(os.devnull)
+    imports.load_pytest(no_tree)
+    imports.load_supervisor(no_tree, ())
     rehearsal.rehearse_supervisor(project, dict(os.environ))

@@ -18,25 +18,21 @@ _REPEATS = 7
 _VERBS = {"passed": "passes", "failed": "fails", "skipped": "is skipped", "xfailed": "xfails"}
 
 
+class _DidNotRun(Exception):
+    """Holds a trial without whose outcome nothing can be said."""
+
+
 def explain(trials: Trials, typed: Sequence[str]) -> int:
     """`typed` are pytest's arguments. Returns the exit status."""
     if shared := trials.shared_with_host:
         display.say(display.printable(f"not undone between trials: {', '.join(shared)}"))
-    (in_order,) = trials.run([Request()])
-    collected = in_order.collected
-    if collected and len(collected.matches) != 1 and not in_order.outcome:
-        raise BadValue(_no_single_test(trials.target, collected))
-    if not (collected and collected.matches and in_order.outcome):
-        return _did_not_run(in_order)
-    trials.learn(collected)
-    request = Request((collected.matches[0],), repeats=_REPEATS)
-    (alone,) = trials.run([request])
-    if not alone.outcome:  # as when an option is defined by the conftest of another folder
-        trials.loads_all_conftests = True
-        (alone,) = trials.run([request])
-    if not alone.outcome:
-        return _did_not_run(alone)
-    return _Explanation(trials, typed, collected, in_order, alone).give()
+    try:
+        return _Explanation(trials, typed).give()
+    except _DidNotRun as error:
+        trial: Trial = error.args[0]
+        display.say(display.printable(f"pytest did not run that test:\n{trial.output.rstrip()}", keep="\n"))
+        trials.close(is_cut_short=True)
+        return trial.status if trial.status in (EXIT_FAULT, EXIT_NOT_ISOLATED) else EXIT_USAGE
 
 
 def _no_single_test(target: str, collected: Collected) -> str:
@@ -50,29 +46,37 @@ def _no_single_test(target: str, collected: Collected) -> str:
     return f"{target} is not among the {selected} that pytest selects{hint}"
 
 
-def _did_not_run(trial: Trial) -> int:
-    display.say(display.printable(f"pytest did not run that test. It ended with:\n{trial.output}", keep="\n"))
-    return trial.status if trial.status in (EXIT_FAULT, EXIT_NOT_ISOLATED) else EXIT_USAGE
-
-
 class _Explanation:
-    def __init__(
-        self, trials: Trials, typed: Sequence[str], collected: Collected, in_order: Trial, alone: Trial
-    ) -> None:
-        self._trials, self._typed, self._collected, self._target = (
-            trials,
-            typed,
-            collected,
-            collected.matches[0],
-        )
-        self._in_order, self._alone = in_order.endings[0], alone.endings[0]
+    def __init__(self, trials: Trials, typed: Sequence[str]) -> None:
+        self._trials, self._typed, self._first = trials, typed, trials.start_in_order()
+        if self._first.collected is None:
+            raise _DidNotRun(self._first)
+        self._collected = self._first.collected
+        if len(self._collected.matches) != 1:
+            raise BadValue(_no_single_test(trials.target, self._collected))
+        self._target = self._collected.matches[0]
+        request = Request((self._target,), repeats=_REPEATS)
+        (alone,) = trials.run([request])
+        if not alone.outcome:  # as when the conftest of another folder defines an option
+            trials.loads_all_conftests = True
+            (alone,) = trials.run([request])
+        if not alone.outcome:
+            raise _DidNotRun(alone)
+        self._alone = alone.endings[0]
         self._is_steady = [one.outcome for one in alone.endings] == [alone.outcome] * (1 + _REPEATS)
+
+    def _outcome_in_order(self, waits: bool) -> str | None:
+        if waits or self._first.poll() is not None or self._first.outcome:
+            self._trials.finish(self._first)
+            if not self._first.outcome:
+                raise _DidNotRun(self._first)
+        return self._first.outcome
 
     def give(self) -> int:
         earlier = self._collected.earlier
         with_tests = {step.file for step in (*earlier, self._target)}
         steps = (*(Step(file) for file in self._collected.files if file not in with_tests), *earlier)
-        search = Search(self._run, self._in_order.outcome, self._alone.outcome, self._is_steady)
+        search = Search(self._run, self._outcome_in_order, self._alone.outcome, self._is_steady)
         finding = search.find(steps)
         lines = (
             self._found(finding.culprits) if finding.verdict is Verdict.FOUND else self._not_found(finding)
@@ -85,14 +89,14 @@ class _Explanation:
         return [trial.outcome for trial in self._trials.run(requests)]
 
     def _after(self, steps: Steps) -> list[Trial]:
-        return [one for one in self._trials.done if one.request.steps == (*steps, self._target)]
+        return [one for one in self._trials.started if one.request.steps == (*steps, self._target)]
 
     def _found(self, culprits: Steps) -> list[str]:
-        in_order, alone = self._in_order, self._alone
+        in_order, alone = self._first.endings[0], self._alone
         names = [one.nodeid or f"importing {one.file}" for one in culprits]
         relation = "is broken by" if in_order.outcome == "failed" else "needs"
         many = len(culprits) > 1
-        without = [one for one in self._trials.done if one.request.steps and one.outcome == alone.outcome]
+        without = [one for one in self._trials.started if one.request.steps and one.outcome == alone.outcome]
         without = [one for one in without if not any(step.nodeid for step in (one.request.steps or ())[:-1])]
         found = [one.found for one in self._after(culprits) if one.found]
         changes = state.differences(
@@ -111,7 +115,7 @@ class _Explanation:
         ]
 
     def _not_found(self, finding: Finding) -> list[str]:
-        target, in_order, alone = self._target.nodeid, self._in_order, self._alone
+        target, in_order, alone = self._target.nodeid, self._first.endings[0], self._alone
         if finding.verdict is Verdict.FLAKY:
             counts = Counter(one.outcome or "did not run" for one in self._after(()))
             told = " and ".join(

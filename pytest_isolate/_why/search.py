@@ -30,25 +30,24 @@ class Finding(NamedTuple):
 
 
 class Search:
-    """The first two trials have given `in_order` and `alone`.
+    """The first two trials give `in_order` and `alone`. The first may go on still, unless we wait for it.
 
     `is_steady` says that the target gave one result many times over in the second, so fewer checks will do.
     """
 
-    def __init__(self, run: Run, in_order: str, alone: str, is_steady: bool) -> None:
+    def __init__(self, run: Run, in_order: Callable[[bool], str | None], alone: str, is_steady: bool) -> None:
         self._run, self._in_order, self._alone, self._is_steady = run, in_order, alone, is_steady
         self._seen: dict[Steps, list[str | None]] = {(): [alone]}
 
     def find(self, steps: Steps) -> Finding:
-        if self._in_order == self._alone:
-            self._try([()] * (2 if self._is_steady else _THOROUGH_CHECKS))
-            return Finding(Verdict.SAME if self._agree((), self._alone) else Verdict.FLAKY)
-        if steps and (culprits := self._confirmed(self._by_halves(steps))):
+        suspects = self._by_halves(steps)
+        if self._in_order(True) == self._alone:
+            is_flaky = self._is_flaky(_USUAL_CHECKS // 2 if self._is_steady else _THOROUGH_CHECKS)
+            return Finding(Verdict.FLAKY if is_flaky else Verdict.SAME)
+        if culprits := self._confirmed(suspects):
             return Finding(Verdict.FOUND, culprits)
-        for _ in range(_THOROUGH_CHECKS // 2):
-            self._try([(), ()])
-            if not self._agree((), self._alone):
-                return Finding(Verdict.FLAKY)
+        if self._is_flaky(_THOROUGH_CHECKS):
+            return Finding(Verdict.FLAKY)
         self._is_steady = False
         return self._together(steps)
 
@@ -56,19 +55,25 @@ class Search:
         for steps, outcome in zip(trials, self._run(trials), strict=True):
             self._seen.setdefault(steps, []).append(outcome)
 
-    def _agree(self, steps: Steps, outcome: str) -> bool:
+    def _agree(self, steps: Steps, outcome: str | None) -> bool:
         return all(one == outcome for one in self._seen[steps])
+
+    def _is_flaky(self, checks: int) -> bool:
+        while len(self._seen[()]) <= checks and self._agree((), self._alone):
+            self._try([(), ()])
+        return not self._agree((), self._alone)
 
     def _suffice(self, steps: Steps) -> bool:
         if steps not in self._seen:
             self._try([steps])
-        return self._agree(steps, self._in_order)
+        return self._agree(steps, self._in_order(True))
 
     def _by_halves(self, steps: Steps) -> Steps:
         """Right if one step is enough. A half that is not tried is taken to hold it."""
-        while len(steps) > 1:
+        while len(steps) > 1 and self._in_order(False) != self._alone:
             first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
-            steps = first if self._suffice(first) else second
+            self._try([first])
+            steps = second if self._agree(first, self._alone) else first
         return steps
 
     def _together(self, steps: Steps) -> Finding:
@@ -98,13 +103,15 @@ class Search:
             for place, one in enumerate(culprits)
         ]
         self._try([culprits, *controls])
-        if not self._agree(culprits, self._in_order):
+        if not self._agree(culprits, self._in_order(True)):
             return ()
-        if enough := [control for control in controls if self._agree(control, self._in_order)]:
+        if enough := [control for control in controls if self._agree(control, self._in_order(True))]:
             self._is_steady = False
             return self._confirmed(enough[0])
         spare = _USUAL_TRIALS + 1 - sum(map(len, self._seen.values()))
         checks = max(_LEAST_CHECKS, min(spare, _USUAL_CHECKS)) if self._is_steady else _THOROUGH_CHECKS
         # Two of the checks are done.
         self._try([() if number % 2 else culprits for number in range(checks - 2)])
-        return culprits if self._agree(culprits, self._in_order) and self._agree((), self._alone) else ()
+        return (
+            culprits if self._agree(culprits, self._in_order(True)) and self._agree((), self._alone) else ()
+        )

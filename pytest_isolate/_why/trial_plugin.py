@@ -35,6 +35,7 @@ OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin"), None),
     "tx": [],
     "dist": "no",
+    "tbstyle": "native",  # the quickest to make
     "log_file": os.devnull,
     "continue_on_collection_errors": True,
 }
@@ -46,12 +47,13 @@ def override(options: object) -> None:
 
 
 class TrialPlugin:
-    """`target` is a node id. The last of the request's steps is the target's own."""
+    """`target` is a node id, and `known` is from the first trial. The last step is the target's."""
 
     def __init__(
-        self, config: pytest.Config, target: str, request: Request, seed: int | None, log: int
+        self, config: pytest.Config, target: str, request: Request, known: Collected | None, log: int
     ) -> None:
-        self._config, self._target, self._request, self._seed, self._log = config, target, request, seed, log
+        self._config, self._target, self._request = config, target, request
+        self._known, self._log = known, log
         self._here, self._temp_folder = config.invocation_params.dir, os.path.realpath(tempfile.gettempdir())
         self._summary = next(one for one in config.pluginmanager.get_plugins() if isinstance(one, Summary))
         achieved = self._summary.achieved
@@ -62,6 +64,7 @@ class TrialPlugin:
         self._given: dict[str, object] = {}
         self._records: list[Record] = []
         self._order: list[int] = []
+        self._unneeded: set[str] = set()
         self._session: pytest.Session | None = None
         self._ending = Ended("passed")
         self._outcomes: list[Outcome] = []
@@ -85,17 +88,27 @@ class TrialPlugin:
         options = vars(config.option)
         self._given = dict(options)
         override(config.option)
-        if self._seed is not None:
-            options["randomly_seed"] = self._seed
+        if self._known and self._known.seed is not None:
+            options["randomly_seed"] = self._known.seed
         if self._request.steps:
             options |= {"randomly_reorganize": False, "random_order_bucket": "none"}
             named = ((argument, self._path(argument.partition("::")[0])) for argument in config.args)
             config.args = [argument for argument, path in named if path in self._needed or not path.exists()]
+            if self._known and not any("::" in argument for argument in config.args):
+                unneeded, needed = (
+                    {step.nodeid.partition("[")[0] for step in steps}
+                    for steps in (self._known.earlier, self._request.steps)
+                )
+                self._unneeded = unneeded - needed
         return (yield)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool | None:
         return True if self._needed and collection_path not in self._needed else None
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_pycollect_makeitem(self, collector: pytest.Collector, name: str) -> list[pytest.Item] | None:
+        return [] if f"{collector.nodeid}::{name}" in self._unneeded else None
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
         if isinstance(collector, pytest.File):
@@ -180,6 +193,7 @@ class TrialPlugin:
 
     def _end(self, ending: Ended) -> None:
         self._send(ending)
+        self._config.option.no_summary = True
         self._outcomes.append(ending.outcome)
         self._ending = Ended("passed")
 

@@ -5,9 +5,10 @@ import os
 import signal
 import sys
 import tempfile
+import time
 import traceback
-from collections.abc import Iterator, Sequence
-from typing import IO, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from typing import IO
 
 import pytest
 
@@ -23,6 +24,7 @@ from pytest_isolate._why import trial_plugin
 from pytest_isolate._why.messages import Collected, Ended, Found, Message, Request
 
 _MAX_LOG_BYTES, _OUTPUT_TAIL_BYTES = 256 * 2**20, 4000
+_POLL_SECONDS, _MOST_AT_ONCE = 0.003, 4
 # With all tests in one process, these limits would be on their sum.
 _LEFT_OUT = (*options.OF_RESULT, "mem", "pids", "fail-on", "accept", "workers", "files")
 _DECODER: codec.Decoder[Message] = codec.Decoder(Message)
@@ -32,26 +34,54 @@ class InSandbox(BaseException):
     """Carries a trial's session out of the search, and back into pytest."""
 
 
-class Trial(NamedTuple):
-    """All but `status` comes from the sandbox."""
+class Trial:
+    """What one has reported so far. All but `status` comes from the sandbox."""
 
-    request: Request
-    status: int
-    output: str
-    collected: Collected | None
-    found: Found | None
-    endings: list[Ended]
+    def __init__(self, request: Request, pid: int, log: IO[bytes], output: IO[bytes]) -> None:
+        self.request, self.pid, self._log, self._output = request, pid, log, output
+        self.status: int | None = None
+        self.output = ""
+        self.collected: Collected | None = None
+        self.found: Found | None = None
+        self.endings: list[Ended] = []
+        self._read_bytes, self._unfinished = 0, b""
 
     @property
     def outcome(self) -> str | None:
         return self.endings[0].outcome if self.endings else None
 
+    def wait(self, is_enough: Callable[[], object] = bool) -> None:
+        """At most until it has ended, which its supervisor's deadlines see to."""
+        while self.poll() is None and not is_enough():
+            time.sleep(_POLL_SECONDS)
 
-class _Running(NamedTuple):
-    request: Request
-    pid: int
-    log: IO[bytes]
-    output: IO[bytes]
+    def poll(self) -> int | None:
+        if self.status is not None:
+            return self.status
+        ended = processes.poll(self.pid)
+        size = min(os.fstat(self._log.fileno()).st_size, _MAX_LOG_BYTES)
+        if size > self._read_bytes:
+            new = os.pread(self._log.fileno(), size - self._read_bytes, self._read_bytes)
+            *lines, self._unfinished = (self._unfinished + new).split(b"\n")
+            self._read_bytes = size
+            for message in map(_DECODER.decode_or_none, lines):
+                self._take(message)
+        if ended:
+            self.status = os.waitstatus_to_exitcode(ended[0] or 0)
+            with self._log, self._output as output:
+                output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
+                self.output = output.read(_OUTPUT_TAIL_BYTES).decode(errors="replace")
+        return self.status
+
+    def _take(self, message: Message | None) -> None:
+        """A session that starts after a crash says some things again."""
+        match message:
+            case Collected():
+                self.collected = self.collected or message
+            case Found():
+                self.found = self.found or message
+            case Ended():
+                self.endings.append(message)
 
 
 class Trials:
@@ -63,9 +93,10 @@ class Trials:
         settings = [*_configuration.from_project(config), *_configuration.from_caller(config)]
         self._given = options.resolve(settings)
         self.policy = options.resolve(self._settings_for_trials())
-        self._seed: int | None = None
+        self._collected: Collected | None = None
         self.loads_all_conftests = False
-        self.done: list[Trial] = []
+        self.started: list[Trial] = []
+        self._shown: set[Trial] = set()
         self._at_once = 1
 
     def _settings_for_trials(self) -> Iterator[Setting]:
@@ -93,36 +124,51 @@ class Trials:
     def nodeid_of(self, file: str) -> str:
         return os.path.relpath(file, self._config.rootpath)
 
-    def learn(self, collected: Collected) -> None:
-        """From the first trial, what the others need."""
-        self.target = collected.matches[0].nodeid
-        self._seed = collected.seed
-        # Without namespaces, trials would meet in the project and on loopback.
-        if collected.has_namespaces and not self.shared_with_host:
-            self._at_once = min(4, len(os.sched_getaffinity(0))) if sys.platform == "linux" else 1
+    def start_in_order(self) -> Trial:
+        """Returns once it has collected, if other trials can run beside it."""
+        trial = self._start(Request())
+        trial.wait(lambda: trial.collected)
+        if (collected := trial.collected) and len(collected.matches) == 1:
+            self._collected, self.target = collected, collected.matches[0].nodeid
+            # Without namespaces, trials would meet in the project and on loopback.
+            if sys.platform == "linux" and collected.has_namespaces and not self.shared_with_host:
+                self._at_once = min(_MOST_AT_ONCE, len(os.sched_getaffinity(0)))
+        if self._at_once == 1:
+            self.finish(trial)
+        return trial
 
     def run(self, requests: Sequence[Request]) -> list[Trial]:
-        first = len(self.done)
-        running: list[_Running] = []
-        try:
-            for request in requests:
-                if len(running) == self._at_once:
-                    self._finish(running)
-                running.append(self._start(request))
-            while running:
-                self._finish(running)
-        except (Exception, KeyboardInterrupt):
-            for one in running:
-                processes.send(one.pid, signal.SIGTERM)
-            for one in running:
-                processes.reap(one.pid)
-            raise
-        return self.done[first:]
+        trials: list[Trial] = []
+        for request in requests:
+            if len(trials) >= self._at_once:
+                self.finish(trials[-self._at_once])
+            trials.append(self._start(request))
+        for trial in trials:
+            self.finish(trial)
+        return trials
 
-    def _start(self, request: Request) -> _Running:
+    def finish(self, trial: Trial) -> None:
+        """Where trials are independent, the next need not wait for this one's sandbox to go."""
+        trial.wait(lambda: self._at_once > 1 and trial.outcome and not trial.request.repeats)
+        if trial not in self._shown:
+            self._shown.add(trial)
+            number = self.started.index(trial) + 1
+            display.say(f"trial {number}, {_described(trial)}: {trial.outcome or 'did not run'}")
+
+    def close(self, is_cut_short: bool) -> None:
+        for trial in self.started:
+            if is_cut_short and trial.poll() is None:
+                processes.send(trial.pid, signal.SIGTERM)
+        for trial in self.started:
+            trial.wait()
+
+    def _start(self, request: Request) -> Trial:
+        for earlier in self.started:
+            earlier.poll()  # which closes the files of one that has ended
         log, output = (tempfile.TemporaryFile("a+b", buffering=0) for _ in range(2))  # noqa: SIM115
         if pid := processes.fork():
-            return _Running(request, pid, log, output)
+            self.started.append(Trial(request, pid, log, output))
+            return self.started[-1]
         status: int | None = EXIT_FAULT
         try:
             if host.is_linux():
@@ -158,29 +204,9 @@ class Trials:
                 # From these, pytest chooses the conftests that it loads before collection.
                 config.known_args_namespace.file_or_dir = [*dict.fromkeys(one.file for one in request.steps)]
             config.pluginmanager.register(
-                trial_plugin.TrialPlugin(config, self.target, request, self._seed, log)
+                trial_plugin.TrialPlugin(config, self.target, request, self._collected, log)
             )
         return status
-
-    def _finish(self, running: list[_Running]) -> None:
-        request, pid, log, output = running[0]
-        status = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-        del running[0]
-        with log, output:
-            log.seek(0)
-            messages = [*map(_DECODER.decode_or_none, log.read(_MAX_LOG_BYTES).split(b"\n"))]
-            output.seek(max(0, output.seek(0, os.SEEK_END) - _OUTPUT_TAIL_BYTES))
-            text = output.read(_OUTPUT_TAIL_BYTES).decode(errors="replace")
-        trial = Trial(
-            request,
-            status,
-            text,
-            next((one for one in messages if isinstance(one, Collected)), None),
-            next((one for one in messages if isinstance(one, Found)), None),
-            [one for one in messages if isinstance(one, Ended)],
-        )
-        self.done.append(trial)
-        display.say(f"trial {len(self.done)}, {_described(trial)}: {trial.outcome or 'did not run'}")
 
 
 def _described(trial: Trial) -> str:
