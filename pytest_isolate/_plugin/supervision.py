@@ -12,6 +12,7 @@ import pytest
 
 from pytest_isolate import _configuration, _unrewritten
 from pytest_isolate._child.after_fork import inheritance
+from pytest_isolate._explain.other_tests import OtherTests
 from pytest_isolate._linux import processes
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.options import Policy
@@ -77,6 +78,7 @@ def supervise(
             )
             coverage.measure_as_original(copy.root)
         session.ForkedSession(config, policy, ControlClient(connection, is_worker=False, report=report))
+        config.pluginmanager.register(OtherTests(shares_files=policy.workers != "private"))
     except BaseException as error:
         if supervisor.is_outside:
             raise
