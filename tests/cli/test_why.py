@@ -88,7 +88,7 @@ def test_it_follows_a_random_seed(sandboxed):
     sandboxed.tests(
         """
         SEEN = set()
-        @pytest.mark.parametrize("number", range(3))
+        @pytest.mark.parametrize("number", range(6))
         def test_it(number):
             SEEN.add(number)
             assert len(SEEN) == 1
