@@ -4,7 +4,7 @@ import contextlib
 import re
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 
 from pytest_isolate._linux.unpatched import os
@@ -22,8 +22,8 @@ _PHRASES = {
 }
 
 
-def read(records: Iterable[Record], root: str, temp_folder: str) -> State:
-    """No name may hold what differs from one sandbox to the next."""
+def read(records: Iterable[Record], root: str, temp_folder: str, tests: Container[str]) -> State:
+    """`tests` are the test files and their folders. No name may hold what differs between sandboxes."""
     state: State = {kind: {} for kind in (*_PHRASES, "module")}
     for record in records:
         state["file"] |= dict.fromkeys(record.touched.files, record.owner)
@@ -43,7 +43,11 @@ def read(records: Iterable[Record], root: str, temp_folder: str) -> State:
     for thread in threading.enumerate():
         name = re.sub(r"^Thread-\d+ \((.*)\)$", r"\1", thread.name)
         state["thread"][name] = state["thread"].get(name, "") + "+"
-    state["module"] = {name: "" for name in [*sys.modules] if isinstance(name, str)}
+    for name, module in [*sys.modules.items()]:
+        # A module of another type may be lazy, and load itself when it is looked at.
+        file = vars(module).get("__file__") if type(module) is type(sys) else ""
+        if str(file).removesuffix("/__init__.py") not in tests:
+            state["module"][str(name)] = ""
     return state
 
 
@@ -63,15 +67,12 @@ def differences(with_culprits: Sequence[State], without: Sequence[State]) -> lis
 
     if not (with_culprits and without):
         return []
-    return [
-        f"{phrase} {_listed(names)}" for kind, phrase in _PHRASES.items() if (names := changed(kind))
-    ] or [f"changed nothing that shows outside Python's memory{_imports(changed('module'))}"]
-
-
-def _imports(modules: list[str]) -> str:
-    new = set(modules)
-    tops = [name for name in modules if name.rpartition(".")[0] not in new]
-    return f", and imported {_listed(tops)}" if tops else ""
+    lines = [f"{phrase} {_listed(names)}" for kind, phrase in _PHRASES.items() if (names := changed(kind))]
+    # Packages say more than their parts do, or the standard library.
+    modules = [name for name in changed("module") if name.partition(".")[0] not in sys.stdlib_module_names]
+    modules = [name for name in modules if "." not in name] or modules
+    imports = [f"imported: {_listed(modules)}"] * bool(modules)
+    return (lines or ["changed nothing that shows outside Python's memory"]) + imports
 
 
 def _listed(names: list[str]) -> str:

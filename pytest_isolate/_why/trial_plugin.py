@@ -177,7 +177,8 @@ class TrialPlugin:
     def pytest_runtest_logstart(self, nodeid: str) -> None:
         if nodeid == self._target and not self._outcomes and self._request.steps:
             records = [*self._summary.touched.ask_others(), *self._records]
-            self._send(Found(state.read(records, str(self._config.rootpath), self._temp_folder), self._order))
+            root, tests = str(self._config.rootpath), {*map(str, self._needed)}
+            self._send(Found(state.read(records, root, self._temp_folder, tests), self._order))
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if report.nodeid != self._target:

@@ -29,6 +29,7 @@ def test_it_names_the_polluter_and_what_it_changed_and_leaves_nothing(walled):
             open(tempfile.gettempdir() + "/app.lock", "w").close()
             os.environ["MODE\\x1b[2J"] = "x"
             threading.Thread(target=time.sleep, args=(60,), name="poller", daemon=True).start()
+            import helper
             os.chdir("sub")
         """,
         "test_a.py",
@@ -42,7 +43,7 @@ def test_it_names_the_polluter_and_what_it_changed_and_leaves_nothing(walled):
         """,
         "test_b.py",
     )
-    for name in ("sub/kept", ".pytest_cache/v/cache/lastfailed", "old.xml", "result.json"):
+    for name in ("helper.py", "sub/kept", ".pytest_cache/v/cache/lastfailed", "old.xml", "result.json"):
         walled.write(name, "{}")
     before = walled.snapshot()
     run = why(
@@ -56,6 +57,7 @@ def test_it_names_the_polluter_and_what_it_changed_and_leaves_nothing(walled):
         "changed an environment variable: MODE\\x1b[2J\n",
         "changed the working folder: sub\n",
         "left a thread running: poller\n",
+        "imported: helper\n",
     )
     assert walled.snapshot() == before
     assert [path.read_text() for path in (walled / ".pytest_cache").rglob("*") if path.is_file()] == ["{}"]
