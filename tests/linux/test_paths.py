@@ -40,3 +40,16 @@ def test_resolve_names_each_link_and_ends_in_a_loop(tree):
         f"{tree}/{one}" for one in ("a/whole", "deep", "a/b/up")
     }
     assert paths.resolve(f"{tree}/loop") == (f"{tree}/loop", {f"{tree}/loop": "loop"})
+
+
+def test_resolver_sees_each_change_to_a_link_once_refreshed(tmp_path):
+    top, resolver = os.path.realpath(tmp_path), paths.Resolver()
+    way, path = f"{top}/way", f"{top}/way/file"
+    assert resolver.resolve(path) == (path, {})
+    for target in ("one", "other"):
+        os.symlink(target, way)
+        resolver.refresh()
+        assert resolver.resolve(path) == (f"{top}/{target}/file", {way: target})
+        os.unlink(way)
+    resolver.refresh()
+    assert resolver.resolve(path) == (path, {})

@@ -38,6 +38,8 @@ OURS = (Access.PRIVATE, Access.MEMORY, Access.HIDE)
 _CHANGEABLE = (Access.WRITE, Access.LAYER)
 _FOLDER_VARIABLES = ("TMPDIR", "TEMP", "TMP", "PWD")
 _DEVICES = ("null", "zero", "full", "random", "urandom", "tty")
+_resolver = paths.Resolver()
+_real, _links = _resolver.real, _resolver.links
 
 
 class Layout:
@@ -47,12 +49,13 @@ class Layout:
     """
 
     def __init__(self, policy: Policy, needs: Needs, temp_folder: str, outputs: list[str]) -> None:
-        self.project = os.path.realpath(needs.project)
+        _resolver.refresh()
+        self.project = _real(needs.project)
         self.is_imported = needs.is_imported
         self.homes = _home_folders()
         self._credentials = [
             *secrets.credentials(self.homes),
-            *map(os.path.realpath, tool_variables.logins()),
+            *map(_real, tool_variables.logins()),
         ]
         self.places = {"/": Access.READ, "/dev": Access.PRIVATE, "/dev/shm": Access.MEMORY}
         self.notices: list[str] = []
@@ -64,21 +67,21 @@ class Layout:
         self._needed: set[str] = set()
         self._git_folders: list[str] = []
         self._of_variables: list[str] = []
-        self._made = [os.path.realpath(path) for path, is_made in needs.fixture_paths if is_made]
-        self.write = [os.path.realpath(path) for path in policy.write]
-        self.revealed = [os.path.realpath(path) for path in policy.read]
+        self._made = [_real(path) for path, is_made in needs.fixture_paths if is_made]
+        self.write = [_real(path) for path in policy.write]
+        self.revealed = [_real(path) for path in policy.read]
 
         if self.project in self.homes:
             self.notices.append("the project is the home folder, so tests can read most of it")
-        self.temp_folders = [*map(os.path.realpath, ("/tmp", "/var/tmp", temp_folder)), "/dev/shm"]
-        for folder in (*self.temp_folders, *map(os.path.realpath, ("/run", "/var/run")), *self.homes):
+        self.temp_folders = [*map(_real, ("/tmp", "/var/tmp", temp_folder)), "/dev/shm"]
+        for folder in (*self.temp_folders, *map(_real, ("/run", "/var/run")), *self.homes):
             if os.path.isdir(folder) and folder not in self.revealed:
                 self.places.setdefault(folder, Access.PRIVATE)
         for name in _FOLDER_VARIABLES:
             if os.path.isabs(given := os.environ.get(name, "")):
-                self.links |= paths.symlinks_on_the_way(given)
+                self.links |= _links(given)
         for given in (needs.project, *_given_homes(), os.path.abspath(tempfile.gettempdir())):
-            self.links |= paths.symlinks_on_the_way(given)
+            self.links |= _links(given)
         self._closed: list[str] = []
         self._close_all_but_the_system(needs)
         self._add_working_folders()
@@ -98,8 +101,8 @@ class Layout:
             self._add_paths_of_variables()
         around = self._add_repository(needs)
         for path in outputs:
-            self.links |= paths.symlinks_on_the_way(path)
-        for folder in sorted({os.path.dirname(os.path.realpath(path)) for path in outputs} - {"/"}):
+            self.links |= _links(path)
+        for folder in sorted({os.path.dirname(_real(path)) for path in outputs} - {"/"}):
             self._make_room_for_outputs(folder)
         self._reveal(policy)
         self._add_writable(policy)
@@ -135,17 +138,17 @@ class Layout:
         """The caller's folder and that of the tree's neighbours are closed even within the system's."""
         if needs.caller_folder is None:
             return
-        prefixes = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix, *needs.readable)]
+        prefixes = [_real(path) for path in (sys.prefix, sys.base_prefix, *needs.readable)]
         self._closed = [
             folder
-            for folder in (os.path.realpath(needs.caller_folder), os.path.dirname(self.project))
+            for folder in (_real(needs.caller_folder), os.path.dirname(self.project))
             if not paths.is_within_any(folder, (self.project, *self.revealed, *self.write))
             and not system_folders.is_needed(folder, prefixes)
         ]
         for path in (*system_folders.others(), *filter(os.path.isdir, self._closed)):
             if self.access(path) is Access.READ and not paths.is_within_any(path, self.revealed):
                 self.places[path] = Access.PRIVATE if os.path.isdir(path) else Access.HIDE
-        self.links |= paths.symlinks_on_the_way("/var/run")
+        self.links |= _links("/var/run")
         for path in system_folders.DATA:
             self._keep_readable(path)
 
@@ -158,23 +161,23 @@ class Layout:
 
     def _add_layers(self, policy: Policy) -> None:
         for given in policy.layer:
-            real = os.path.realpath(given)
+            real = _real(given)
             if real == "/" or not os.path.isdir(real):
                 raise BadValue(f"--isolate-layer={given} must be a folder that exists, other than /")
-            self.links |= paths.symlinks_on_the_way(given)
+            self.links |= _links(given)
             if self.access(real) is not Access.LAYER:
                 self.places[real] = Access.LAYER
 
     def _open_the_way_for_root(self) -> None:
         """Without capabilities, root cannot cross another user's closed folder, so ours stands in."""
         if os.geteuid() == 0:
-            for folder in {*paths.ancestors(self.project), *paths.ancestors(os.path.realpath(sys.prefix))}:
+            for folder in {*paths.ancestors(self.project), *paths.ancestors(_real(sys.prefix))}:
                 status = os.stat(folder)
                 if status.st_uid and not status.st_mode & 0o001:
                     self.places.setdefault(folder, Access.PRIVATE)
 
     def _holds_secrets(self, path: str) -> bool:
-        real = paths.resolve(path)[0]
+        real = _real(path)
         return secrets.is_secret(real) or paths.is_within_any(real, self._credentials)
 
     def _is_shared_folder(self, path: str) -> bool:
@@ -184,7 +187,7 @@ class Layout:
     def _add_paths_of_variables(self) -> None:
         caches = [*tool_variables.caches()]
         for path in (*tool_variables.read_paths(), *caches):
-            real = os.path.realpath(path)
+            real = _real(path)
             if not (self._is_shared_folder(real) or real in self._credentials or secrets.is_secret(real)):
                 self._keep_readable(path)
                 self._of_variables.append(real)
@@ -199,7 +202,9 @@ class Layout:
                 self.home_files[path] = text
 
     def _add_linked_tools(self, needs: Needs) -> None:
-        for path in sorted(set(linked_tools.needed_paths(self.project if needs.is_unread else None))):
+        for path in sorted(
+            set(linked_tools.needed_paths(self.project if needs.is_unread else None, _resolver))
+        ):
             if not self._holds_secrets(path):
                 self._keep_readable(path)
 
@@ -221,8 +226,8 @@ class Layout:
             self._keep_readable(path)
         for folder in found.folders:
             if not self._holds_secrets(folder):
-                self.links |= paths.symlinks_on_the_way(folder)
-                self._git_folders.append(real := os.path.realpath(folder))
+                self.links |= _links(folder)
+                self._git_folders.append(real := _real(folder))
                 if self.access(real) in OURS:
                     for git_folder in repository.with_submodules(real):
                         self._add_git_folder(git_folder)
@@ -230,7 +235,7 @@ class Layout:
 
     def _add_git_folder(self, folder: str) -> None:
         for path in repository.needed_parts(folder):
-            if os.path.realpath(path) == path:
+            if _real(path) == path:
                 self._keep_readable(path)
             elif os.path.islink(path):  # it may lead anywhere, so only the link is shown
                 self.links[path] = os.readlink(path)
@@ -242,9 +247,9 @@ class Layout:
     def _keep_readable(self, path: str, whole: bool = False) -> None:
         if not os.path.exists(path):
             return
-        real, links = paths.resolve(os.path.abspath(path))
+        real, links = _resolver.resolve(os.path.abspath(path))
         if ".." in path:  # which abspath resolves by the letter
-            real = os.path.realpath(path)
+            real = _real(path)
         self.links |= links
         self._needed.add(real)
         if self.access(real) not in OURS:
@@ -252,7 +257,7 @@ class Layout:
         if not whole and any(paths.is_within(folder, real) for folder in self._closed):
             # It is on a search path, or is an environment, and holds much else.
             for entry in {*_runnable_entries(real), *system_folders.parts_of(real)}:
-                if not (os.path.islink(entry) and os.path.dirname(os.path.realpath(entry)) != real):
+                if not (os.path.islink(entry) and os.path.dirname(_real(entry)) != real):
                     self._keep_readable(entry)
         elif real not in self.places or (whole and real not in self.hidden):
             self.places[real] = Access.READ
@@ -277,10 +282,10 @@ class Layout:
         for tree in {*own, *unknown}:
             yield from secrets.search(tree)
         yield from filter(secrets.is_notable, (*unknown, *(around.ignored if around else ())))
-        installed = [os.path.realpath(path) for path in (sys.prefix, sys.base_prefix)]
-        imported = {os.path.realpath(path) for path in sys.path if not path.endswith("-packages")}
+        installed = [_real(path) for path in (sys.prefix, sys.base_prefix)]
+        imported = {_real(path) for path in sys.path if not path.endswith("-packages")}
         others = {path for path in imported if not paths.is_within_any(path, installed)}
-        others |= {*self.revealed, *self.write, *self._of_variables, *map(os.path.realpath, policy.layer)}
+        others |= {*self.revealed, *self.write, *self._of_variables, *map(_real, policy.layer)}
         for tree in filter(self._is_visible, others):
             if not (paths.is_within_any(tree, (*own, *self._made)) or self._holds_secrets(tree)):
                 yield from secrets.search(tree, max_entries=secrets.MAX_ENTRIES_ELSEWHERE)
@@ -312,7 +317,7 @@ class Layout:
             )
             return
         places = (place for place, access in self.places.items() if access in _CHANGEABLE)
-        needed = {*self._needed, *places, *map(os.path.realpath, outputs)}
+        needed = {*self._needed, *places, *map(_real, outputs)}
         needed = {path for path in needed if path != top and paths.is_within(path, top)}
         above_needed = {folder for path in needed for folder in paths.ancestors(path)}
         for path in around.ignored:
@@ -329,7 +334,7 @@ class Layout:
 
     def _hide_named(self, policy: Policy) -> None:
         named = {*self.revealed, *self.write}
-        for path in map(os.path.realpath, policy.hide):
+        for path in map(_real, policy.hide):
             if path in ("/", self.project):
                 raise BadValue(f"--isolate-hide={path} would hide the project itself")
             beneath = list(self.places) if os.path.isdir(path) else self.places.keys() & {path}
@@ -350,7 +355,7 @@ class Layout:
             if real == "/":
                 raise BadValue("--isolate-write=/ leaves no file guarded; use --isolate=process for that")
             if os.path.exists(real):
-                self.links |= paths.symlinks_on_the_way(given)
+                self.links |= _links(given)
                 self.places[real] = Access.WRITE
         for place, access in self.places.items():
             if access is Access.LAYER and paths.is_within_any(place, self.write):
@@ -358,7 +363,7 @@ class Layout:
 
     def _add_fixture_paths(self, needs: Needs) -> None:
         for path, is_made in sorted(needs.fixture_paths):
-            real = os.path.realpath(path)
+            real = _real(path)
             is_temporary = self.place_of(real) in self.temp_folders and not self._is_visible(real)
             if is_temporary and os.path.exists(real) and not self._is_shared_folder(real):
                 self._keep_readable(path)
@@ -374,7 +379,7 @@ class Layout:
     def _protect(self, policy: Policy, needs: Needs) -> None:
         repositories = [os.path.join(folder, ".git") for folder in (self.project, *self.write)]
         for given in (*policy.protect, *filter(os.path.exists, (*repositories, *needs.config_files))):
-            real = os.path.realpath(given)
+            real = _real(given)
             self.protected.append(real)
             if not os.path.exists(real):
                 if self.access(real) is Access.WRITE:
@@ -383,7 +388,7 @@ class Layout:
             for place, access in self.places.items() if os.path.isdir(real) else ():
                 if access in _CHANGEABLE and paths.is_within(place, real):
                     self.places[place] = Access.READ
-            for path in (real, *paths.symlinks_on_the_way(given)):
+            for path in (real, *_links(given)):
                 if self.access(path) in _CHANGEABLE:
                     self.places[path] = Access.READ
                 # A mount point cannot be renamed, so this keeps the path from being moved aside.
@@ -400,12 +405,12 @@ def _given_homes() -> list[str]:
 
 
 def _home_folders() -> list[str]:
-    real = map(os.path.realpath, _given_homes())
+    real = map(_real, _given_homes())
     return [home for home in dict.fromkeys(real) if home != "/"]
 
 
 def _is_python(path: str) -> bool:
-    folder, name = os.path.split(os.path.realpath(path))
+    folder, name = os.path.split(_real(path))
     return name.startswith("python") and os.path.basename(folder) == "bin" and os.path.isfile(path)
 
 
@@ -425,7 +430,7 @@ def _runtime_paths(host_network: bool) -> Iterator[str]:
             yield from (
                 os.path.dirname(folder),
                 python,
-                os.path.dirname(os.path.dirname(os.path.realpath(python))),
+                os.path.dirname(os.path.dirname(_real(python))),
             )
     for name, module in list(sys.modules.items()):
         if name.startswith("__editable__"):

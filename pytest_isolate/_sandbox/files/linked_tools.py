@@ -13,19 +13,17 @@ _PARTS_OF_PREFIX = ("pyvenv.cfg", "bin", "lib", "lib64")
 _NODE_PACKAGE = re.compile(r".*?/node_modules/(@[^/]+/)?[^/]+")
 
 
-def needed_paths(unread_tree: str | None) -> Iterator[str]:
+def needed_paths(unread_tree: str | None, resolver: paths.Resolver) -> Iterator[str]:
     """Each program, and the installation that it is part of."""
     for folder in dict.fromkeys(filter(os.path.isabs, os.environ.get("PATH", "").split(os.pathsep))):
         for link in () if folder in _SYSTEM_FOLDERS else _links_in(folder):
             if not (os.path.isfile(link) and os.access(link, os.X_OK)):
                 continue
-            program = paths.resolve(link)[0]
-            if unread_tree and (
-                paths.link_within(link, unread_tree) or paths.is_within(program, unread_tree)
-            ):
+            program, links = resolver.resolve(link)
+            if unread_tree and any(paths.is_within(path, unread_tree) for path in (program, *links)):
                 continue
             yield link
-            yield from _installation(program)
+            yield from _installation(program, resolver)
 
 
 def _links_in(folder: str) -> list[str]:
@@ -35,7 +33,7 @@ def _links_in(folder: str) -> list[str]:
     return []
 
 
-def _installation(program: str) -> Iterator[str]:
+def _installation(program: str, resolver: paths.Resolver) -> Iterator[str]:
     folder, name = os.path.split(program)
     prefix = os.path.dirname(folder)
     if package := _NODE_PACKAGE.match(program):
@@ -43,7 +41,7 @@ def _installation(program: str) -> Iterator[str]:
     elif os.path.exists(f"{prefix}/pyvenv.cfg"):
         # Only these parts, as a project's own folder may be the environment.
         yield from (f"{prefix}/{part}" for part in _PARTS_OF_PREFIX)
-        python = os.path.realpath(f"{folder}/python")
+        python = resolver.real(f"{folder}/python")
         if _is_python(*os.path.split(python)):
             yield from (f"{folder}/python", f"{os.path.dirname(os.path.dirname(python))}/lib")
     elif _is_python(folder, name):
