@@ -2,7 +2,6 @@
 
 import ast
 import contextlib
-import glob
 import os
 import re
 import shutil
@@ -39,7 +38,7 @@ def needed_paths(command: Sequence[str], variables: Mapping[str, str], tree: str
     for prefix in prefixes:
         needed.update(_installation(prefix, tree))
     user_base = variables.get("PYTHONUSERBASE") or os.path.expanduser("~/.local")
-    for packages in glob.glob(f"{glob.escape(user_base)}/lib/python*/site-packages"):
+    for packages in _site_packages(user_base, "python"):
         needed.update([packages, *_editable_installs(packages, tree)])
     return needed | programs
 
@@ -51,12 +50,31 @@ def _prefix_of(program: str) -> str:
 
 def _is_environment(prefix: str) -> bool:
     """One of venv's or conda's, or a Python of its own, as pyenv and uv install."""
-    marks = ("pyvenv.cfg", "conda-meta", "lib/py*/os.py", "versions/*/bin/python")
-    return prefix != "/" and any(glob.glob(mark, root_dir=prefix) for mark in marks)
+    return prefix != "/" and any(map(os.path.lexists, _marks_of(prefix)))
+
+
+def _marks_of(prefix: str) -> Iterator[str]:
+    yield from (f"{prefix}/pyvenv.cfg", f"{prefix}/conda-meta")
+    yield from (f"{folder}/os.py" for folder in _entries(f"{prefix}/lib", "py"))
+    yield from (f"{folder}/bin/python" for folder in _entries(f"{prefix}/versions"))
+
+
+def _site_packages(prefix: str, start: str) -> Iterator[str]:
+    return filter(os.path.lexists, (f"{one}/site-packages" for one in _entries(f"{prefix}/lib", start)))
+
+
+def _entries(folder: str, start: str = "") -> list[str]:
+    """As the glob `start*`, which takes several times as long."""
+    with contextlib.suppress(OSError):
+        return [
+            f"{folder}/{name}" for name in os.listdir(folder) if name.startswith(start) and name[0] != "."
+        ]
+    return []
 
 
 def _is_trusted(path: str, tree: str) -> bool:
-    return not paths.link_within(path, tree) and not paths.is_within(os.path.realpath(path), tree)
+    real, links = paths.resolve(os.path.join(os.getcwd(), path))
+    return not any(paths.is_within(one, tree) for one in (real, *links))
 
 
 def _installation(prefix: str, tree: str) -> Iterator[str]:
@@ -72,7 +90,7 @@ def _installation(prefix: str, tree: str) -> Iterator[str]:
     if _is_trusted(prefix, tree):
         homes = re.findall(r"(?m)^home\s*=\s*(/.*\S)", _read(f"{prefix}/pyvenv.cfg", tree))
         bases += (_prefix_of(f"{home}/python") for home in homes)
-        for packages in glob.glob(f"{glob.escape(prefix)}/lib/py*/site-packages"):
+        for packages in _site_packages(prefix, "py"):
             yield from _editable_installs(packages, tree)
     for base in filter(_is_environment, bases):
         yield from (base, f"{prefix}/bin/python")
@@ -84,14 +102,15 @@ def _interpreter_of(script: str, tree: str) -> list[str]:
 
 
 def _editable_installs(packages: str, tree: str) -> Iterator[str]:
-    for name in glob.glob("*.pth", root_dir=packages):
-        for line in re.findall(r"(?m)^(?:\.\.)?/.*\S", _read(f"{packages}/{name}", tree)):
-            yield os.path.normpath(os.path.join(packages, line))
-    for name in glob.glob("__editable___*_finder.py", root_dir=packages):
-        for mapping in re.findall(r"(?m)^MAPPING\b[^=]*= (\{.*\})", _read(f"{packages}/{name}", tree)):
-            with contextlib.suppress(ValueError, SyntaxError):
-                for path in ast.literal_eval(mapping).values():
-                    yield from (path, f"{path}.py")
+    for file in _entries(packages):
+        if file.endswith(".pth"):
+            for line in re.findall(r"(?m)^(?:\.\.)?/.*\S", _read(file, tree)):
+                yield os.path.normpath(os.path.join(packages, line))
+        elif file.endswith("_finder.py") and file.startswith(f"{packages}/__editable___"):
+            for mapping in re.findall(r"(?m)^MAPPING\b[^=]*= (\{.*\})", _read(file, tree)):
+                with contextlib.suppress(ValueError, SyntaxError):
+                    for path in ast.literal_eval(mapping).values():
+                        yield from (path, f"{path}.py")
 
 
 def _read(path: str, tree: str, characters: int = _MAX_READ_CHARACTERS) -> str:
