@@ -55,7 +55,7 @@ def mounts() -> list[Mount]:
 @functools.lru_cache(maxsize=1)
 def _parse_mounts(listing: str) -> tuple[Mount, ...]:
     def unescape(field: str) -> str:
-        return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field)
+        return re.sub(r"\\([0-7]{3})", lambda match: chr(int(match[1], 8)), field) if "\\" in field else field
 
     found = []
     for line in filter(None, listing.split("\n")):

@@ -292,10 +292,12 @@ class _Occurrence(argparse.Action):
 
 def scan(arguments: Sequence[str], flags: Iterable[str]) -> list[tuple[str, str]]:
     """Each use of one of `flags`, in order, with its value, which is empty if it has none."""
-    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument(*flags, dest="value", nargs="?", const="", action=_Occurrence)
     found: list[tuple[str, str]] = []
-    parser.parse_known_args(arguments, argparse.Namespace(found=found))
+    flags = tuple(flags)
+    if any(argument.startswith(flags) for argument in arguments):  # a parser is slow to make
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        parser.add_argument(*flags, dest="value", nargs="?", const="", action=_Occurrence)
+        parser.parse_known_args(arguments, argparse.Namespace(found=found))
     return found
 
 

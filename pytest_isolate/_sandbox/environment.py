@@ -1,5 +1,6 @@
 """The allowlist of environment variables."""
 
+import functools
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -53,7 +54,16 @@ def is_allowed(name: str, entries: Iterable[str]) -> bool:
     """An entry that sets a value does not allow the host's."""
     if name in _DEFAULT_NAMES or name.startswith(_DEFAULT_PREFIXES) or name.endswith(_DEFAULT_SUFFIXES):
         return True
-    return any("=" not in entry and fnmatchcase(name, entry) for entry in entries)
+    names, patterns = _names_and_patterns(tuple(entries))
+    return name in names or any(fnmatchcase(name, pattern) for pattern in patterns)
+
+
+@functools.lru_cache(maxsize=32)
+def _names_and_patterns(entries: tuple[str, ...]) -> tuple[set[str], set[str]]:
+    """Most entries are plain names, and a pattern is slow to compile."""
+    allowing = {entry for entry in entries if "=" not in entry}
+    names = {entry for entry in allowing if entry.isidentifier()}
+    return names, allowing - names
 
 
 def assignments(entries: Iterable[str]) -> dict[str, str]:

@@ -60,7 +60,7 @@ class Cgroup(ResourceGroup):
         return list(dict.fromkeys(self.folders.values()))
 
     def _subtree(self) -> list[str]:
-        return [path for top in self._distinct_folders() for path, _, _ in os.walk(top, topdown=False)]
+        return [path for top in self._distinct_folders() for path in _deepest_first(top)]
 
     def pids(self) -> set[int]:
         listings = (host.read_or(f"{folder}/cgroup.procs", "") for folder in self._subtree())
@@ -104,6 +104,13 @@ class Cgroup(ResourceGroup):
     def _write_if_possible(self, controller: str, file: str, value: object) -> None:
         with contextlib.suppress(OSError, KeyError):
             host.write(f"{self.folders[controller]}/{file}", value)
+
+
+def _deepest_first(top: str) -> list[str]:
+    with contextlib.suppress(OSError):
+        if os.stat(top).st_nlink == 2:  # it has no subfolder, so its dozens of files need no listing
+            return [top]
+    return [path for path, _, _ in os.walk(top, topdown=False)]
 
 
 def from_plain(mechanism: str, folders: dict[str, str]) -> Cgroup:
