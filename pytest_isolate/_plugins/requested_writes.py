@@ -172,6 +172,7 @@ class ReusedDatabases:
 def register(config: pytest.Config, sandbox_facts: "SandboxFacts", log: "TouchLog") -> None:
     if requests := sandbox_facts.requests:
         writes = RequestedWrites(config, requests, log, sandbox_facts.copy_root)
-        config.pluginmanager.register(writes)
+        if requests.reasons:  # without one it has nothing to tell, and registering is slow
+            config.pluginmanager.register(writes)
         if "database" in requests.reasons:
             config.pluginmanager.register(ReusedDatabases(writes))

@@ -114,6 +114,10 @@ class ChildHandle(ABC):
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()
 
+    def may_have_left_others(self) -> bool:
+        """Although its group counts at most one task."""
+        return False
+
     def take_trace(self) -> str:
         text = traces.read_trace(self.trace)
         os.ftruncate(self.trace, 0)

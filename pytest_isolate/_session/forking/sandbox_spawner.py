@@ -16,10 +16,10 @@ from pytest_isolate._model.accepted import Accepted
 from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import CGROUPS, Achieved
 from pytest_isolate._model.options import Policy
-from pytest_isolate._model.outputs import Kind
+from pytest_isolate._model.outputs import Kind, Output
 from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._plugins import requested_writes, rerunfailures, syrupy
-from pytest_isolate._protocol import channel
+from pytest_isolate._protocol import channel, child_messages, codec, launch_messages
 from pytest_isolate._protocol.channel import Channel
 from pytest_isolate._protocol.child_messages import ChildEvent, Ready
 from pytest_isolate._protocol.touch_log import Changing
@@ -71,6 +71,11 @@ class _Sandboxed(ChildHandle):
         self.status, self.final_usage = self._sandbox.poll(), self._sandbox.usage
         return self.status is not None
 
+    def may_have_left_others(self) -> bool:
+        """Init may have waited for the child already, and then that one task is another."""
+        group, is_counted = self._sandbox.cgroup, self._sandbox.mechanisms["pids"].name in CGROUPS
+        return not (is_counted and group and group.pids() <= {self.pid})
+
     def kill(self) -> None:
         if not self.has_ended():
             processes.send(self.pid, signal.SIGKILL)
@@ -108,6 +113,14 @@ def _may_overlap(sandbox: Sandbox) -> bool:
     )
 
 
+def _prepare_for_forks() -> None:
+    """Fill the caches that each keeper, init and child would otherwise fill anew."""
+    for module in (launch_messages, child_messages):
+        codec.prepare(vars(module).values())
+    for is_wrapper in (False, True):
+        pytest_private.implementation(lambda: None, is_wrapper)
+
+
 class SandboxSpawner(Spawner):
     def __init__(self, config: pytest.Config, policy: Policy, inherited: Mapping[str, str]) -> None:
         super().__init__()
@@ -123,11 +136,23 @@ class SandboxSpawner(Spawner):
         config.pluginmanager.register(self._hints)
         self._temp_paths = FixtureTempPaths(config)
         config.pluginmanager.register(self._temp_paths)
+        self._kept: tuple[Output, ...] = ()
+        self._situation: object = None
         git_queries.forget()
+        _prepare_for_forks()
 
     @property
     def run_name(self) -> str:
         return str(getattr(self._config, "workerinput", {}).get("testrunuid", self._own_name))
+
+    def _kept_outputs(self, arguments: list[str]) -> tuple[Output, ...]:
+        """A wide fixture can move them, by changing the folder or a variable."""
+        situation = os.getcwd(), dict(os.environ)
+        if situation != self._situation:
+            outputs = _configuration.kept_outputs(self._config, arguments)
+            self._kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))
+            self._situation = situation
+        return self._kept
 
     def spawn(self, plan: Plan, item: pytest.Item, main: Main) -> ChildHandle:
         config = self._config
@@ -151,8 +176,6 @@ class SandboxSpawner(Spawner):
                 *((path, True) for path in shared),
             ),
         )
-        outputs = _configuration.kept_outputs(config, arguments)
-        kept = tuple(one for one in outputs if one.kind not in (Kind.JUNIT, Kind.BASETEMP))
         spared = rerunfailures.own_sockets(config)
 
         def keeps(descriptor: int) -> bool:
@@ -171,7 +194,7 @@ class SandboxSpawner(Spawner):
             SandboxSpec(
                 policy=policy,
                 needs=needs,
-                kept=kept,
+                kept=self._kept_outputs(arguments),
                 inherited=self._inherited,
                 keeps_descriptor=keeps,
                 limits=plan.limits,
