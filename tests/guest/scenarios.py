@@ -192,7 +192,8 @@ def system_service_filter():
 
 
 def hardened_filter():
-    return filtered("~@mount @privileged @resources")
+    """On Debian 13, plain pytest makes the last two calls as it starts."""
+    return filtered("~@mount @privileged @resources", "setfsuid setfsgid")
 
 
 def after_the_filters_remedy():
