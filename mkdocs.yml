@@ -26,11 +26,8 @@ nav:
       - many-machines.md
       - Hosts:
           - hosts/README.md
-          - hosts/login-shell.md
-          - hosts/systemd-user-service.md
-          - hosts/systemd-system-service.md
+          - hosts/systemd.md
           - hosts/docker.md
-          - hosts/kubernetes.md
           - hosts/github-actions.md
           - hosts/wsl2.md
           - hosts/other-platforms.md
