@@ -11,6 +11,7 @@ from pytest_isolate._model.options import Setting
 from pytest_isolate._protocol.job_messages import JobRequest
 
 StrPath = str | os.PathLike[str]
+_Contents = Mapping[str, str | bytes | None] | Mapping[os.PathLike[str], str | bytes | None]
 _Paths = StrPath | Iterable[StrPath] | None
 
 
@@ -47,7 +48,8 @@ class Options(TypedDict, total=False):
     judge: Literal["all", "expected"] | None
     changes: StrPath | None
     patch: str | bytes | os.PathLike[str] | None  # the diff itself, unless it is a path object
-    files: Mapping[str, str | bytes | None] | Mapping[os.PathLike[str], str | bytes | None] | None
+    files: _Contents | Literal["shared", "fresh"] | None  # a candidate's, or the flag's value
+    fresh_files: bool | None  # for a run whose `files` are a candidate's
     trusted: _Paths
     input: str | bytes | None
     fail_on: str | Iterable[str] | None
@@ -76,13 +78,17 @@ def _own_folder() -> str:
 
 def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:
     name = keyword.replace("_", "-")
-    if name not in (*OPTIONS, "files", "input"):
+    if name == "fresh-files":
+        name, value = "files", None if value is None else "fresh" if value else "shared"
+    elif name == "files" and value not in (None, "shared", "fresh"):
+        name = "edits"
+    elif name not in (*OPTIONS, "input"):
         known = Options.__annotations__
         raise TypeError(f"there is no option {keyword!r}{parsing.suggestion(keyword, known)}")
     if value is None:
         return
-    if name in ("files", "input") or (name == "patch" and not isinstance(value, os.PathLike)):
-        text = _files(value) if name == "files" else _content(keyword, value)
+    if name in ("edits", "input") or (name == "patch" and not isinstance(value, os.PathLike)):
+        text = _files(value) if name == "edits" else _content(keyword, value)
         yield Setting("diff" if name == "patch" else name, text, f"the argument {keyword}", folder)
         return
     if name == "env" and isinstance(value, Mapping):
@@ -97,7 +103,9 @@ def _settings(keyword: str, value: object, folder: str) -> Iterator[Setting]:
 
 def _files(files: object) -> str:
     if not isinstance(files, Mapping):
-        raise TypeError(f"files takes a mapping from paths to contents, not a {type(files).__name__}")
+        raise TypeError(
+            f"files takes a mapping from paths to contents, 'shared' or 'fresh', not {files!r:.80}"
+        )
     contents = {
         os.fsdecode(path): None if content is None else _content(f"files[{path!r}]", content)
         for path, content in files.items()

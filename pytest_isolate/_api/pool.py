@@ -52,7 +52,8 @@ class Pool:
             if not (isinstance(name, str) and all(map(str.isidentifier, name.split(".")))):
                 raise ValueError(f"preload takes the names of modules, such as 'pandas', not {name!r}")
         self._base = request_for(command, cwd, options)
-        self._files = [*(options.get("files") or {}).items()]
+        files = options.get("files")
+        self._files = [*files.items()] if isinstance(files, Mapping) else []
         self._shares = _shares_of_ceilings(self.jobs, self._base.folder)
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._unfinished: set[Job] = set()

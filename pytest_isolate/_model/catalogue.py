@@ -9,6 +9,7 @@ OPTIONS = {
     "require": ("X", "exit 69 below this level, or without these guarantees; none never refuses"),
     "scope": ("SCOPE", "what shares a process: auto (default), test, class, module or session"),
     "workers": ("KIND", "shared (default), or private: a layer, temp folders and loopback per xdist worker"),
+    "files": ("KIND", "shared (default), or fresh: undo what each child wrote before the next one starts"),
     "mem": ("SIZE", "memory that each child may add, such as 256M"),
     "pids": ("N", "processes and threads that each child may have"),
     "cpu": ("CORES", "cores that each child may use, such as 0.5"),

@@ -88,6 +88,17 @@ def why_no_private_workers(achieved: Achieved) -> str | None:
     )
 
 
+def why_no_fresh_files(achieved: Achieved) -> str | None:
+    held = achieved.mechanisms["filesystem"]
+    if held.name != "none":
+        return None
+    cure = f"{held.remedy}, or pass" if held.remedy else "pass"
+    return (
+        f"--isolate-files=fresh needs a sandbox around the files, and this run has none: {held.reason}. "
+        f"To go on, {cure} --isolate-files=shared"
+    )
+
+
 def refusal(required: Requirement, achieved: Achieved, where: str = "this run") -> str:
     return "\n".join(
         [

@@ -24,7 +24,7 @@ DEFAULT_DISK_BYTES_OF_RUN = 4 * 2**30
 # What a pytest may still choose once it is inside a sandbox.
 PER_CHILD = ("scope", "mem", "pids", "cpu", "timeout", "junit", "workers", "fail-on")
 # What concerns the result of the whole run, and so no remote worker.
-OF_RESULT = ("json", "expect", "judge", "changes", "patch", "diff", "files", "trusted")
+OF_RESULT = ("json", "expect", "judge", "changes", "patch", "diff", "edits", "trusted")
 # What only a supervisor can hold, so that markers alone do not.
 OF_SUPERVISOR = ("cpu-time", "session-timeout", "session-disk", "session-output")
 _UNREADABLE = "unreadable"
@@ -34,7 +34,7 @@ _MAX_LISTING_CHARACTERS = 256 * 2**20
 _QUOTED_OR_COMMENT = r"""(\\.|'[^']*'|"(?:\\.|[^"\\])*")|(?<!\S)#.*"""
 # An empty line, a comment, or the count with which `pytest --collect-only -q` ends.
 _BESIDE_IDS = r"|#.*|[\d/]+ tests? collected( \(\d+ deselected\))? in .*"
-# Only the Python call has the settings diff, files and input. Their text has one character for each byte.
+# Only the Python call has the settings diff, edits and input. Their text has one character for each byte.
 BYTES_AS_TEXT = "latin-1"
 
 
@@ -76,7 +76,8 @@ _PARSERS: dict[str, Callable[[str], object]] = {
     "trusted": _glob,
     "diff": _bytes,
     "input": _bytes,
-    "files": _files,
+    "edits": _files,
+    "files": lambda text: parsing.word(text, ("shared", "fresh")),
     "workers": lambda text: parsing.word(text, ("shared", "private")),
     "junit": lambda text: parsing.word(text, ("full", "suite")),
 }
@@ -111,6 +112,7 @@ class Policy(NamedTuple):
     cgroup: str
     junit: str
     workers: str
+    fresh_files: bool
     session_disk: int | None
     session_output: int | None
     json: str | None
@@ -194,7 +196,8 @@ def resolve(settings: Iterable[Setting]) -> Policy:
         changes=values.get("changes"),
         patch=values.get("patch"),
         diff=values.get("diff"),
-        files=values.get("files"),
+        files=values.get("edits"),
+        fresh_files=values.get("files") == "fresh",
         input=values.get("input"),
         settings=settings,
         **{name.replace("-", "_"): tuple(values[name]) for name in LISTS},

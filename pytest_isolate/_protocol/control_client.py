@@ -185,6 +185,9 @@ class ControlClient:
         else:
             self._finished_tickets.append(ticket)
 
+    def pass_files(self, writer: int, living: list[int]) -> str:
+        return self._ask(messages.PassFiles(writer, living), messages.FilesPassed)[0].failure
+
     def discarded(self) -> tuple[list[str], int, bool]:
         return self._ask(messages.ListDiscarded(), messages.Discarded)[0]
 

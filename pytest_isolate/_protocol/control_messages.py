@@ -9,6 +9,7 @@ from pytest_isolate._model.results import Limits, Usage, Verdict
 from pytest_isolate._protocol.activity import Activity, OwnTest
 
 OWN_TICKET = 0  # of the group in which a pytest runs tests itself
+SESSION = 0  # among writers, which are otherwise children's process ids
 
 
 class SandboxFacts(NamedTuple):
@@ -130,6 +131,17 @@ class Overdue(NamedTuple):
     """Sent unasked: the child in the activity with this serial has passed its deadline."""
 
     serial: int
+
+
+class PassFiles(NamedTuple):
+    """`writer` is about to work. Undo what the last one wrote, unless that is the session or `living`."""
+
+    writer: int
+    living: list[int]
+
+
+class FilesPassed(NamedTuple):
+    failure: str
 
 
 class ListDiscarded(NamedTuple):
@@ -269,6 +281,7 @@ Request = (
     | ReadUsage
     | Retire
     | Dismiss
+    | PassFiles
     | ListDiscarded
     | Sources
     | Refusing
@@ -289,6 +302,7 @@ Answer = (
     | Counted
     | Denied
     | Dismissed
+    | FilesPassed
     | Discarded
     | DeathAnswer
     | Terms

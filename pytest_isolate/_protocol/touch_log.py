@@ -17,6 +17,7 @@ from pytest_isolate._model.requests import Reason
 from pytest_isolate._protocol import codec
 
 MAX_BYTES = 256 * 2**20
+RESTORER = 1  # the owner of the changes that undo a child's
 _READ_BYTES = 2**16
 _CLOCK_TICK_NS = 20 * 10**6
 Version = tuple[int, int, int]  # a file's mode, size and time of modification
@@ -228,7 +229,10 @@ class TouchLog:
 
     def changed_files(self, owner: int, has_changed: Callable[[Changing], bool] = differs_now) -> list[str]:
         """A file that was made and removed again is no change, nor is one that was only opened."""
-        changes = [*filter(has_changed, self._changes.get(owner, {}).values())]
+        restored = () if self.is_test(owner) else self._changes.get(RESTORER, ())
+        changes = [
+            one for one in self._changes.get(owner, {}).values() if one.path in restored or has_changed(one)
+        ]
         if not self.is_test(owner):
             changes = [one for one in changes if self._is_own_change(one, has_changed)]
         return sorted({one.on_host for one in changes} - self.requested.keys())

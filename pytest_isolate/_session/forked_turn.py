@@ -92,6 +92,8 @@ class ForkedTurn(Turn):
                 display.refusal(required, achieved, self._item.nodeid), achieved
             )
             raise _BelowRequirement
+        if self._policy.fresh_files and (why := display.why_no_fresh_files(achieved)):
+            raise BadValue(f"pytest-isolate: {why}")
 
     def _attempt_until_settled(self) -> Attempt:
         """A child may ask for a wide fixture during set-up, and pytest-rerunfailures repeats a crash."""
@@ -144,7 +146,7 @@ class ForkedTurn(Turn):
         self._sandbox_facts = sandbox_facts = child_handle.with_limits(handle.sandbox_facts, plan.limits)
         try:
             self._check(sandbox_facts.achieved)
-        except _BelowRequirement:
+        except (_BelowRequirement, BadValue):
             if child is not self._children.shared_by(plan):
                 handle.close()
             raise
@@ -156,6 +158,7 @@ class ForkedTurn(Turn):
             self._log.hold_back_recorders()
             self._log.log_up_to_teardown(item, attempt)
 
+        self._children.pass_files(handle.pid)
         # First, as the test might end the session at once and has to be the one that is blamed.
         self._supervisor.on_test(item, plan)
         owner = touches.start_test(item.nodeid, handle.pid)

@@ -53,7 +53,9 @@ class Runner:
                 getattr(session, "items", None) and not session.config.getoption("collectonly")
             ):
                 self._plan_all(session)
-            return (yield)
+            result = yield
+            self._supervisor.after_tests()
+            return result
         finally:
             # Before pytest-cov reports, and before pytest finalises what the children depend on.
             self._children.interrupt_all()

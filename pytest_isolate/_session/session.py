@@ -114,10 +114,26 @@ class Session:
 
     @pytest.hookimpl(trylast=True)
     def pytest_configure(self) -> None:
+        self._check_fresh_files()
         # pytest has just pointed faulthandler at the terminal.
         child_handle.trace_into(self._link.trace)
         if root := self._link.sandbox_facts.copy_root:
             self._show_paths_without(root)
+
+    def _check_fresh_files(self) -> None:
+        policy, config = self._policy, self._config
+        if not policy.fresh_files or hasattr(config, "workerinput"):
+            return
+        if policy.scope == "session":
+            raise pytest.UsageError(
+                "pytest-isolate: --isolate-files=fresh needs children, and --isolate-scope=session has none; "
+                "pass --isolate-scope=auto"
+            )
+        if xdist.has_workers(config) and policy.workers != "private":
+            raise pytest.UsageError(
+                "pytest-isolate: --isolate-files=fresh cannot hold for xdist workers that share their files; "
+                "pass --isolate-workers=private, which needs namespaces, or -n 0"
+            )
 
     def _show_paths_without(self, copy_root: str) -> None:
         """The copy will be gone when someone follows a path."""

@@ -3,18 +3,22 @@
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import Path
 
 import pytest
 
+from pytest_isolate._linux import owner_tags
 from pytest_isolate._linux.unpatched import time
+from pytest_isolate._model import display
+from pytest_isolate._model.errors import EXIT_FAULT
 from pytest_isolate._model.levels import Achieved, Requirement
 from pytest_isolate._model.options import DEFAULT_TIMEOUT_SECONDS, Policy
 from pytest_isolate._plugins.coverage import SessionCoverage
-from pytest_isolate._protocol import codec, control_messages
+from pytest_isolate._protocol import codec, control_messages, touch_log
 from pytest_isolate._protocol.activity import MAX_NAME_CHARACTERS, Activity, OwnTest
 from pytest_isolate._protocol.control_client import ControlClient
+from pytest_isolate._protocol.layer_link import LAYER
 from pytest_isolate._pytest_api import pytest_private, uncompiled
 from pytest_isolate._session.deadline import OwnDeadline
 from pytest_isolate._session.placement.planning import Plan
@@ -50,6 +54,11 @@ class NoSupervisor:
     def on_session_work(self, item: pytest.Item, plan: Plan) -> None: ...
 
     def before_own_tests(self) -> None: ...
+
+    def after_tests(self) -> None: ...
+
+    def pass_files(self, writer: int, living: Iterable[int]) -> None:
+        """Without a supervisor, each child has a sandbox of its own."""
 
     def on_fixture(self, words: str) -> None: ...
 
@@ -93,6 +102,7 @@ class Supervision(NoSupervisor):
         self._restart_state = restart_state
         self._progress = Progress(config, restart_state.progress) if restart_state else None
         self._has_run_own_test = False
+        self._has_fresh_files, self._writer = policy.fresh_files, -1
         self._results = (
             Results(config, link, bool(restart_state and restart_state.death)) if link.keeps_report else None
         )
@@ -103,6 +113,22 @@ class Supervision(NoSupervisor):
         self._sends_record = self._is_distributed = False
         pytest_private.around_conftest_imports(config, self._importing_conftest)
         link.announce(self._between)
+
+    def pass_files(self, writer: int, living: Iterable[int]) -> None:
+        """Call before a child or the session works. `living` are the children that have more to do."""
+        if not self._has_fresh_files or writer == self._writer:
+            return
+        self._writer, own = writer, owner_tags.owner_in(owner_tags.tag_of())
+        LAYER.put_down_to(own)
+        if failure := self.link.pass_files(writer, [*living]):
+            pytest.exit(display.printable(f"pytest-isolate: --isolate-files=fresh: {failure}"), EXIT_FAULT)
+        LAYER.put_down_to(touch_log.RESTORER)
+        LAYER.begin_turn(own)
+
+    def after_tests(self) -> None:
+        """So that the supervisor can name what the session's last tests shared."""
+        if self._writer == control_messages.SESSION:
+            self.link.pass_files(self._writer, [])
 
     def _relative(self, path: Path) -> str:
         return str(

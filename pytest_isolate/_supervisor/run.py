@@ -28,6 +28,7 @@ class Run:
         self.interrupted_tests: list[str] = []
         self.refused_connections: set[str] = set()
         self.lines: list[str] = []  # for the user, at the end
+        self.last_lines: Callable[[], list[str]] = list
         self.saver = Saver()
         self.workers_cpu_seconds = 0.0
         self.end_workers: Callable[[], None] = lambda: None

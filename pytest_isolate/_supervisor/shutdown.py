@@ -71,7 +71,7 @@ class Shutdown:
         left = self._left_running() if job.is_command and server.lists_tests and not run.intervention else []
         sandbox.stop()
         run.end_workers()
-        self.lines += dict.fromkeys(run.lines)
+        self.lines += dict.fromkeys([*run.lines, *run.last_lines()])
         connections.drain()
         if output:
             output.finish(run)
@@ -168,6 +168,14 @@ class Shutdown:
         return RunUsage(round(wall_seconds, 3), round(cpu_seconds, 3) or None, peak_bytes, disk_bytes)
 
     def _late_refusal(self) -> Refusal | None:
+        server = self._server
+        has_no_children = server.has_had_standalone or not (server.has_had_clients or self._sandbox.status)
+        if self._policy.fresh_files and has_no_children and not self._run.intervention:
+            self.lines.append(
+                text := "--isolate-files=fresh did not hold, as it needs a pytest that has our plugin: "
+                "install pytest-isolate in the command's environment, or leave the option out"
+            )
+            return Refusal("not_started", text, errors.EXIT_USAGE)
         if isinstance(self._server.not_started, NotLaid):
             return Refusal("failed", self._server.not_started.why, errors.EXIT_TESTS_FAILED)
         if self._server.not_started:

@@ -16,6 +16,7 @@ from pytest_isolate._model.spec import SandboxSpec
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.control_messages import Answer, Request
 from pytest_isolate._protocol.packets import PacketSocket
+from pytest_isolate._sandbox.files.layout import Access
 from pytest_isolate._supervisor import shutdown, usage
 from pytest_isolate._supervisor.cancellation import Cancellation
 from pytest_isolate._supervisor.ceilings import DiskMeter, OutputMeter
@@ -93,8 +94,25 @@ class Supervisor:
             wants_private = self._policy.workers == "private" and self._job.joinable
             if wants_private and (why := display.why_no_private_workers(self.achieved)):
                 raise BadValue(why)
+            if self._policy.fresh_files:
+                self._keep_files_fresh(resources)
             self._cleanup = cleanup.pop_all()
         return None
+
+    def _keep_files_fresh(self, cleanup: contextlib.ExitStack) -> None:
+        from pytest_isolate._supervisor.fresh.turns import FreshFiles
+
+        if why := display.why_no_fresh_files(self.achieved):
+            raise BadValue(why)
+        layout = self.sandbox.files.layout
+        if layout and layout.access(layout.project) is Access.WRITE:
+            raise BadValue(
+                "--isolate-files=fresh cannot undo what goes straight to the host, as the project does; "
+                "give --isolate-write a narrower path"
+            )
+        fresh = FreshFiles(self._run, self._changes_folder)
+        cleanup.callback(fresh.close)
+        self._run.server.pass_files, self._run.last_lines = fresh.pass_on, fresh.lines
 
     def _prepare_to_serve(self, connection: PacketSocket, cleanup: contextlib.ExitStack) -> None:
         lists_tests = self._result_file.is_wanted or bool(self._policy.expect) or self._job.is_remote_worker

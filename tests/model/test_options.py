@@ -17,6 +17,7 @@ EXAMPLES = {
     "cgroup": "off",
     "junit": "suite",
     "workers": "private",
+    "files": "fresh",
     "allow": "./db.sock",
     "fail-on": "files",
     "judge": "expected",

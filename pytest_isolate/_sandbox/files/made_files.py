@@ -40,10 +40,11 @@ class NotMade(NamedTuple):
 
 
 class Made(NamedTuple):
-    """The file has this name, or is about to get it."""
+    """The file has this name, or is about to get it. The supervisor writes one that `is_restored`."""
 
     path: str
     identity: Identity
+    is_restored: bool = False
 
 
 class Gone(NamedTuple):
@@ -80,7 +81,9 @@ class MadeFilesJournal:
         self._pending: dict[str, Making] = {}
         self._versions: dict[Identity, tuple[int, int] | None] = {}
         self._edited: set[Identity] = set()
+        self._restored: set[Identity] = set()
         self._removed: dict[str, FileStatus] = {}
+        self.has_two_writers = False  # as the supervisor restores files
 
     def note(self, *records: Record) -> None:
         if self._descriptor is None:
@@ -97,6 +100,7 @@ class MadeFilesJournal:
             self._names.pop(record.identity, None)
             self._versions.pop(record.identity, None)
             self._edited.discard(record.identity)
+            self._restored.discard(record.identity)
         elif isinstance(record, Written):
             self._versions[record.identity] = record.version
         elif isinstance(record, Edited):
@@ -107,13 +111,20 @@ class MadeFilesJournal:
             self._pending.pop(record.path, None)
         else:
             self._names.setdefault(record.identity, set()).add(record.path)
+            if record.is_restored:
+                self._restored.add(record.identity)
             # A socket has no other note, and the move onto its name may yet fail.
             if record.path in self._pending and not self._pending[record.path].is_socket:
                 del self._pending[record.path]
 
     def owns(self, path: str, status: FileStatus) -> bool:
+        if self.has_two_writers and not self._owns(path, status):
+            self._catch_up()
+        return self._owns(path, status)
+
+    def _owns(self, path: str, status: FileStatus) -> bool:
         if status.identity in self._names:
-            return not self._was_edited(status)
+            return status.identity in self._restored or not self._was_edited(status)
         return path in self._pending and self._pending[path].explains(status)
 
     def _was_edited(self, status: FileStatus) -> bool:
@@ -142,7 +153,7 @@ class MadeFilesJournal:
         for path in sorted(set(self._pending).union(*self._names.values())):
             with contextlib.suppress(OSError):
                 status = libc.file_status(path)
-                if self.owns(path, status) and is_real(os.path.dirname(path)):
+                if self._owns(path, status) and is_real(os.path.dirname(path)):
                     found[path] = status
                     if unlock and stat.S_ISDIR(status.mode) and status.mode & 0o700 != 0o700:
                         os.chmod(path, stat.S_IMODE(status.mode) | 0o700)
@@ -193,6 +204,9 @@ class MadeFilesJournal:
         self._names, self._pending, self._versions = {}, {}, {}
         with contextlib.suppress(OSError):
             os.unlink(self._path)
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+            self._descriptor = None
         return failures[:1]
 
 

@@ -46,7 +46,7 @@ class Files:
         self.view: View | None = None
         self.copy: ProjectCopy | None = None
         self.reservation: Reservation | None = None
-        self._kept_runs = needs.kept_runs
+        self._kept_runs, self._are_restored = needs.kept_runs, policy.fresh_files
         self.storages: dict[str, int] = {}
         self.redirects: dict[str, str] = {}
         # Without mounts: the outputs that are written in place, and the links in the stand-in for home.
@@ -113,6 +113,8 @@ class Files:
         assert self.layout is not None
         self.view, self.redirects = None, {}
         self.scratch.start_journal()
+        assert self.scratch.journal is not None
+        self.scratch.journal.has_two_writers = self._are_restored
         if self._layers:
             self.copy_project(self.layout)
         for number, one in enumerate(self.kept):

@@ -22,6 +22,7 @@ from pytest_isolate._model.results import Limits
 from pytest_isolate._plugins import known_plugins
 from pytest_isolate._plugins.coverage import SessionCoverage
 from pytest_isolate._protocol import child_messages as messages
+from pytest_isolate._protocol.control_messages import SESSION
 from pytest_isolate._protocol.outbox import Outbox
 from pytest_isolate._pytest_api import large_output, pytest_private
 from pytest_isolate._pytest_api.pytest_private import Node
@@ -125,6 +126,7 @@ class Children:
     def make_way(self, is_for_a_test: bool = False) -> None:
         """Call before the session runs project code."""
         self._spawner.settle()
+        self.pass_files(SESSION)
         self._inheritance.note_session_work()
         if self._server and not self._planner.follows_rule:
             self._server.drop_spare()
@@ -132,6 +134,9 @@ class Children:
         if is_for_a_test:
             self._has_run_a_test = self._needs_stock = True
             self._servers_random_state.vary_if_drawn_from()
+
+    def pass_files(self, writer: int) -> None:
+        self._supervisor.pass_files(writer, (child.handle.pid for child in self._shared.values()))
 
     # Starting a child
 
@@ -332,6 +337,7 @@ class Children:
 
     def tear_down(self, child: Child, item: pytest.Item, nextitem: pytest.Item | None) -> ChildMonitor:
         """As a part of this test's teardown. If the child has nothing that lasts, it ends."""
+        self.pass_files(child.handle.pid)
         is_last = nextitem is None or child.plan.node not in nextitem.listchain()
         self._keep(child, item, None if is_last else nextitem)
         self._supervisor.on_test(item, child.plan)

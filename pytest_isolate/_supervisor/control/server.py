@@ -5,7 +5,7 @@ import os
 import re
 import signal
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from pytest_isolate._linux import libc, paths, processes
 from pytest_isolate._linux.resource_group import ResourceGroup
@@ -88,7 +88,8 @@ class ControlServer:
         self.without_cpu_cgroup: set[tuple[str, str]] = set()
         self.sources: dict[str, bool] = {}
         self.named_as_discarded: set[str] = set()
-        self.changed_by_workers: set[str] = set()  # private ones that have ended
+        self.changed_elsewhere: set[str] = set()  # by private workers that have ended, or undone since
+        self.pass_files: Callable[[Client, messages.PassFiles], str] | None = None
         self.a_child_ran_out_of_pids = False
         self.was_refused = self.has_had_clients = self.has_had_standalone = False
         self.not_started: messages.NotStarted | messages.NotLaid | None = None
@@ -114,7 +115,7 @@ class ControlServer:
         project = os.path.realpath(self._sandbox.spec.needs.project)
         edited = {f"{project}/{path}" for path in self.edits}
         above = {folder for path in edited for folder in paths.ancestors(path)}
-        found = {*changes.changed_files(self._sandbox.files), *self.changed_by_workers} - above
+        found = {*changes.changed_files(self._sandbox.files), *self.changed_elsewhere} - above
         return sorted(path for path in found if paths.nearest(path, edited) is None)
 
     def forget(self, client: Client) -> None:
@@ -176,6 +177,8 @@ class ControlServer:
             case messages.Dismiss(ticket):
                 self._destroy(client, ticket)
                 client.connection.send(messages.Dismissed())
+            case messages.PassFiles() as request if self.pass_files and packet.pid == client.session_pid:
+                client.connection.send(messages.FilesPassed(self.pass_files(client, request)))
             case messages.ListDiscarded():
                 self._list_discarded(client)
             case messages.Sources(sources, rewritten):
@@ -239,13 +242,14 @@ class ControlServer:
         client.pid = client.session_pid = packet.pid or hello.pid
         client.files = SharedFiles(*(self._sandbox.scratch.nameless_file() for _ in SharedFiles._fields))
         client.activity_file = ActivityFile(client.files.activity)
+        policy = self._sandbox.spec.policy
         # A value given with --isolate-env is in the environment already, and need not fit in a message.
         settings = [
             setting._replace(text="".join(setting.text.partition("=")[:2]))
             if setting.name == "env"
             else setting
-            for setting in self._sandbox.spec.policy.settings
-            if setting.name in (*PER_CHILD, "mode", "require", "network", "allow", "env")
+            for setting in policy.settings
+            if setting.name in (*PER_CHILD, "mode", "require", "network", "allow", "env", "files")
         ]
         welcome = messages.Welcome(
             sandbox_facts(self._sandbox, self.cpu_limited),
@@ -254,10 +258,12 @@ class ControlServer:
             takes_report=client.report_path is not None,
             lists_tests=self.lists_tests,
             # A tree gets the verdict that plain pytest gives, in our environment or its own.
-            default_scope="session" if self._sandbox.spec.needs.is_unread else "auto",
+            default_scope="session"
+            if self._sandbox.spec.needs.is_unread and not policy.fresh_files
+            else "auto",
         )
         descriptors = [*client.files, self._sandbox.touch_log.descriptor]
-        if entries := self._sandbox.spec.policy.accept:
+        if entries := policy.accept:
             descriptors.append(self._sandbox.scratch.nameless_file())
             packet.descriptors.append(descriptors[-1])  # to be closed with it
             with open(descriptors[-1], "wb", closefd=False) as file:

@@ -5,7 +5,7 @@ import itertools
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from pytest_isolate._linux import locked_folders, paths, trees
@@ -31,15 +31,15 @@ class _Change(NamedTuple):
     is_gone: bool = False
 
 
-def changed_files(files: Files) -> list[str]:
+def changed_files(files: Files, only: Container[str] | None = None) -> list[str]:
     """The paths in the project or the home folder that were made, changed or removed."""
     requested = files.requested
-    found = (one.path for one in _changes(files) if not _was_only_opened(one))
+    found = (one.path for one in _changes(files, only=only) if not _was_only_opened(one))
     return sorted(path for path in found if not (requested and requested.includes(path)))
 
 
 def _was_only_opened(change: _Change) -> bool:
-    """A layer copies a file that is opened for writing, with its time."""
+    """A layer copies a file that is opened for writing, with its time. A restored file looks the same."""
     if change.folder is None or change.is_gone:
         return False
     with contextlib.suppress(OSError), contextlib.ExitStack() as cleanup:
@@ -67,16 +67,18 @@ def are_any_saved(files: Files, changed: list[str]) -> bool:
     return any(paths.is_within_any(path, roots) for path in changed)
 
 
-def with_content(files: Files) -> Iterator[_Change]:
-    """For a sandbox that has stopped."""
-    return _changes(files, unlock=True)
+def with_content(files: Files, only: Container[str] | None) -> Iterator[_Change]:
+    """For a sandbox that has stopped, or is between two tests."""
+    return _changes(files, unlock=True, only=only)
 
 
-def copy_out(files: Files, destination: str, exporter: export.Exporter) -> list[str]:
+def copy_out(
+    files: Files, destination: str, exporter: export.Exporter, only: Container[str] | None
+) -> list[str]:
     """Copy the project files that were made or changed. Returns a line if some could not be."""
     project = files.layout.project if files.layout else ""
     failures = []
-    for path, folder, is_gone in _changes(files, unlock=True):
+    for path, folder, is_gone in itertools.filterfalse(_was_only_opened, with_content(files, only)):
         if paths.is_within(path, project) and not is_gone:
             copy = os.path.join(destination, os.path.relpath(path, project))
             try:
@@ -128,10 +130,11 @@ def _open_folder(name: str, parent: int, unlock: bool) -> int:
     return locked_folders.open_folder(name, parent) if unlock else os.open(name, _FOLDER, dir_fd=parent)
 
 
-def _changes(files: Files, unlock: bool = False) -> Iterator[_Change]:
+def _changes(files: Files, unlock: bool = False, only: Container[str] | None = None) -> Iterator[_Change]:
     """`unlock` opens folders whatever their mode, so it is for when the sandbox has stopped."""
     if files.layout and files.storages:
-        yield from _layered_changes(files, unlock) if files.view else _changes_in_place(files, unlock)
+        found = _layered_changes(files, unlock) if files.view else _changes_in_place(files, unlock)
+        yield from (one for one in found if only is None or one.path in only)
 
 
 def _changes_in_place(files: Files, unlock: bool) -> Iterator[_Change]:

@@ -5,7 +5,7 @@ import errno
 import fcntl
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from pytest_isolate._linux import paths, processes, trees
 from pytest_isolate._model.outputs import Kind, Output
@@ -33,9 +33,9 @@ class KeptOutputs:
         else:
             self._exporter.write(path, content)
 
-    def copy_changes(self, folder: str) -> list[str]:
+    def copy_changes(self, folder: str, only: Container[str] | None = None) -> list[str]:
         """Of a file that private workers changed too, the newest version stays."""
-        return changes.copy_out(self._files, folder, self._sharing_exporter)
+        return changes.copy_out(self._files, folder, self._sharing_exporter, only)
 
     def collect(self, changes_folder: str | None = None, saver: Saver | None = None) -> list[str]:
         """Call this once the sandbox has stopped. Returns the lines that the user should be shown.

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from pytest_isolate._linux import paths, trees
@@ -86,11 +86,14 @@ class Saver:
         self._unsaved: dict[str, list[str]] = {}
         self._undelivered: dict[str, list[str]] = {}
 
-    def take(self, files: Files) -> None:
-        """Call this once the sandbox has stopped, and before the files that tests made are removed."""
+    def take(self, files: Files, only: Container[str] | None = None) -> None:
+        """Call this once the sandbox has stopped, and before the files that tests made are removed.
+
+        `only` names the paths that are about to be restored in one that runs on.
+        """
         if files.requested and files.layout and files.storages:
             with contextlib.ExitStack() as cleanup:
-                _Saving(self, self._run_name, files, files.requested, cleanup).carry_out()
+                _Saving(self, self._run_name, files, files.requested, cleanup).carry_out(only)
 
     def note_unsaved(self, path: str, why: str) -> None:
         self._unsaved.setdefault(why, []).append(path)
@@ -100,7 +103,7 @@ class Saver:
 
     def lines(self) -> list[str]:
         return [
-            f"did not save {display.file_names(found, os.getcwd())}: {why}"
+            f"did not save {display.file_names([*dict.fromkeys(found)], os.getcwd())}: {why}"
             for why, found in self._unsaved.items()
         ]
 
@@ -129,14 +132,14 @@ class _Saving:
         self._run = SavedRun(run_name, requested.roots, os.getcwd())
         self._saved: list[Saved] = []
 
-    def carry_out(self) -> None:
-        for path, folder, is_gone in changes.with_content(self._files):
+    def carry_out(self, only: Container[str] | None) -> None:
+        for path, folder, is_gone in changes.with_content(self._files, only):
             if paths.is_within_any(path, self._requested.roots):
                 try:
                     self._take(path, folder, is_gone)
                 except OSError as error:
                     self._saver.note_unsaved(path, error.strerror or str(error))
-        for path in self._requested.named:
+        for path in self._requested.named if only is None else ():
             with contextlib.suppress(OSError):  # the run did not write it
                 self._take_named(path)
         try:

@@ -139,7 +139,7 @@ class WorkerSandboxes:
             if self._changes_folder:
                 run.lines += KeptOutputs(sandbox.files).copy_changes(self._changes_folder)
             run.saver.take(sandbox.files)
-            run.server.changed_by_workers.update(changes.changed_files(sandbox.files))
+            run.server.changed_elsewhere.update(changes.changed_files(sandbox.files))
             run.workers_cpu_seconds += sandbox.usage.cpu_seconds or 0
 
     def close(self) -> None:

@@ -1,0 +1,1 @@
+"""--isolate-files=fresh: undoing what each child wrote."""
