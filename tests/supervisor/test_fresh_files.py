@@ -157,6 +157,29 @@ def test_what_a_living_process_wrote_is_spared_and_named(walled):
     walled.isolated(FRESH).expect(1, "tests shared db, folder despite", passed=6, failed=1)
 
 
+def test_no_file_is_looked_at_after_a_child_that_wrote_nothing(walled):
+    walled.tests("""
+        @pytest.mark.parametrize("turn", range(12))
+        def test_it(turn, tmp_path):
+            print(open(__file__).read())
+            (tmp_path / "own").touch()
+            if turn == 6:
+                open("new", "x").close()
+    """)
+    walled.write(
+        "counting.py",
+        """
+        import sys, pytest
+        from pytest_isolate._supervisor.fresh.scan import Scanner
+        scan = Scanner.scan
+        Scanner.scan = lambda *arguments: print("SCAN", flush=True) or scan(*arguments)
+        sys.exit(pytest.main(sys.argv[1:]))
+        """,
+    )
+    run = walled.run(sys.executable, "-B", "counting.py", "--isolate", FRESH).expect(0, passed=12)
+    assert run.output.count("SCAN") == 2  # for the snapshot, and for the one that wrote
+
+
 def test_a_requested_snapshot_arrives(sandboxed):
     sandboxed.tests("def test_a(snapshot): assert snapshot == 1\ndef test_b(snapshot): assert snapshot == 2")
     sandboxed.isolated(FRESH, "-p", "syrupy", "--snapshot-update").expect(0)

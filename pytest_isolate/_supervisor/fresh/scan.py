@@ -79,6 +79,7 @@ class Scanner:
         with contextlib.suppress(OSError):  # as at fs.inotify.max_user_instances
             self._queue = inotify.open_queue()
         self._journal_bytes = 0
+        self._like_nameless: set[str] = set()
         self.is_fully_watched = False
         self.locked: dict[str, int] = {}
 
@@ -87,7 +88,12 @@ class Scanner:
         events = [] if self._queue is None else inotify.take_events(self._queue)
         before, scratch = self._journal_bytes, self._files.scratch
         self._journal_bytes = os.path.getsize(scratch.journal_path) if scratch.journal else 0
-        return bool(events) or before != self._journal_bytes or not self.is_fully_watched
+        return any(map(self._matters, events)) or before != self._journal_bytes or not self.is_fully_watched
+
+    def _matters(self, event: inotify.Event) -> bool:
+        """pytest captures output in files without a name, which the kernel calls #INODE."""
+        is_nameless = event.name.startswith("#") and event.name not in self._like_nameless
+        return not (is_nameless and event.mask & _WRITING)
 
     def scan(self, root: int | None, left_out: Container[str]) -> dict[str, Found]:
         self._found: dict[str, Found] = {}
@@ -117,6 +123,8 @@ class Scanner:
             return None
         status = trees.status_of(parent, name)
         self._found[path] = Found(area, status)
+        if name.startswith("#"):
+            self._like_nameless.add(name)
         if status and stat.S_ISDIR(status.st_mode) and status.st_mode & 0o700 != 0o700:
             os.close(locked_folders.open_folder(name, parent))
             self.locked[path] = status.st_mode
@@ -143,7 +151,6 @@ class Scanner:
     def _watch(self, path: str, events: int) -> None:
         try:
             if self._queue is not None:
-                # pytest captures output in nameless files of the temp folder.
                 inotify.watch(self._queue, path, events | inotify.EXCL_UNLINK)
         except OSError:
             self.is_fully_watched = False
