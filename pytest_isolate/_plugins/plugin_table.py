@@ -164,6 +164,7 @@ _ROWS = (
     KnownPlugin("pytest-vcr", "pytest_vcr", asks_for=usage.if_marked("vcr", "vcr_cassette")),
     # Not `testrun_uid`: without workers, each child would draw its own.
     KnownPlugin("pytest-xdist", "xdist", unshared=("worker_id",)),
+    KnownPlugin("pytest-xprocess", "xprocess", fixtures=("xprocess",)),
     KnownPlugin("snapshottest", "snapshottest", fixtures=("snapshot",)),
     KnownPlugin("syrupy", "syrupy", fixtures=("snapshot",), unshared=("_syrupy_apply_ide_patches",)),
 )
