@@ -28,7 +28,7 @@ def tree(project, monkeypatch):
 
 
 def test_every_flag_is_a_typed_keyword():
-    assert {name.replace("_", "-") for name in Options.__annotations__} == {*OPTIONS, "files", "input"}
+    assert {name.replace("_", "-") for name in Options.__annotations__} == {*OPTIONS, "fresh-files", "input"}
 
 
 def test_a_result_has_the_jsons_keys_and_the_output(tree):
