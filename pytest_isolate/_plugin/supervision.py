@@ -30,11 +30,11 @@ def supervise(
     arguments: list[str],
     policy: Policy,
     result_file: ResultFile,
-    trial_log: int | None = None,
+    trial_descriptors: tuple[int, ...] = (),
 ) -> int | None:
     """Returns the run's exit status in the supervisor, and None in the session.
 
-    A trial of `why` leaves nothing but what it writes to the descriptor `trial_log`.
+    A trial of `why` leaves nothing but what it writes to `trial_descriptors`.
     """
     stand_ins = _stand_ins_for_streams()
     streams = [stand_ins.get(name) or getattr(sys, name) for name in ("stdin", "stdout", "stderr")]
@@ -55,11 +55,11 @@ def supervise(
         rewrite=functools.partial(pytest_private.cache_rewritten, config),
         take_coverage=coverage.load if coverage.current() else None,
     )
-    if trial_log is not None:
+    if trial_descriptors:
         job = job._replace(
             needs=job.needs._replace(kept_runs=0, requests=None),
             kept=tuple(one._replace(is_dropped=True) for one in job.kept),
-            open_descriptors=(*job.open_descriptors, trial_log),
+            open_descriptors=(*job.open_descriptors, *trial_descriptors),
         )
     report = _configuration.report_names(config)
     supervisor = Supervisor(policy, job, result_file)

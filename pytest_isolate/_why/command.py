@@ -66,9 +66,14 @@ class _Why:
 
 def _warm_up(project: str) -> None:
     """Do once what each trial's supervisor would do."""
+    from pytest_isolate._protocol import codec
+    from pytest_isolate._sandbox import environment, tool_variables
     from pytest_isolate._warm import imports, rehearsal
+    from pytest_isolate._why import messages
 
     no_tree = imports.Tree(os.devnull)
     imports.load_pytest(no_tree)
     imports.load_supervisor(no_tree, ())
     rehearsal.rehearse_supervisor(project, dict(os.environ))
+    environment.is_allowed("", tool_variables.names())  # which compiles patterns
+    codec.prepare(vars(messages).values())

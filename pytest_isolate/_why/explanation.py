@@ -58,8 +58,9 @@ class _Explanation:
         request = Request((self._target,), repeats=_REPEATS)
         (alone,) = trials.run([request])
         if not alone.outcome:  # as when the conftest of another folder defines an option
-            trials.loads_all_conftests = True
+            request = request._replace(loads_all_conftests=True)
             (alone,) = trials.run([request])
+        self._usual = request._replace(repeats=0)
         if not alone.outcome:
             raise _DidNotRun(alone)
         self._alone = alone.endings[0]
@@ -85,7 +86,7 @@ class _Explanation:
         return 0 if finding.verdict is Verdict.FOUND else _EXIT_NO_CULPRIT
 
     def _run(self, each: Sequence[Steps]) -> list[str | None]:
-        requests = [Request((*steps, self._target)) for steps in each]
+        requests = [self._usual._replace(steps=(*steps, self._target)) for steps in each]
         return [trial.outcome for trial in self._trials.run(requests)]
 
     def _after(self, steps: Steps) -> list[Trial]:

@@ -22,10 +22,12 @@ class Request(NamedTuple):
     """Without `steps`, all that the arguments give is collected, and run as far as the target.
 
     With `repeats`, the target runs that many more times in the same process.
+    With `loads_all_conftests`, pytest starts with those of all its arguments, and not only of the steps.
     """
 
     steps: tuple[Step, ...] | None = None
     repeats: int = 0
+    loads_all_conftests: bool = False
 
 
 class Collected(NamedTuple):

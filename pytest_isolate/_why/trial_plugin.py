@@ -1,6 +1,7 @@
 """The plugin inside a trial's sandbox. It runs the tests that were asked for, and reports on the target."""
 
 import contextlib
+import gc
 import shutil
 import tempfile
 from collections.abc import Generator
@@ -191,6 +192,9 @@ class TrialPlugin:
         # The tests after it stay in the list, so that it is not blamed for a wide fixture's teardown.
         if self._outcomes and self._session and self._request.steps is None:
             self._session.shouldfail = "the target has run"
+
+    def pytest_unconfigure(self) -> None:
+        gc.freeze()  # the collections at pytest's end would take a third of a small trial's time
 
     def _end(self, ending: Ended) -> None:
         self._send(ending)

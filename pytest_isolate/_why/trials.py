@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import sys
 import tempfile
@@ -18,13 +19,13 @@ from pytest_isolate._model import display, options, outputs
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_USAGE, BadValue, Fault
 from pytest_isolate._model.options import Setting
 from pytest_isolate._plugin import supervision
-from pytest_isolate._protocol import codec
+from pytest_isolate._protocol import codec, packets
 from pytest_isolate._supervisor.result.result_file import ResultFile
 from pytest_isolate._why import trial_plugin
 from pytest_isolate._why.messages import Collected, Ended, Found, Message, Request
 
 _MAX_LOG_BYTES, _OUTPUT_TAIL_BYTES = 256 * 2**20, 4000
-_POLL_SECONDS, _MOST_AT_ONCE = 0.003, 4
+_MOST_AT_ONCE = 4
 # With all tests in one process, these limits would be on their sum.
 _LEFT_OUT = (*options.OF_RESULT, "mem", "pids", "fail-on", "accept", "workers", "files")
 _DECODER: codec.Decoder[Message] = codec.Decoder(Message)
@@ -37,8 +38,8 @@ class InSandbox(BaseException):
 class Trial:
     """What one has reported so far. All but `status` comes from the sandbox."""
 
-    def __init__(self, request: Request, pid: int, log: IO[bytes], output: IO[bytes]) -> None:
-        self.request, self.pid, self._log, self._output = request, pid, log, output
+    def __init__(self, pid: int, log: IO[bytes], output: IO[bytes], gate: int) -> None:
+        self.request, self.pid, self._log, self._output, self._gate = Request(), pid, log, output, gate
         self.status: int | None = None
         self.output = ""
         self.collected: Collected | None = None
@@ -50,10 +51,20 @@ class Trial:
     def outcome(self) -> str | None:
         return self.endings[0].outcome if self.endings else None
 
+    def release(self, request: Request | None) -> None:
+        """It is the log's first line, where a session after a crash finds it too. Without one, it ends."""
+        if request is not None and self.status is None:
+            self.request = request
+            self._log.write(packets.line_of(request))
+        with contextlib.suppress(BrokenPipeError):  # it could not start, and its output says why
+            os.write(self._gate, b".")
+        os.close(self._gate)
+
     def wait(self, is_enough: Callable[[], object] = bool) -> None:
         """At most until it has ended, which its supervisor's deadlines see to."""
+        started = time.monotonic()
         while self.poll() is None and not is_enough():
-            time.sleep(_POLL_SECONDS)
+            time.sleep(min(0.002 + (time.monotonic() - started) / 100, 0.1))
 
     def poll(self) -> int | None:
         if self.status is not None:
@@ -94,7 +105,7 @@ class Trials:
         self._given = options.resolve(settings)
         self.policy = options.resolve(self._settings_for_trials())
         self._collected: Collected | None = None
-        self.loads_all_conftests = False
+        self._spare: Trial | None = None
         self.started: list[Trial] = []
         self._shown: set[Trial] = set()
         self._at_once = 1
@@ -143,6 +154,9 @@ class Trials:
             if len(trials) >= self._at_once:
                 self.finish(trials[-self._at_once])
             trials.append(self._start(request))
+        # The next one's sandbox is built meanwhile, unless its wait would count towards a deadline.
+        if self._at_once > 1 and self.policy.ceilings.timeout_seconds is None:
+            self._fork()
         for trial in trials:
             self.finish(trial)
         return trials
@@ -156,27 +170,44 @@ class Trials:
             display.say(f"trial {number}, {_described(trial)}: {trial.outcome or 'did not run'}")
 
     def close(self, is_cut_short: bool) -> None:
-        for trial in self.started:
-            if is_cut_short and trial.poll() is None:
+        spare = [*filter(None, [self._spare])]
+        for trial in spare + self.started * is_cut_short:
+            if trial.poll() is None:
                 processes.send(trial.pid, signal.SIGTERM)
-        for trial in self.started:
+        for trial in spare:
+            trial.release(None)
+        self._spare = None
+        for trial in spare + self.started:
             trial.wait()
 
     def _start(self, request: Request) -> Trial:
         for earlier in self.started:
             earlier.poll()  # which closes the files of one that has ended
+        trial, self._spare = self._spare or self._fork(), None
+        self.started.append(trial)
+        trial.release(request)
+        return trial
+
+    def _fork(self) -> Trial:
+        """Makes the spare trial, which builds its sandbox and waits there to be released."""
         log, output = (tempfile.TemporaryFile("a+b", buffering=0) for _ in range(2))  # noqa: SIM115
+        waiting, gate = os.pipe()
+        # Python's fork handlers would swallow an interrupt.
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
         if pid := processes.fork():
-            self.started.append(Trial(request, pid, log, output))
-            return self.started[-1]
+            os.close(waiting)
+            self._spare = Trial(pid, log, output, gate)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            return self._spare
         status: int | None = EXIT_FAULT
         try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             if host.is_linux():
                 libc.set_parent_death_signal(signal.SIGTERM)
             os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
             for stream in (1, 2):
                 os.dup2(output.fileno(), stream)
-            status = self._supervise(request, os.dup(log.fileno()))
+            status = self._supervise(os.dup(log.fileno()), waiting)
         except (BadValue, Fault) as error:
             display.say(str(error))
             status = EXIT_USAGE if isinstance(error, BadValue) else EXIT_FAULT
@@ -188,19 +219,23 @@ class Trials:
                 processes.exit_now(status)
         raise InSandbox
 
-    def _supervise(self, request: Request, log: int) -> int | None:
+    def _supervise(self, log: int, gate: int) -> int | None:
         """Returns None inside the sandbox. Only there is anything used that an earlier trial has said."""
         config = self._config
         trial_plugin.override(config.known_args_namespace)
-        status = supervision.supervise(config, self._arguments, self.policy, ResultFile(), trial_log=log)
+        status = supervision.supervise(config, self._arguments, self.policy, ResultFile(), (log, gate))
         if status is None:
+            select.select([gate], [], [])
+            os.close(gate)
+            first_line = os.pread(log, os.fstat(log).st_size, 0).partition(b"\n")[0]
+            request: Request = codec.Decoder(Request).decode(first_line)
             for path in self._given.write:  # as a run that may write there finds it
                 if paths.is_within(real := os.path.realpath(path), self._project) and outputs.names_folder(
                     real
                 ):
                     with contextlib.suppress(OSError):
                         os.makedirs(config.rootpath / os.path.relpath(real, self._project), exist_ok=True)
-            if request.steps and not self.loads_all_conftests:
+            if request.steps and not request.loads_all_conftests:
                 # From these, pytest chooses the conftests that it loads before collection.
                 config.known_args_namespace.file_or_dir = [*dict.fromkeys(one.file for one in request.steps)]
             config.pluginmanager.register(
