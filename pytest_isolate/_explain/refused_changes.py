@@ -27,7 +27,7 @@ def behind(item: pytest.Item, seen: touches.Touches, own: touches.Findings) -> l
 
 
 def not_their_own(refused: RefusedChange) -> str:
-    cure = f"run on a throwaway copy with {refused.copy_flags}, or " if refused.copy_flags else ""
+    cure = f"run on a throwaway copy with {refused.copy_flags} or " if refused.copy_flags else ""
     return (
         f"without namespaces, tests cannot change {refused.path}, as they did not make it; "
         f"{cure}allow that for good with --isolate-write={shlex.quote(refused.path)}"
