@@ -260,11 +260,11 @@ def test_watching_does_not_show_in_a_test(walled, command):
 
 @pytest.mark.parametrize("scope", ["test", "session"])
 def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
-    for name in ("a/appended", "b/touched", "c/removed", "d/moved", "e/spared"):
+    for name in ("a/written", "b/touched", "c/removed", "d/moved", "e/spared"):
         locked_down.write(name, "before")
     locked_down.tests("""
         def run(command): subprocess.run(command, shell=True, check=True)
-        def test_append(): run("echo more >> a/appended")
+        def test_write(): run("echo other > a/written")
         def test_times(): run("touch b")
         def test_remove(): run("rm c/removed")
         def test_move(): run("mv d/moved d/elsewhere")
@@ -274,7 +274,7 @@ def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
         def test_reads(): subprocess.run("cat e/spared; false", shell=True, check=True)
         def test_moves_in(): subprocess.run("touch new; mv new e; false", shell=True, check=True)
         def test_copes():
-            with contextlib.suppress(OSError): open("e/spared", "a").close()
+            with contextlib.suppress(OSError): open("pytest.ini", "w").close()
             assert False
     """
     locked_down.tests(other_causes, "test_other_causes.py")
@@ -285,6 +285,7 @@ def test_a_change_that_a_subprocess_was_refused_is_named(locked_down, scope):
     assert [len(lines) for lines in hints.values()] == [1] * 4
     assert all(lines[0].startswith("a subprocess was refused") for lines in hints.values())
     flags = flags_in(line for lines in hints.values() for line in lines)
+    flags.remove("--isolate-layer=.")  # the other cure, which test_refused_changes.py follows
     locked_down.isolated(scoped, *flags).expect(1, passed=4, failed=3)
 
 
@@ -294,9 +295,9 @@ def test_a_refused_change_is_named_with_the_marker_alone(locked_down):
     database = locked_down.write("old.db", "")
     locked_down.tests("""
         pytestmark = pytest.mark.isolated
-        def test_own(): open("run.sh", "a")
+        def test_own(): open("run.sh", "w")
         def test_sqlite(): __import__("sqlite3").connect("old.db").execute("create table t (a)")
-        def test_subprocess(): subprocess.run("echo more >> run.sh", shell=True, check=True)
+        def test_subprocess(): subprocess.run("echo other > run.sh", shell=True, check=True)
     """)
     locked_down.pytest("--junitxml=r.xml").expect(1, failed=3)
     for name, case in locked_down.report.cases.items():

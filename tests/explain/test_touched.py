@@ -115,6 +115,10 @@ def test_each_deed_is_put_down_to_whoever_did_it(request, host, flags, port):
         subprocess.Popen(["sleep", "20"]).terminate()
         multiprocessing.get_context("spawn").Lock()
     """)
+    flags = [
+        *flags,
+        *["--isolate-accept=file:old.txt"] * (host == "locked_down"),
+    ]  # it cannot be opened there
     run = project.isolated(*flags, "-v", "--isolate-write=kept", "--isolate-json=r.json").expect(0, passed=9)
     expected = {
         "test_writes": {"changed_files": ["by-c.db", "by-shell", "out/inner/a", "~/.made-up-rc"]},

@@ -394,10 +394,12 @@ def test_paths_in_the_home_folder_mean_the_same_behind_each_wall(walled):
         assert (Path.home() / ".cache/x/model").read_text() == "old"
         assert os.listdir(Path.home() / ".cache") == ["x"]
         with pytest.raises(OSError): (Path.home() / ".cache/x/model").write_text("new")
-        for name in (".cache/scribble", "state/new"): (Path.home() / name).write_text("new")
+        for name in (".cache/scribble", "note", "state/new"): (Path.home() / name).write_text("new")
     """)
     run = walled.isolated("--isolate-read=~/.cache/x", "--isolate-write=~/state")
-    run.expect(0, f"changes to 1 file: {walled.home}/.cache/scribble", passed=1)
+    run.expect(0, f"changes to 1 file: {walled.home}/note", passed=1)  # a cache is not worth a line
+    changed = walled.report.cases["test_it"].isolation["changed_files"]
+    assert changed == '["~/.cache/scribble", "~/note"]' and not (walled.home / "note").exists()
     assert (walled.home / "state/new").exists() and not (walled.home / ".cache/scribble").exists()
 
 
