@@ -58,10 +58,12 @@ class Hints:
     `is_on_host` says whether the host has a path, or None if we may not know.
     """
 
-    def __init__(self, config: pytest.Config, is_on_host: Callable[[str], bool | None]) -> None:
+    def __init__(
+        self, config: pytest.Config, is_on_host: Callable[[str], bool | None], accepted: Accepted
+    ) -> None:
         self._config, self._is_on_host = config, functools.lru_cache(4096)(is_on_host)
         self._hidden: Hidden | None = None
-        self._accepted = Accepted((), str(config.rootpath))
+        self._accepted = accepted
         self._pid = 0
         self._sandbox_facts: SandboxFacts | None = None
         self._of_test: list[Request] = []
@@ -69,8 +71,8 @@ class Hints:
         self._earlier: dict[Request, str] = {}
         self._unsent: list[Request] = []
 
-    def watch_session(self, sandbox_facts: SandboxFacts, accepted: Accepted) -> Hidden:
-        self._sandbox_facts, self._accepted = sandbox_facts, accepted
+    def watch_session(self, sandbox_facts: SandboxFacts) -> Hidden:
+        self._sandbox_facts = sandbox_facts
         self._config.add_cleanup(self._on_exit)
         if sandbox_facts.achieved.mechanisms["filesystem"].name == "none":  # the files were left alone
             sandbox_facts = sandbox_facts._replace(hidden_paths=[], homes=[])

@@ -84,9 +84,9 @@ class Session:
         for plugin in (self, self._supervision, self._summary, runner, Imports(config, touches)):
             config.pluginmanager.register(plugin)
         requested_writes.register(config, sandbox_facts, link.touch_log)
-        hints = Hints(config, link.is_on_host)
+        hints = Hints(config, link.is_on_host, accepted)
         config.pluginmanager.register(hints)
-        hidden = hints.watch_session(sandbox_facts, accepted)
+        hidden = hints.watch_session(sandbox_facts)
         if link.is_on_host("/"):  # a tree under `run` must not learn what the host has
             config.pluginmanager.register(Skips(hidden, touches, link.is_on_host))
         if restart_state and restart_state.death:

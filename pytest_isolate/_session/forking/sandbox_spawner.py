@@ -132,7 +132,8 @@ class SandboxSpawner(Spawner):
         self._own_name = os.urandom(8).hex()
         self._ending: Sandbox | None = None
         self._ending_descriptors: set[int] = set()
-        self._hints = Hints(config, lambda path: os.access(path, os.F_OK))
+        accepted = Accepted(policy.accept, os.path.realpath(config.rootpath))
+        self._hints = Hints(config, lambda path: os.access(path, os.F_OK), accepted)
         config.pluginmanager.register(self._hints)
         self._temp_paths = FixtureTempPaths(config)
         config.pluginmanager.register(self._temp_paths)
