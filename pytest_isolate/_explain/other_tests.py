@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 
-from pytest_isolate._explain import touch_summary
+from pytest_isolate._explain import hidden_summary, touch_summary
 from pytest_isolate._model import display, touched
 from pytest_isolate._pytest_api import pytest_private
 
@@ -29,7 +29,7 @@ class OtherTests:
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         sandbox = None if self._shares_files else getattr(report, "node", None)
-        if report.failed:
+        if report.failed and hidden_summary.IS_EXPLAINED not in vars(report):
             self._first_failed = self._first_failed or report.nodeid
         if report.failed and self._changed:
             text = report.longreprtext
