@@ -15,6 +15,11 @@ from pytest_isolate._linux.unpatched import os
 # The walls change no answer that these give, and nor any that a built-in other than open() gives.
 _UNAFFECTED = {"sys", "platform", "sysconfig", "struct", "importlib", "packaging", "pytest", "unittest"}
 _UNAFFECTED_BUILTINS = {*vars(builtins)} - {"open", "eval", "exec", "__import__"}
+# An option is as fixed as the statements that define it, which the caller adds.
+READS_OPTION = r"config\.(?:getoption|getini|getvalue|option)\b"
+_UNAFFECTED_ATTRIBUTE = (
+    rf"os\.(?:name|gete?uid)|shutil\.which|self\.skipTest|\w+\.add(?:option|ini)|[\w.]*{READS_OPTION}"
+)
 _MAX_NODES = 500
 _Node = ast.stmt | ast.expr
 _Function = ast.FunctionDef | ast.AsyncFunctionDef
@@ -80,6 +85,7 @@ class Conditions:
         self._source = functools.lru_cache(64)(_Source)
         self.up_to = functools.cache(self._up_to)
         self.marks = functools.cache(self._marks)
+        self.of_options = functools.cache(self._of_options)
 
     def _up_to(self, file: str, line: int, is_whole: bool) -> Condition:
         """Of what a function, or a module's top level, has run by this line and may have led there."""
@@ -90,11 +96,22 @@ class Conditions:
         names: set[str] = set()
         for statement in reversed(ran):
             inner = [*ast.walk(statement)]
-            own = {one.id for one in inner if isinstance(one, ast.Name)} - {"pytest", *_UNAFFECTED_BUILTINS}
+            own = {one.id for one in _names_among(inner)} - {"pytest", *_UNAFFECTED_BUILTINS}
             if is_whole or not leading or own & names or any(isinstance(one, ast.Return) for one in inner):
                 leading.append(statement)
                 names |= own
         return self._reach(file, leading)
+
+    def _of_options(self, file: str, line: int, text: str) -> list[Condition]:
+        """One for each statement of the hook around this line that names an option which `text` reads."""
+        named = re.findall(rf"{READS_OPTION}[(.](?:name=)?'?([\w-]+)", text)
+        wanted = {word for name in named for word in _option_words(name)}
+        return [
+            self.up_to(file, statement.lineno, False)
+            for hook in [*self._source(file).around(line)][-1:]
+            for statement in hook.body
+            if wanted & _option_words(ast.unparse(statement))
+        ]
 
     def _marks(self, file: str, line: int) -> list[Condition]:
         """One for each decorator around this line, and for each `pytestmark`."""
@@ -111,14 +128,8 @@ class Conditions:
         waiting = [*nodes]
         for node in waiting:
             inner = [*ast.walk(node)]
-            attributes = [one for one in inner if isinstance(one, ast.Attribute)]
-            harmless = {one.value for one in attributes if ast.unparse(one) in ("os.name", "shutil.which")}
-            names = {
-                one.id
-                for one in inner
-                if isinstance(one, ast.Name) and isinstance(one.ctx, ast.Load) and one not in harmless
-            }
-            used = {one.attr for one in attributes}
+            names = {one.id for one in _names_among(inner) if isinstance(one.ctx, ast.Load)}
+            used = {one.attr for one in inner if isinstance(one, ast.Attribute)}
             for place, found in self._resolve([(nodes[node], name) for name in names], used):
                 is_fixed &= found is not None and len(nodes) < _MAX_NODES
                 if found is not None and found not in nodes and len(nodes) < _MAX_NODES:
@@ -157,6 +168,19 @@ class Conditions:
         file = getattr(sys.modules.get(imported.module), "__dict__", {}).get("__file__")
         is_own = isinstance(file, str) and self._is_projects(file, imported.module.partition(".")[0])
         return file if is_own else None
+
+
+def _names_among(nodes: list[ast.AST]) -> Iterator[ast.Name]:
+    """But for those that only lead to an answer which no wall changes."""
+    attributes = (one for one in nodes if isinstance(one, ast.Attribute))
+    unaffected = (one for one in attributes if re.fullmatch(_UNAFFECTED_ATTRIBUTE, ast.unparse(one)))
+    harmless = {inner for one in unaffected for inner in ast.walk(one)}
+    return (one for one in nodes if isinstance(one, ast.Name) and one not in harmless)
+
+
+def _option_words(text: str) -> set[str]:
+    """--db-url is also called db_url."""
+    return {word.lstrip("-").replace("-", "_") for word in re.findall(r"[\w-]+", text)}
 
 
 def _module_at(path: str) -> str | None:

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _ATTRIBUTE = "isolation_skip"
 _MARKING_HOOKS = ("pytest_collection_modifyitems", "pytest_itemcollected")
+_OPTION_HOOKS = ("pytest_addoption", "pytest_configure")
 _OWN_REASONS = ("importorskip", "_check_all_skipped")  # a missing library, and a doctest's +SKIP
 _LOCAL = r"/|127\.|\[::1\]"
 # As ast.unparse writes them: '~/a/b', Path.home() / 'a' / 'b', or join(expanduser('~'), 'a', 'b').
@@ -146,9 +147,8 @@ class Skips:
         look_now(node.nodeid if isinstance(node, pytest.Item) else "")
         files = {str(node.path), *(frame.file for frame in skip.frames)}
         is_withheld = skip.asked or skip.by_fixtures or any(hidden.asked_outside_tests())
-        if not (
-            is_withheld or touches.log.masks or touches.log.services or any(map(self._mentions_home, files))
-        ):
+        is_logged = touches.log.masks or touches.log.services
+        if not (is_withheld or is_logged or hidden.folders or any(map(self._mentions_home, files))):
             return  # as is usual, so no source is parsed
         own = [owner_tags.owner_named(node.nodeid)]
         if skip.is_by_mark and _has_condition_in_a_string(node):  # which the test's turn evaluates
@@ -199,10 +199,20 @@ class Skips:
                 is_named = one.kind == HIDDEN_PATH and f"{os.path.basename(one.name)}'" in text
                 if is_named or (one.kind == HIDDEN_PATH and unset and self._is_on_host(one.name, unset)):
                     yield one
+        yield from (Request(HIDDEN_PATH, folder, nodeid) for folder in self._folders_named_in(text))
         for start, rest in re.findall(_AT_HOME, text):
             path = "/".join([f"~{start}", *re.findall("'([^']+)'", rest)])
             if (missed := self._hidden.missed(os.path.expanduser(path))) and self._is_on_host(missed):
                 yield Request(MISSING_PATH, missed, nodeid)
+
+    def _folders_named_in(self, text: str) -> Iterator[str]:
+        """Hidden ones, with an entry that the host has there. Nothing logs a look at what is not there."""
+        names = {*"/".join(re.findall(r"'([^'\n]*)'", text)).split("/")}
+        for folder, way in self._hidden.folders.items():
+            if names.issuperset(way):
+                entries = (f"{folder}/{name}" for name in sorted(names)[:_MAX_WORDS])
+                if any(not os.access(path, os.F_OK) and self._is_on_host(path) for path in entries):
+                    yield folder
 
     def _condition(
         self, node: pytest.Item | pytest.Collector, skip: _Skip
@@ -220,7 +230,12 @@ class Skips:
             elif hasattr(node, "callspec") and not written:  # it may have got no parameters
                 frames = self._hooks(node.ihook, "pytest_generate_tests")
             marks = written or marks
-        return skip_conditions.together([*marks, *(read.up_to(*frame) for frame in frames)]), frames
+        condition = skip_conditions.together([*marks, *(read.up_to(*frame) for frame in frames)])
+        if re.search(skip_conditions.READS_OPTION, condition.text):  # its default may come from a variable
+            hooks = self._hooks(node.config.hook, *_OPTION_HOOKS)
+            options = (one for file, line, _ in hooks for one in read.of_options(file, line, condition.text))
+            condition = skip_conditions.together([condition, *options])
+        return condition, frames
 
     def _hooks(self, relay: Any, *names: str) -> list[_Frame]:
         """The project's own, each at its last line."""

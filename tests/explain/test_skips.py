@@ -9,7 +9,7 @@ import pytest
 SECRET = "made-up-secret"
 VARIABLES = """
     IN_TEST NARROW WIDE AT_TOP IN_STRING IN_HELPER IN_CONFTEST BY_HOOK WHOLE_FILE UNITTEST PARAMETERS XFAIL
-    UNRELATED LIBRARYS
+    UNRELATED LIBRARYS DEFAULT CONFIGURED
 """
 FILES = {
     "conftest.py": """
@@ -22,6 +22,13 @@ FILES = {
         def wide(): return os.getenv("WIDE")
         @pytest.fixture
         def url(): return URL or pytest.skip("no URL")
+        def pytest_addoption(parser):
+            default = os.getenv("DEFAULT")
+            parser.addoption("--db-url", default=default)
+            parser.addoption("--slow", action="store_true")
+            parser.addoption("--live", action="store_true")
+        def pytest_configure(config):
+            config.option.live |= "CONFIGURED" in os.environ
     """,
     "hooked/conftest.py": """
         def pytest_configure(config): config.is_slow = os.getenv("BY_HOOK")
@@ -84,9 +91,15 @@ FILES = {
         class TestUnit(unittest.TestCase):
             @unittest.skipUnless(os.getenv("NOWHERE"), "the host lacks it too")
             def test_plain_decorated(self): pass
+            def test_plain_method(self): self.skipTest("to do")
+        def test_plain_option(request): request.config.getoption("--slow") or pytest.skip()
         def test_plain_late(tmp_path):
             tmp_path.exists()
             if sys.platform != "win32": pytest.skip()
+    """,
+    "test_options.py": """
+        def test_walled_default(request): request.config.getoption("db_url") or pytest.skip()
+        def test_walled_configured(pytestconfig): pytestconfig.option.live or pytest.skip()
     """,
     "test_parameters.py": """
         @pytest.mark.parametrize("one", os.getenv("PARAMETERS", "").split())
@@ -141,19 +154,46 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
     assert {name for name in outcomes if outcomes[name] in ("failure", "error")} == {
         name for name in outcomes if "walled" in name
     }, run.output
-    assert sum("walled" in name for name in outcomes) == 16 and SECRET not in run.output
+    assert sum("walled" in name for name in outcomes) == 18 and SECRET not in run.output
+    assert "pytest-isolate why" not in run.output
     assert {outcomes[name] for name in outcomes if "plain" in name} == {"skipped"}
     if not arguments:
         granting = flags_in(run.output, "--isolate-env", "--isolate-read", "--isolate-allow")
-        suite.isolated(*granting).expect(0, passed=17, skipped=10, xfailed=1)
+        suite.isolated(*granting).expect(0, passed=19, skipped=12, xfailed=1)
         accepted = suite.isolated(*flags_in(run.output, "--isolate-accept"), "--isolate-accept=env:UNR*")
-        accepted.expect(0, passed=1, skipped=25, xfailed=2)
+        accepted.expect(0, passed=1, skipped=29, xfailed=2)
         assert "--isolate-" not in accepted.output
 
 
-def test_a_failure_gets_no_hint_for_what_is_accepted(sandboxed):
-    sandboxed.tests("def test_it(): assert os.getenv('KEY') or os.getenv('MODE')")
-    run = sandboxed.isolated("--isolate-accept=env:KEY", env={"KEY": SECRET, "MODE": SECRET})
+def test_a_skip_for_want_of_a_hidden_folders_files_is_an_error(sandboxed):
+    sandboxed.run("git", "init", "-q").expect(0)
+    sandboxed.write(".gitignore", "generated/\nunused/")
+    for name in ("shared/generated/a.json", "shared/unused/a.json", "shared/notes", "service/pytest.ini"):
+        sandboxed.write(name, "")
+    source = """
+        import pathlib, subprocess
+        MADE = pathlib.Path(__file__).parents[1] / "shared" / "generated"
+        @pytest.mark.parametrize("path", [*MADE.glob("*.json")])
+        def test_walled_listed(path): pass
+        def test_plain_git(): subprocess.run(["git", "status"], check=True), pytest.skip()
+    """
+    sandboxed.tests(source, "service/test_listed.py")
+    source = """
+        @pytest.mark.skipif(not os.path.exists("../shared/generated/a.json"), reason="not built")
+        def test_walled_named(): pass
+        def test_plain_absent(): os.path.exists("../shared/generated/b.json") or pytest.skip()
+    """
+    sandboxed.tests(source, "service/test_named.py")
+    start = ("sh", "-c", 'cd service && exec "$@"', "-")
+    run = sandboxed.isolated(first=start).expect(1, error=2, skipped=2)
+    assert "unused" not in run.output
+    sandboxed.isolated(*flags_in(run.output, "--isolate-read"), first=start).expect(0, passed=2, skipped=2)
+
+
+@pytest.mark.parametrize("flags", [["--isolate"], []])
+def test_a_failure_gets_no_hint_for_what_is_accepted(sandboxed, flags):
+    sandboxed.tests("@pytest.mark.isolated\ndef test_it(): assert os.getenv('KEY') or os.getenv('MODE')")
+    run = sandboxed.pytest(*flags, "--isolate-accept=env:KEY", env={"KEY": SECRET, "MODE": SECRET})
     assert "--isolate-env=KEY" not in run.expect(1, "--isolate-env=MODE", failed=1).output
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import re
 import subprocess
 import traceback
@@ -51,6 +52,13 @@ class Hidden:
         self._asked: dict[int | str, dict[Request, int]] = {}
         self._probed: set[str] = set()
         self._replaced: set[str] = set()
+
+    @functools.cached_property
+    def folders(self) -> dict[str, set[str]]:
+        """Each hidden one, with the names that a path from the project to it has to spell."""
+        shared = self._own[0].split("/")
+        found = (path for path in self._paths if os.access(f"{path}/", os.F_OK))
+        return {path: {*path.split("/")}.difference(shared) for path in found}
 
     def watch(self) -> None:
         if self._variables:

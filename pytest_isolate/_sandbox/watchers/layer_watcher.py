@@ -3,7 +3,7 @@
 import contextlib
 import struct
 
-from pytest_isolate._linux import inotify, libc, owner_tags
+from pytest_isolate._linux import inotify, libc, owner_tags, paths
 from pytest_isolate._linux.notifications import Call
 from pytest_isolate._linux.seccomp import INT_MASK, WatchedCall, bits
 from pytest_isolate._linux.unpatched import os
@@ -69,9 +69,11 @@ class LayerWatcher:
     def _listen(self) -> int:
         if self._queue is None:
             self._queue = inotify.open_queue()
-            for path in self._files.layout.hidden if self._files.layout else ():
+            layout = self._files.layout
+            for path in layout.hidden if layout else ():
                 with contextlib.suppress(OSError):
-                    if not os.path.isdir(path):
+                    # pytest itself lists the project's folders.
+                    if not (layout and paths.is_within(path, layout.project) and os.path.isdir(path)):
                         self._masks[inotify.watch(self._queue, path, inotify.OPEN)] = path
             if self._changes:
                 self._changes.queue = self._queue
