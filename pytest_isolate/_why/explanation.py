@@ -139,8 +139,7 @@ class _Explanation:
         collected, steps = self._collected, (*culprits, self._target)
         ours = [f"--randomly-seed={collected.seed}"] * (collected.seed is not None)
         ours += [flag for name, flag in trial_plugin.UNDONE.items() if name in collected.options]
-        mode = self._trials.policy.mode
-        ours += ["--isolate" if mode == "auto" else f"--isolate={mode}", "--isolate-scope=session"]
+        ours += self._trials.flags
         tests = [step for step in steps if step.nodeid]
         if sorted(order) == [place for place, step in enumerate(steps) if step.nodeid]:
             # A hook that moves the first test to the end must be given the last test first.
@@ -153,7 +152,8 @@ class _Explanation:
         named = [*map(Step, sorted(early)), *tests, *map(Step, sorted(imported - early))]
         typed = _without_paths(self._typed, collected.paths)
         program = ["python", "-m", "pytest"] if sys.path[:1] == [os.getcwd()] else ["pytest"]
-        words = [word for word in typed if word not in (*ours, "--", "--forked")]
+        words = [word for word in typed if word not in ("--", "--forked")]
+        ours = [flag for flag in ours if flag not in typed]
         return [*program, *words, *ours, *(step.argument for step in named)]
 
 

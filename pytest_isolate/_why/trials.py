@@ -132,6 +132,16 @@ class Trials:
         policy = self.policy
         return [*policy.write, *map(str, policy.allow), *["the host's network"] * (policy.network == "host")]
 
+    @property
+    def flags(self) -> list[str]:
+        """With these, a command runs its tests as a trial does."""
+        return [
+            "--isolate" if self.policy.mode == "auto" else f"--isolate={self.policy.mode}",
+            "--isolate-scope=session",
+            *["--isolate-files=shared"] * self._given.fresh_files,
+            *["--isolate-fail-on=none"] * bool(self._given.fail_on),
+        ]
+
     def nodeid_of(self, file: str) -> str:
         return os.path.relpath(file, self._config.rootpath)
 

@@ -78,9 +78,10 @@ def test_it_follows_the_order_that_a_hook_makes_to_the_test_that_is_needed(sandb
         SEEN = {}
         def test_target(): SEEN["key"]
         @pytest.mark.parametrize("key", ["a", "key", "b c"])
-        def test_fills(key): SEEN[key] = 1
+        def test_fills(key): SEEN[key] = open("made", "w").close()
         """
     )
+    sandboxed.write("pytest.ini", "[pytest]\nisolate_files = fresh\nisolate_fail_on = files")
     run = why(sandboxed, "./test_it.py::test_target", "--", "--backwards", "-p", "xdist.plugin", "-n2", ".")
     run.expect(0, "needs\n  test_it.py::test_fills[key]\n", "Alone, the test fails: KeyError: 'key'")
     shown(sandboxed, run).expect(0, passed=2)
