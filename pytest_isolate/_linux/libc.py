@@ -16,7 +16,7 @@ CLONE_NEWPID = 0x20000000
 CLONE_NEWNET = 0x40000000
 
 MS_RDONLY, MS_NOSUID, MS_NODEV, MS_NOEXEC = 0x1, 0x2, 0x4, 0x8
-MS_REC, MS_PRIVATE = 0x4000, 0x40000
+MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 0x20, 0x1000, 0x4000, 0x40000
 MOUNT_ATTR_RDONLY, MOUNT_ATTR_NOSUID, MOUNT_ATTR_NODEV = 0x1, 0x2, 0x4
 
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW, _AT_EMPTY_PATH, _AT_RECURSIVE = -100, 0x100, 0x1000, 0x8000
@@ -86,6 +86,11 @@ def join_namespace(descriptor: int, kind: int) -> None:
 
 def mount(kind: str | None, target: str, flags: int = 0, options: str = "") -> None:
     _call("mount", kind, target, kind, flags, os.fsencode(options) or None)
+
+
+def bind_to_itself(path: str) -> None:
+    """The new mount starts with the restrictions of the one that holds `path`."""
+    _call("mount", path, path, None, MS_BIND, None)
 
 
 def unmount(target: str) -> None:

@@ -316,8 +316,8 @@ def _mount_kernel_filesystems(terminals: bool) -> None:
     libc.mount("proc", "/proc", flags | libc.MS_NODEV)
     # These belong to the whole host, and their owner needs no capability to write or chmod them.
     if os.stat("/proc/sys").st_uid == os.geteuid():
+        libc.restrict_mounts("/proc", libc.MOUNT_ATTR_RDONLY, recursive=False)
         for entry in os.scandir("/proc"):
             if not entry.name.isdigit() and not entry.is_symlink():
-                tree = _clone(entry.path, libc.MOUNT_ATTR_RDONLY)
-                libc.attach_mounts(tree, entry.path)
-                os.close(tree)
+                libc.bind_to_itself(entry.path)
+        libc.mount(None, "/proc", libc.MS_REMOUNT | libc.MS_BIND | flags | libc.MS_NODEV)
