@@ -14,6 +14,7 @@ from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
 from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED, EXIT_USAGE, BadValue, Fault
 from pytest_isolate._model.levels import Requirement, can_fork
 
+_Adder = Callable[[str, str, str], argparse.ArgumentParser]
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 _REQUIRE_HELP = "a level (process, sandbox, strict), or guarantees such as network,memory"
 
@@ -32,7 +33,7 @@ def _add_isolation_options(parser: argparse.ArgumentParser, listed: bool) -> Non
     parser.add_argument("--worker-folder", help=argparse.SUPPRESS)
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser_and_adder() -> tuple[argparse.ArgumentParser, _Adder]:
     parser = _Parser(prog="pytest-isolate", description="Run tests in a sandbox, and prove that they were.")
     parser.add_argument("--version", action="store_true", help="print the version")
     commands = parser.add_subparsers(dest="command", metavar="COMMAND")
@@ -43,6 +44,19 @@ def _parser() -> argparse.ArgumentParser:
             name, help=description, description=description, usage=usage, allow_abbrev=False
         )
 
+    return parser, command
+
+
+def _add_run(command: _Adder) -> None:
+    run = command(
+        "run", "build the sandbox, then execute a command in it", "[--isolate... options] -- COMMAND"
+    )
+    _add_isolation_options(run, listed=True)
+    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser, command = _parser_and_adder()
     apply = command("apply", "put in place what the last run changed in the project", "[--list] [PATH...]")
     apply.add_argument("paths", metavar="PATH", nargs="*", help="only this file or folder")
     apply.add_argument("--list", action="store_true", help="only show the changes")
@@ -66,11 +80,7 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         help="accept that tests could reach this service; repeatable",
     )
-    run = command(
-        "run", "build the sandbox, then execute a command in it", "[--isolate... options] -- COMMAND"
-    )
-    _add_isolation_options(run, listed=True)
-    run.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    _add_run(command)
     baseline = command(
         "baseline", "print entries for --isolate-accept=@FILE that cover what a run touched", "RESULT.json..."
     )
@@ -190,7 +200,9 @@ def _run(arguments: list[str]) -> int:
     result_file = ResultFile()
     with result_file.covering_failures():
         try:
-            given = _parser().parse_args(arguments)
+            parser, command = _parser_and_adder()
+            _add_run(command)  # the other commands would only slow the start
+            given = parser.parse_args(arguments)
             if given.program[:1] != ["--"] or not given.program[1:]:
                 raise BadValue("run needs a command after --, as in: pytest-isolate run -- pytest")
             here = _working_folder(given)

@@ -5,7 +5,6 @@ import os
 import select
 import shlex
 import signal
-import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -247,6 +246,8 @@ def _without_isolation(policy: Policy, program: list[str], result_file: ResultFi
     else:
         if not is_off:
             display.say("\n".join(["running at level none", *display.shortfalls(achieved)]))
+        import subprocess
+
         started = time.monotonic()
         try:
             code = subprocess.call(program, env=None if is_off else {**os.environ, "PYTEST_ISOLATE": "auto"})

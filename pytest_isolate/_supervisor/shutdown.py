@@ -2,7 +2,7 @@
 
 import os
 
-from pytest_isolate._linux import host, leaked_processes, paths, processes
+from pytest_isolate._linux import host, leaked_processes, paths, process_usage, processes
 from pytest_isolate._model import accepted, display, errors
 from pytest_isolate._model.catalogue import flag
 from pytest_isolate._model.errors import BadValue
@@ -121,7 +121,10 @@ class Shutdown:
 
     def _left_running(self) -> list[str]:
         """By a command that has ended. Init and the keepers of private workers are forks of ours."""
-        ours, inside = host.read_or("/proc/self/cmdline", ""), processes.descendants(self._sandbox.keeper)
+        ours, keeper = host.read_or("/proc/self/cmdline", ""), self._sandbox.keeper
+        if [host.read_or(f"/proc/{pid}/cmdline", "") for pid in process_usage.family(keeper)] == [ours]:
+            return []  # init is alone, which spares the usual run a walk through /proc
+        inside = processes.descendants(keeper)
         pids = [pid for pid in inside if host.read_or(f"/proc/{pid}/cmdline", "") != ours]
         return leaked_processes.commands_of(pids, os.getpid())
 
