@@ -69,6 +69,9 @@ def _empty(folder: int, top: int, depth_left: int) -> bool:
         if not is_folder:
             os.unlink(name, dir_fd=folder)
             continue
+        with contextlib.suppress(OSError):  # most are mount points, and so are empty
+            os.rmdir(name, dir_fd=folder)
+            continue
         inner = open_folder(name, folder)
         try:
             if depth_left:

@@ -62,10 +62,11 @@ def owns_thread(thread: threading.Thread) -> bool:
 def own_descriptors(config: pytest.Config) -> set[int]:
     """The files and sockets that the plugins which we know hold for themselves."""
     found = rerunfailures.own_sockets(config)
+    with_descriptor = (_io._IOBase, _socket.socket)
     for plugin in config.pluginmanager.get_plugins():
         if plugin_table.package_of(plugin) in plugin_table.BY_PACKAGE:
             for value in getattr(plugin, "__dict__", {}).values():
-                if issubclass(type(value), _io._IOBase | _socket.socket):
+                if issubclass(type(value), with_descriptor):
                     with contextlib.suppress(OSError, ValueError):
                         found.add(value.fileno())
     return found
