@@ -51,3 +51,9 @@ def test_usage_counts_processes_that_nobody_waited_for(walled):
     walled.command("run", JSON, "--", "sh", "-c", script).expect(0)
     usage = read_result(walled.base / "result.json")["usage"]
     assert usage["cpu_seconds"] > 0.7 and 100 * MIB < usage["peak_memory_bytes"] < 300 * MIB
+
+
+@pytest.mark.parametrize(("script", "left"), [("sleep 20 & sleep 0.3", ["sleep 20"]), ("true", [])])
+def test_the_result_names_what_a_command_left_running(walled, script, left):
+    walled.command("run", JSON, "--", "sh", "-c", script).expect(0)
+    assert read_result(walled.base / "result.json")["leaked_processes"] == left

@@ -204,3 +204,23 @@ def test_a_requirement_holds_without_the_flag(project, tests):
     )
     assert "ZeroDivisionError" not in run.output
     assert project.report.suite["level"] in ("none", "process")
+
+
+def test_each_sandbox_is_laid_out_for_the_host_as_it_is_then(sandboxed):
+    for name in ("one", "other"):
+        sandboxed.write(f"../{name}/which", name)
+    sandboxed.tests("""
+    LINK = os.path.abspath("../current")
+    os.symlink("one", LINK)
+    sys.path.append(LINK)
+    @pytest.mark.isolated
+    def test_before(): assert open(f"{LINK}/which").read() == "one"
+    def test_changes_the_host():
+        os.unlink(LINK), os.symlink("other", LINK)
+        with open(".env", "w") as file: file.write("MADE_UP=secret")
+    @pytest.mark.isolated
+    def test_after():
+        assert open(f"{LINK}/which").read() == "other"
+        assert open(".env").read() == "" and not os.path.exists("../one")
+    """)
+    sandboxed.pytest().expect(0, passed=3)
