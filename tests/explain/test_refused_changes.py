@@ -1,5 +1,6 @@
 """Without mounts, a test that goes on after an old file could not be changed does not pass."""
 
+import os
 import sqlite3
 
 import pytest
@@ -33,6 +34,7 @@ def test_fine_protected():
 def test_fine_refused_anyway():
     for attempt in (lambda: open("sealed", "w"), lambda: os.rmdir("lib"), lambda: os.remove("lib")):
         with pytest.raises(OSError): attempt()
+def test_fine_git(): subprocess.run("git -C clone status", shell=True, check=True)
 def test_fine_same_mode(): os.chmod("sealed", 0o444)
 def test_fine_reading_a_database(): assert sqlite3.connect("old.db").execute("select * from t").fetchall() == []
 """
@@ -44,14 +46,17 @@ def test_each_refusal_fails_the_tests_that_rest_on_it_and_names_the_copy(locked_
         locked_down.write(name, "old")
     (locked_down / "sealed").chmod(0o444)
     sqlite3.connect(locked_down / "old.db").execute("create table t(a)").connection.close()
+    tracked = locked_down.write("clone/tracked", "old")
+    locked_down.run("sh", "-c", "cd clone && git init -q && git add .").expect(0)
+    os.utime(tracked, (1, 1))
     locked_down.tests(TESTS)
     importing = "import shutil\nshutil.rmtree('by_import', ignore_errors=True)\ndef test_imported(): pass"
     locked_down.tests(importing, "test_import.py")
     run = locked_down.isolated("--isolate-accept=file:cache")
-    run.expect(1, "the module fixture 'cleared' went on", "--isolate-accept=file:own/old", failed=9, passed=6)
+    run.expect(1, "the module fixture 'cleared' went on", "--isolate-accept=file:own/old", failed=9, passed=7)
     for name, case in locked_down.report.cases.items():
         assert (case.outcome == "passed") == ("fine" in name) != (LAYER in case.text), name
-    locked_down.isolated(LAYER).expect(0, passed=15)
+    locked_down.isolated(LAYER).expect(0, passed=16)
 
 
 @pytest.mark.parametrize("way", ["controller", "marker", "command", "collection"])

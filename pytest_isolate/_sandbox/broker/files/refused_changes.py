@@ -49,7 +49,8 @@ class RefusedChanges:
         is_layered = (
             zones.of(path) is Zone.PROJECT and not zones.is_pinned(path) and _is_permitted(call, path)
         )
-        is_needed = is_layered and "chown" not in call.name and not _may_only_read(call, path)
+        is_optional = "chown" in call.name or _is_gits_index(path)
+        is_needed = is_layered and not is_optional and not _may_only_read(call, path)
         owner = self._recorder.owner_if_new(call, (call.pid, path, is_needed))
         if owner is not None:
             try:
@@ -69,6 +70,11 @@ def _is_permitted(call: Call, path: str) -> bool:
             if os.lstat(path).st_uid == os.geteuid():
                 return True
     return "chmod" not in call.name and os.access(path, os.W_OK, effective_ids=True)
+
+
+def _is_gits_index(path: str) -> bool:
+    """`git status` and `git describe` refresh it if they can. A command that needs to says that it failed."""
+    return "/.git/" in path and path.endswith("/index")
 
 
 def _may_only_read(call: Call, path: str) -> bool:
