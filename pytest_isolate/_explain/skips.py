@@ -32,7 +32,8 @@ _OWN_REASONS = ("importorskip", "_check_all_skipped")  # a missing library, and 
 _LOCAL = r"/|127\.|\[::1\]"
 # As ast.unparse writes them: '~/a/b', Path.home() / 'a' / 'b', or join(expanduser('~'), 'a', 'b').
 _AT_HOME = r"""(?:home\(\)|'~)((?:/[^'\n]*)?)'?\)?((?:(?: / |, )'[^'\n]+')*)"""
-_MAY_BE_AT_HOME = r"""home\(\)|["']~"""
+_COPIES_VARIABLES = r"environ(\.copy\(|\.items\(| \|)|(dict\(|\*\*)(os\.)?environ\b"
+_MAY_ASK_UNSEEN = rf"""home\(\)|["']~|{_COPIES_VARIABLES}"""
 _VARIABLE = r"[A-Z][A-Z\d_]{1,80}"
 _MAX_WORDS = 1000
 _MAX_NAMED = 10
@@ -66,7 +67,7 @@ class Skips:
         self._items: dict[str, pytest.Item] = {}
         self._conditions: Conditions | None = None
         self._failed_files = 0
-        self._may_be_at_home: dict[str, bool] = {}
+        self._asks_unseen: dict[str, bool] = {}
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_itemcollected(self, item: pytest.Item) -> None:
@@ -148,7 +149,7 @@ class Skips:
         files = {str(node.path), *(frame.file for frame in skip.frames)}
         is_withheld = skip.asked or skip.by_fixtures or any(hidden.asked_outside_tests())
         is_logged = touches.log.masks or touches.log.services
-        if not (is_withheld or is_logged or hidden.folders or any(map(self._mentions_home, files))):
+        if not (is_withheld or is_logged or hidden.folders or any(map(self._may_ask_unseen, files))):
             return  # as is usual, so no source is parsed
         own = [owner_tags.owner_named(node.nodeid)]
         if skip.is_by_mark and _has_condition_in_a_string(node):  # which the test's turn evaluates
@@ -170,10 +171,10 @@ class Skips:
             yield from [one] if one.kind == SERVICE or reads_settings else ()
         yield from self._named_in(condition.text, node.nodeid)
 
-    def _mentions_home(self, file: str) -> bool:
-        if file not in self._may_be_at_home:
-            self._may_be_at_home[file] = bool(re.search(_MAY_BE_AT_HOME, "".join(linecache.getlines(file))))
-        return self._may_be_at_home[file]
+    def _may_ask_unseen(self, file: str) -> bool:
+        if file not in self._asks_unseen:
+            self._asks_unseen[file] = bool(re.search(_MAY_ASK_UNSEEN, "".join(linecache.getlines(file))))
+        return self._asks_unseen[file]
 
     def _is_missed(self, request: Request) -> bool:
         return request.kind in (VARIABLE, HIDDEN_PATH) or bool(self._is_on_host(request.name))
@@ -191,6 +192,10 @@ class Skips:
         """What the condition spells out counts whoever asked first, as a conftest that loads .env does."""
         words, log = {*re.findall(r"\w+", text)}, self._touches.log
         yield from (one for one in self._hidden.asked_outside_tests() if one.name in words)
+        if re.search(_COPIES_VARIABLES, text):  # in which no lookup is seen
+            yield from (
+                Request(VARIABLE, one, nodeid) for one in self._hidden.variables if f"'{one}'" in text
+            )
         unset = tuple(word for word in sorted(words.difference(os.environ)) if re.fullmatch(_VARIABLE, word))[
             :_MAX_WORDS
         ]

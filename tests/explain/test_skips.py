@@ -9,7 +9,7 @@ import pytest
 SECRET = "made-up-secret"
 VARIABLES = """
     IN_TEST NARROW WIDE AT_TOP IN_STRING IN_HELPER IN_CONFTEST BY_HOOK WHOLE_FILE UNITTEST PARAMETERS XFAIL
-    UNRELATED LIBRARYS DEFAULT CONFIGURED
+    UNRELATED LIBRARYS DEFAULT CONFIGURED IN_COPY
 """
 FILES = {
     "conftest.py": """
@@ -97,6 +97,11 @@ FILES = {
             tmp_path.exists()
             if sys.platform != "win32": pytest.skip()
     """,
+    "test_copy.py": """
+        def test_walled_copy():
+            variables = os.environ.copy()
+            if not variables.get("IN_COPY"): pytest.skip()
+    """,
     "test_options.py": """
         def test_walled_default(request): request.config.getoption("db_url") or pytest.skip()
         def test_walled_configured(pytestconfig): pytestconfig.option.live or pytest.skip()
@@ -154,14 +159,14 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
     assert {name for name in outcomes if outcomes[name] in ("failure", "error")} == {
         name for name in outcomes if "walled" in name
     }, run.output
-    assert sum("walled" in name for name in outcomes) == 18 and SECRET not in run.output
+    assert sum("walled" in name for name in outcomes) == 19 and SECRET not in run.output
     assert "pytest-isolate why" not in run.output
     assert {outcomes[name] for name in outcomes if "plain" in name} == {"skipped"}
     if not arguments:
         granting = flags_in(run.output, "--isolate-env", "--isolate-read", "--isolate-allow")
-        suite.isolated(*granting).expect(0, passed=19, skipped=12, xfailed=1)
+        suite.isolated(*granting).expect(0, passed=20, skipped=12, xfailed=1)
         accepted = suite.isolated(*flags_in(run.output, "--isolate-accept"), "--isolate-accept=env:UNR*")
-        accepted.expect(0, passed=1, skipped=29, xfailed=2)
+        accepted.expect(0, passed=1, skipped=30, xfailed=2)
         assert "--isolate-" not in accepted.output
 
 

@@ -39,7 +39,7 @@ class Hidden:
         self.callers = Callers(project)
         temp_folder = os.environ.get("TMPDIR", "").rstrip("/") or "/tmp"
         self._own = f"{os.path.realpath(project)}/", f"{temp_folder}/pytest-of-"
-        self._variables, self._paths = frozenset(hidden_variables), frozenset(hidden_paths)
+        self.variables, self._paths = frozenset(hidden_variables), frozenset(hidden_paths)
         self._beneath_hidden = tuple(f"{path}/" for path in self._paths)
         # Without mounts, HOME names a folder of ours.
         given_home = os.environ.get("HOME", "").rstrip("/")
@@ -61,8 +61,8 @@ class Hidden:
         return {path: {*path.split("/")}.difference(shared) for path in found}
 
     def watch(self) -> None:
-        if self._variables:
-            variables.watch(self._variables, self._on_variable)
+        if self.variables:
+            variables.watch(self.variables, self._on_variable)
 
     def take(self) -> list[Request]:
         """Those that a child has inherited are the session's to report."""
@@ -158,9 +158,9 @@ class Hidden:
     def _note_variables(self, error: BaseException, place: str) -> None:
         texts = _texts(error)
         if isinstance(error, KeyError):
-            named = self._variables.intersection(texts)
+            named = self.variables.intersection(texts)
         elif isinstance(error, subprocess.CalledProcessError):
-            named = self._variables.intersection(variables.named_in(" ".join(texts)))
+            named = self.variables.intersection(variables.named_in(" ".join(texts)))
         else:
             named = frozenset(self._probed.intersection(re.findall(r"\w+", " ".join(texts))))
         for name in named:
