@@ -130,8 +130,11 @@ class Pool:
         is_alike = not (own.get("hide") or own.get("read")) and job_variables.are_alike(
             self._policy(self._base), policy, has_preloads=bool(self._preload)
         )
+        # Without mounts this makes a copy. Jobs in the tree itself would see each other's new files.
+        own_files = Setting("layer", os.curdir, "the pool", request.folder)
+        can_have_layer = policy.mode not in ("off", "process") and request.folder != "/"
         request = request._replace(
-            settings=[*self._shares, *policy.settings],
+            settings=[*self._shares, *[own_files] * can_have_layer, *policy.settings],
             variables=job_variables.for_supervisor(policy),
             may_start_warm=is_alike,
         )

@@ -113,6 +113,16 @@ def test_jobs_share_no_seed_no_file_and_no_secret(tree, monkeypatch):
     assert first[3:] == second[3:] == [None, []]
 
 
+def test_a_job_without_a_candidate_writes_to_no_shared_tree(locked_down):
+    locked_down.tests(f"""
+        def test_it():
+            open("mine", "w").close()
+            assert "mine" not in os.listdir({str(locked_down.path)!r})
+    """)
+    script = "import pytest_isolate\nwith pytest_isolate.Pool(['pytest']) as pool: print(pool.run().status)"
+    locked_down.run(sys.executable, "-c", script).expect(0, "passed")
+
+
 def test_byte_code_is_compiled_once_and_never_stands_for_a_candidates_file(tree):
     tree.write("calc.py", "VALUE = 1")
     tree.conftest(
