@@ -19,6 +19,7 @@ _DEPENDENCIES = ("psutil", "jeepney.io.blocking")
 _LATER_IN_PYTEST = ("faulthandler", "pdb", "runpy", "_pytest._argcomplete", "unittest.case")
 _NO_REWRITE = "PYTEST_DONT_REWRITE"
 _THREAD_EXIT_SECONDS = 0.2
+_WORKING_FOLDER = "/proc/self/cwd"
 
 
 class Tree:
@@ -82,7 +83,7 @@ def preload(name: str, tree: Tree) -> None:
     open_before = descriptors.listing()
     top = name.partition(".")[0]
     try:
-        with guarded(tree):
+        with guarded(tree), _in_each_jobs_folder():
             importlib.import_module(name)
     except BadValue as error:
         raise BadValue(f"cannot preload {name}: {error}") from None
@@ -94,6 +95,17 @@ def preload(name: str, tree: Tree) -> None:
         raise BadValue(f"cannot preload {name}: it starts a thread, which a fork would lose")
     if descriptors.listing() - open_before or processes.children():
         raise BadValue(f"cannot preload {name}: it opens a file or starts a process, which jobs would share")
+
+
+@contextlib.contextmanager
+def _in_each_jobs_folder() -> Iterator[None]:
+    """A module may note the working folder as it is imported, as Hypothesis does for its database."""
+    getcwd, is_importing = os.getcwd, os.path.isdir(_WORKING_FOLDER)
+    os.getcwd = lambda: _WORKING_FOLDER if is_importing else getcwd()
+    try:
+        yield
+    finally:
+        os.getcwd, is_importing = getcwd, False  # the module may have kept the function
 
 
 def _has_threads_after_a_fork() -> bool:

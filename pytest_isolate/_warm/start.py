@@ -69,6 +69,8 @@ class WarmStart:
             if site.ENABLE_USER_SITE:
                 site.execusercustomize()
         sys.path[:0] = [] if sys.flags.safe_path else [first]
+        # xdist starts its workers with the path that it saw as it was imported.
+        getattr(sys.modules.get("xdist.plugin"), "_sys_path", [])[:] = sys.path
         self.bytecode.serve_imports(notes)
         self._run_to_exit(program)
 

@@ -34,6 +34,11 @@ def tree(sandboxed, monkeypatch):
     return sandboxed
 
 
+@pytest.fixture
+def without_our_plugin(tree, monkeypatch):
+    monkeypatch.delenv("PYTEST_PLUGINS", raising=False)
+
+
 def saying(expression):
     """A job whose one test prints the value."""
     source = f"import json, os, sys\ndef test_it(): print('\\nSAID', json.dumps({expression}))"
@@ -121,6 +126,19 @@ def test_a_job_without_a_candidate_writes_to_no_shared_tree(locked_down):
     """)
     script = "import pytest_isolate\nwith pytest_isolate.Pool(['pytest']) as pool: print(pool.run().status)"
     locked_down.run(sys.executable, "-c", script).expect(0, "passed")
+
+
+@pytest.mark.usefixtures("without_our_plugin")
+def test_preloaded_modules_find_the_jobs_folder_and_path(tree, python_without_us):
+    (tree.base / "library").mkdir()
+    (tree.base / "library/lib.py").write_text("import pathlib; HERE = pathlib.Path.cwd()")
+    tree.tests("import lib\ndef test_it(): assert lib.HERE.samefile('.')")
+    command = [python_without_us, "-m", "pytest", "-p", "xdist.plugin", "-n1", "--max-worker-restart=0"]
+    variables = {"PYTHONPATH": str(tree.base / "library")}
+    with pytest_isolate.Pool(command, tree.path, preload=["lib", "xdist"], env=variables) as pool:
+        for arguments in ([], ["-n0"]):
+            result = pool.run(arguments=arguments)
+            assert (result.status, pool.cold_reason) == ("passed", None), result.output
 
 
 def test_byte_code_is_compiled_once_and_never_stands_for_a_candidates_file(tree):
