@@ -15,6 +15,7 @@ from pytest_isolate._warm.bytecode_cache import BytecodeCache
 from pytest_isolate._warm.fingerprint import Fingerprint
 
 _START_UP_MODULES = frozenset({"sitecustomize", "usercustomize"})
+_USUAL_IMPORT_ROOTS = (".", "src", "tests", "test")
 
 
 class WarmStart:
@@ -57,6 +58,10 @@ class WarmStart:
         names = set().union(*(_importable_in(one) for one in ahead if one not in self._folders_read))
         if names & self._loaded - _START_UP_MODULES or not self._fingerprint.holds_in_tree():
             return
+        # We have loaded more than a new pytest, which would take a `resource.py` from beside the tests.
+        for found in map(_importable_in, _USUAL_IMPORT_ROOTS):
+            if "__init__" not in found and found & self._loaded:
+                return
         # An editable install's folders come last on the path, unless its .pth file moves them.
         in_tree = set().union(*map(_importable_in, self._folders_in_tree.values()))
         if in_tree & (self._loaded | _START_UP_MODULES):

@@ -141,6 +141,19 @@ def test_preloaded_modules_find_the_jobs_folder_and_path(tree, python_without_us
             assert (result.status, pool.cold_reason) == ("passed", None), result.output
 
 
+@pytest.mark.usefixtures("without_our_plugin")
+def test_a_module_beside_the_tests_hides_one_that_only_the_warm_process_has(tree, python_without_us):
+    script = python_without_us.with_name("pytest")
+    script.write_text(f"#!{python_without_us}\nimport pytest\nraise SystemExit(pytest.console_main())")
+    script.chmod(0o755)
+    files = {
+        "tests/resource.py": "OWN = 1",
+        "tests/test_it.py": "from resource import OWN\ndef test_it(): pass",
+    }
+    with pytest_isolate.Pool([script], tree.path) as pool:
+        assert (pool.run(files=files).status, pool.cold_reason) == ("passed", None)
+
+
 def test_byte_code_is_compiled_once_and_never_stands_for_a_candidates_file(tree):
     tree.write("calc.py", "VALUE = 1")
     tree.conftest(
