@@ -11,6 +11,7 @@ import subprocess
 import sys
 from collections.abc import Mapping, Sequence
 
+from pytest_isolate._linux import paths
 from pytest_isolate._model import commands
 from pytest_isolate._protocol import codec
 from pytest_isolate._protocol.pool_messages import BadPreload, Ready, WarmUp
@@ -70,13 +71,16 @@ class WarmProcess:
         python_path = variables.get("PYTHONPATH", "").split(os.pathsep)
         lent = [os.path.dirname(home) for home in homes if home]
         order = WarmUp(os.getpid(), tree, self.holds_pytest, script, [*preload], python_path, lent)
+        python = python or sys.executable
+        # An environment in the tree is part of the base, which gains no byte code.
+        flags = ["-B"] * paths.is_within(os.path.realpath(os.path.dirname(python)), os.path.realpath(tree))
         self._socket, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._socket).settimeout(None)
             with theirs:
                 # Far from the tree and without PYTHONPATH, it imports none of the tree's files.
                 self._process = subprocess.Popen(
-                    [python or sys.executable, _BOOT, str(theirs.fileno())],
+                    [python, *flags, _BOOT, str(theirs.fileno())],
                     cwd="/",
                     env={name: value for name, value in variables.items() if name != "PYTHONPATH"},
                     stdin=subprocess.DEVNULL,

@@ -89,6 +89,7 @@ class WarmStart:
         for folder in self._folders_in_tree:
             sys.path_importer_cache.pop(folder, None)
         tempfile.tempdir = None
+        sys.dont_write_bytecode = os.environ.get("PYTHONDONTWRITEBYTECODE", "") not in ("", "0")
         # Python seeds `random` anew in each fork by itself.
         if numpy_random := sys.modules.get("numpy.random"):
             numpy_random.seed()

@@ -154,6 +154,17 @@ def test_a_module_beside_the_tests_hides_one_that_only_the_warm_process_has(tree
         assert (pool.run(files=files).status, pool.cold_reason) == ("passed", None)
 
 
+@pytest.mark.usefixtures("without_our_plugin")
+def test_an_environment_in_the_base_gains_no_byte_code(tree, monkeypatch):
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
+    python = make_own_environment(tree / ".venv")
+    for packages in tree.path.glob(".venv/lib/*/site-packages"):
+        (packages / "lib.py").touch()
+    with pytest_isolate.Pool([python, "-m", "pytest"], tree.path, preload="lib") as pool:
+        assert said(pool.run(**saying(f"[{IS_WARM}, sys.dont_write_bytecode]"))) == [True, False]
+    assert not [*tree.path.glob(".venv/lib/*/site-packages/__pycache__")]
+
+
 def test_byte_code_is_compiled_once_and_never_stands_for_a_candidates_file(tree):
     tree.write("calc.py", "VALUE = 1")
     tree.conftest(
