@@ -108,6 +108,15 @@ def test_a_patch_however_it_was_saved(tree, saved):
     assert to_edits(saved.encode(), tree) == ({"src/pkg/core.py": File(b"one\n2\n")}, set())
 
 
+def test_a_patch_that_was_stripped_of_its_blank_context(base, tree):
+    patch = b"--- a/gap.py\n+++ b/gap.py\n@@ -1,3 +1,3 @@\n-one\n+1\n \n \n".strip()
+    (base / "gap.py").write_text("one\n\n\ntwo\n")
+    assert to_edits(patch, tree)[0] == {"gap.py": File(b"1\n\n\ntwo\n")}
+    (base / "gap.py").write_text("one\nnot\nblank\n")
+    with pytest.raises(BadCandidate):
+        to_edits(patch, tree)
+
+
 def test_all_that_git_puts_in_a_diff(base, tree, tmp_path):
     changed = shutil.copytree(base, tmp_path / "changed")
 

@@ -17,6 +17,7 @@ from pytest_isolate._model.errors import Fault
 from pytest_isolate._sandbox.candidates import edits
 
 _MAX_EXCLUDED_BYTES = 2**19  # their names have to fit on git's command line
+_LINES_OF_CONTEXT = 3
 _NOISE = r'(?m)^error: | \(allow with "--allow-empty"\)'
 _VARIABLES = {
     "GIT_DIR": os.devnull,
@@ -47,6 +48,8 @@ def to_edits(
 def _apply(
     git: str, patch: bytes, tree: int, is_trusted: Callable[[str], bool]
 ) -> tuple[dict[str, edits.File | None], set[str]]:
+    # Stripping a patch takes the blank lines off its last hunk. git ignores those that it does not need.
+    patch += b"\n" * _LINES_OF_CONTEXT
     with tempfile.TemporaryDirectory() as folder, trees.closing(os.open(folder, trees.PASSAGE)) as stage:
 
         def git_apply(*options: str) -> bytes:
