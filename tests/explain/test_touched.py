@@ -27,6 +27,12 @@ def port(server):
     return server(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)).getsockname()[1]
 
 
+def detaching(seconds):
+    """A command that leaves `sleep` running. A shell's & could return before that has its name."""
+    code = f"import subprocess; subprocess.Popen(['sleep', '{seconds}'], stdout=-3, stderr=-3, start_new_session=True)"
+    return [sys.executable, "-Sc", code]
+
+
 def touched(project):
     """By the JUnit report, for the tests that touched anything."""
     found = {
@@ -96,7 +102,7 @@ def test_each_deed_is_put_down_to_whoever_did_it(request, host, flags, port):
     def test_swallows_a_refusal():
         subprocess.run([sys.executable, "-Sc", "import socket; socket.socket().connect_ex(('127.0.0.1', {port}))"])
 
-    def test_leaks(): subprocess.run("setsid sleep 20 > /dev/null 2>&1 &", shell=True)
+    def test_leaks(): subprocess.run({detaching(20)})
 
     def test_is_tidy(tmp_path):
         (tmp_path / "a").write_text("a")
@@ -227,8 +233,8 @@ def test_a_process_that_an_import_never_ends(sandboxed, flags):
     tidy = subprocess.Popen(["sleep", "22"])
     def pytest_sessionfinish(): tidy.kill()
     """)
-    sandboxed.tests("""
-    subprocess.run("setsid sleep 23 > /dev/null 2>&1 &", shell=True)
+    sandboxed.tests(f"""
+    subprocess.run({detaching(23)})
     subprocess.run(["true"])
     def test_one(): pass
     def test_two(): pass
