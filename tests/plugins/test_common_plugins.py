@@ -70,7 +70,7 @@ SUITE = """
     @pytest.mark.parametrize("again", range(2))
     def test_draws(drawn, again): pytest.skip(f"drew {drawn} {random.random()} {numpy.random.rand()}")
 """
-XDIST = ["-p", "xdist", "-n2", "--dist=loadfile"]
+XDIST = ["-p", "xdist", "-n1"]  # these tests depend on each other, so a second worker would get none
 
 
 def loading(names=PLUGINS):
@@ -106,7 +106,7 @@ def test_the_same_as_without_isolation(sandboxed, flags):
     assert len(plain["outcomes"]) == 13 and len(plain["draws"]) == 2 and plain["flaky"]
     assert plain["outcomes"]["test_socket_blocked"] == "error"
     assert bool(plain["allure"]) == ("--alluredir=allure" in flags)
-    assert plain["cucumber"] or "-n2" in flags
+    assert plain["cucumber"] or "-n1" in flags
     assert observe(sandboxed, *flags, "--isolate") == plain
     if not plain["allure"]:
         forked = [name for name, case in sandboxed.report.cases.items() if case.isolation["scope"] == "test"]

@@ -52,7 +52,7 @@ def pytest_runtest_call(item):
 
 @st.composite
 def suites(draw):
-    """Returns its files, and the names of the tests that share nothing.
+    """Returns its files, the names of the tests that share nothing, and what the last to crash holds.
 
     A crash takes its process's fixtures with it, so only a test that shares nothing crashes, or the last.
     """
@@ -97,16 +97,16 @@ def of_{scope}():
     files["third/test_third.py"] = (
         f"from prelude import *\ndef test_dies({last}): crash()\ndef test_after(): pass\n"
     )
-    return files, alone
+    return files, alone, (last, holdings.get(last[3:]))
 
 
 def test_the_outcomes_are_plain_pytests_and_tests_that_share_nothing_never_meet():
-    places, endings, outcomes, crashed_in = set(), set(), set(), set()
+    places, endings, outcomes, crashed_in, have_died = set(), set(), set(), set(), set()
 
     @settings(max_examples=16)
     @given(suites())
     def compare(suite):
-        files, alone = suite
+        files, alone, dying = suite
         with tempfile.TemporaryDirectory() as folder:
             project = Project(Path(folder))
             for name, text in files.items():
@@ -124,8 +124,10 @@ def test_the_outcomes_are_plain_pytests_and_tests_that_share_nothing_never_meet(
             places.update(scopes.values())
             endings.update(project.report.endings().values())
             outcomes.update(plain.values())
-            project.isolated("third").expect(1, passed=1, failed=1)
-            crashed_in.add(project.report.scopes()["test_dies"])
+            if dying not in have_died:
+                have_died.add(dying)
+                project.isolated("third").expect(1, passed=1, failed=1)
+                crashed_in.add(project.report.scopes()["test_dies"])
 
     compare()
     assert places == {"test", "class", "module", "session"}

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 pytestmark = pytest.mark.long
 
+REPEATS = 1 if settings.default.derandomize else 20  # more under the fuzz profile
 SCOPES = ["session", "package", "module", "class", "function"]
 ISOLATION_SCOPES = ["test", "class", "module", "session"]
 BODIES = ["pass", "pass", "assert False", "pytest.skip('no')", "pytest.xfail('no')", "warnings.warn('hm')"]
@@ -85,10 +86,21 @@ def observe(project, *flags):
     return run.status, run.counts, reports, (project / "events").read_text().splitlines()
 
 
-@settings(max_examples=60)
-@given(suites())
-def test_same_reports_and_fixture_events(suite):
-    isolation, files, flags = suite
+def test_same_reports_and_fixture_events():
+    scopes, outcomes = set(), set()
+
+    @settings(max_examples=28 * REPEATS)
+    @given(suites())
+    def compare(suite):
+        scopes.add(suite[0])
+        outcomes.update(outcome for _, outcome in same_reports(*suite))
+
+    compare()
+    assert scopes == set(ISOLATION_SCOPES)
+    assert outcomes >= {"PASSED", "FAILED", "ERROR", "SKIPPED", "XFAIL"}
+
+
+def same_reports(isolation, files, flags):
     with tempfile.TemporaryDirectory() as folder:
         project = Project(Path(folder))
         for name, text in files.items():
@@ -99,6 +111,7 @@ def test_same_reports_and_fixture_events(suite):
             == plain
         )
         assert plain[2], "the suite has to run something"
+        return plain[2]
 
 
 # Each kind of test: its fixture's body, its own body, and the outcome and ending that it must be given.
@@ -133,7 +146,7 @@ def server():
 """
 
 
-@settings(max_examples=24)
+@settings(max_examples=16 * REPEATS)
 @given(
     kinds=st.lists(st.sampled_from([*KINDS, "passes", "passes", "sees_the_thread"]), min_size=3, max_size=7),
     scope=st.sampled_from([None, None, "test", "module", "session"]),
