@@ -149,7 +149,8 @@ class TestSupervisorIsKilled:
         assert cgroups
         strict.command("doctor").expect(0)
         assert strict.leftovers() == []
-        wait_for(lambda: not any(folder.exists() for folder in cgroups), seconds=2)
+        # Another test's run may have come first, and still be waiting for the kernel.
+        wait_for(lambda: not any(folder.exists() for folder in cgroups))
 
 
 class TestFloods:
