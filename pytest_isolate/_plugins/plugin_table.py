@@ -154,6 +154,7 @@ _ROWS = (
         unshared=("record_mode", "disable_recording", "vcr_cassette_dir"),
         asks_for=usage.recording_settings,
     ),
+    KnownPlugin("pytest-regressions", "pytest_regressions", options=("regression_artifacts",)),
     KnownPlugin("pytest-repeat", "pytest_repeat", unshared=("__pytest_repeat_step_number",)),
     KnownPlugin("pytest-rerunfailures", "pytest_rerunfailures", has_threads=True),
     KnownPlugin("pytest-retry", "pytest_retry", markers=("flaky",)),

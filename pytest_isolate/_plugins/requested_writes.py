@@ -29,6 +29,7 @@ _WRITERS = {
     "--snapshot-update-new-only": _SNAPSHOTS,
     "--force-regen": ("pytest_regressions",),
     "--regen-all": ("pytest_regressions",),
+    "--regen-from": ("pytest_regressions",),
     "--record-mode": _VCR,
     "--vcr-record": _VCR,
     "--vcr-record-mode": _VCR,

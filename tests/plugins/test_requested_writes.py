@@ -104,6 +104,17 @@ def test_new_files_arrive_and_unused_ones_go_but_only_under_the_flag(walled):
     assert not unused.exists()
 
 
+def test_regression_artifacts_of_every_test_are_kept_and_can_be_applied(walled):
+    walled.tests("""
+    @pytest.mark.parametrize("number", range(2))
+    def test_it(data_regression, number): data_regression.check({"value": 2})
+    """)
+    expected = [walled.write(f"test_it/test_it_{number}_.yml", "value: 1\n") for number in range(2)]
+    walled.isolated(*UPDATERS, "--regression-artifacts=artifacts").expect(1, failed=2)
+    walled.isolated(*UPDATERS, "--regen-from=artifacts").expect(0)
+    assert [path.read_text() for path in expected] == ["value: 2\n"] * 2
+
+
 def test_inline_snapshot_rewrites_its_own_files_and_no_other_source(walled):
     source = walled.tests("""
     import contextlib

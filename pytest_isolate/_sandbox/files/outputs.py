@@ -19,7 +19,7 @@ _FILE_FLAGS = """
     --html --report-log --json-report-file --benchmark-json --csv --md --ctrf
     --cucumberjson --cucumber-json --nunit-xml --nunitxml --excelreport
 """
-_FOLDER_FLAGS = ("--alluredir", "--tap-outdir", "--memray-bin-path")
+_FOLDER_FLAGS = ("--alluredir", "--tap-outdir", "--memray-bin-path", "--regression-artifacts")
 _OTHER_FLAGS = (
     "--debug",
     "--json-report",
