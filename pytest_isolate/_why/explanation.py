@@ -153,7 +153,7 @@ class _Explanation:
         typed = _without_paths(self._typed, collected.paths)
         program = ["python", "-m", "pytest"] if sys.path[:1] == [os.getcwd()] else ["pytest"]
         words = [word for word in typed if word not in ("--", "--forked")]
-        ours = [flag for flag in ours if flag not in typed]
+        ours = [flag for flag in dict.fromkeys(ours) if flag not in typed]
         return [*program, *words, *ours, *(step.argument for step in named)]
 
 

@@ -20,19 +20,20 @@ from pytest_isolate._session.reporting.summary import Summary
 from pytest_isolate._why import state
 from pytest_isolate._why.messages import Collected, Ended, Found, Message, Outcome, Request, Step
 
+# The run that failed has changed the cache, so these would now put the target first.
+_BY_LAST_RUN = ("lf", "failedfirst", "stepwise", "stepwise_skip", "stepwise_reset")
 # Each option that, if set, would spoil a command of two tests, with the flag that undoes it.
 UNDONE = {
     "randomly_reorganize": "--randomly-dont-reorganize",
     "random_order_bucket": "--random-order-bucket=none",
     "numprocesses": "-n0",
     "maxfail": "--maxfail=0",
+    **dict.fromkeys(_BY_LAST_RUN, "--cache-clear"),
 }
 # A trial is one process, goes on after a failure, waits for nobody and writes no report.
 OVERRIDES: dict[str, object] = {
     **dict.fromkeys(("numprocesses", "maxfail"), 0),
-    **dict.fromkeys(
-        ("distload", "forked", "looponfail", "stepwise", "stepwise_skip", "usepdb", "trace"), False
-    ),
+    **dict.fromkeys(("distload", "forked", "looponfail", "usepdb", "trace", *_BY_LAST_RUN), False),
     **dict.fromkeys(("xmlpath", "htmlpath", "report_log", "pastebin"), None),
     "tx": [],
     "dist": "no",

@@ -4,6 +4,7 @@ import re
 import shlex
 import signal
 
+import pytest
 from helpers.harness import COMMAND, finish, wait_for
 
 
@@ -132,6 +133,15 @@ def test_it_says_why_there_is_no_culprit(sandboxed):
     why(sandboxed, "test_it.py::test_fails").expect(1, "test_fails fails alone and in order: assert 1 == 2")
     log.write_text("")
     why(sandboxed, "test_it.py::test_flaky", *opened).expect(1, "test_flaky is flaky by itself")
+
+
+@pytest.mark.parametrize("flag", ["--lf", "--ff", "--sw"])
+def test_the_failed_run_does_not_change_the_order(walled, flag):
+    walled.write("pytest.ini", f"[pytest]\naddopts = {flag}")
+    walled.tests("SEEN = []\ndef test_polluter(): SEEN.append(1)\ndef test_target(): assert not SEEN")
+    assert "1 failed" in walled.pytest().output
+    run = why(walled, "test_it.py::test_target").expect(0, "is broken by\n  test_it.py::test_polluter\n")
+    assert "1 failed, 1 passed" in shown(walled, run).output
 
 
 def test_mistakes_are_usage_errors(sandboxed):
