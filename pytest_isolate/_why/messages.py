@@ -34,6 +34,7 @@ class Collected(NamedTuple):
     """`matches` are the tests that the typed id covers, and `paths` the arguments that are no options.
 
     `options` are those in force that a command of two tests must undo. `seed` is pytest-randomly's.
+    `lasting` counts the target's collectors that the next test has too.
     """
 
     matches: list[Step]
@@ -43,6 +44,7 @@ class Collected(NamedTuple):
     options: list[str]
     seed: int | None
     has_namespaces: bool
+    lasting: int
 
 
 class Found(NamedTuple):

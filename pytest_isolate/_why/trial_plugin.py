@@ -149,6 +149,11 @@ class TrialPlugin:
         if len(matches) != 1:
             raise session.Failed("there is no single test to run")
         self._target = matches[0].nodeid
+        if self._request.steps and self._known and self._known.lasting:
+            # It stands for the next test, or the target would be blamed for wide fixtures' teardown.
+            parent = matches[0].listchain()[: self._known.lasting][-1]
+            items.append(pytest.Function.from_parent(parent, name="<next>", callobj=lambda: None))
+            items[-1].add_marker("skip")
         result = yield
         deadline = time.monotonic() + _REPEAT_SECONDS
         for _ in range(self._request.repeats):
@@ -159,6 +164,7 @@ class TrialPlugin:
     def _send_collected(self, items: list[pytest.Item], matches: list[pytest.Item]) -> None:
         found = [*map(self._step, matches)]
         earlier = items[: items.index(matches[0])] if matches else items
+        pair = [item.listchain()[:-1] for item in items[len(earlier) :][:2]]
         if self._outcomes and not matches:  # its file could not be imported, which no test had a part in
             file = os.path.relpath(self._config.rootpath / self._target.partition("::")[0], self._here)
             found, earlier = [Step(file, self._target)], []
@@ -173,6 +179,7 @@ class TrialPlugin:
                 if isinstance(seed := getattr(self._config.option, "randomly_seed", None), int)
                 else None,
                 self._has_namespaces,
+                sum(node in pair[1] for node in pair[0]) if pair[1:] else 0,
             )
         )
 

@@ -144,6 +144,24 @@ def test_the_failed_run_does_not_change_the_order(walled, flag):
     assert "1 failed, 1 passed" in shown(walled, run).output
 
 
+@pytest.mark.parametrize("scope", ["module", "session"])
+def test_a_wide_teardown_counts_only_against_the_test_that_has_it_in_order(sandboxed, scope):
+    sandboxed.conftest(
+        f"""
+        @pytest.fixture(scope="{scope}", autouse=True)
+        def seen():
+            yield (seen := [])
+            assert seen
+        """
+    )
+    sandboxed.tests("def test_polluter(seen): seen.append(1)\ndef test_target(seen): assert not seen")
+    with (sandboxed / ("test_it.py" if scope == "module" else "test_z.py")).open("a") as file:
+        file.write("\ndef test_last(): pass\n")
+    why(sandboxed, "test_it.py::test_target").expect(0, "is broken by\n  test_it.py::test_polluter\n")
+    last = f"{file.name}::test_last"
+    why(sandboxed, last).expect(0, "needs\n  test_it.py::test_polluter\n")
+
+
 def test_mistakes_are_usage_errors(sandboxed):
     sandboxed.tests("@pytest.mark.parametrize('n', [1, 2])\ndef test_it(n): open('ran', 'w').close()")
     why(sandboxed, "test_it.py::test_it", "-x").expect(4, "pytest's arguments after --")
