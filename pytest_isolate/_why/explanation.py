@@ -124,7 +124,8 @@ class _Explanation:
             )
             return [f"{target} is flaky by itself: alone, it {told}."]
         if finding.verdict is Verdict.SAME and alone.outcome == "failed":
-            return [f"{target} fails alone and in order: {alone.headline}"]
+            other = [f"In order, the error is: {in_order.headline}"] * (in_order != alone)
+            return [f"{target} fails alone and in order: {alone.headline}", *other]
         if finding.verdict is Verdict.SAME:
             return [f"{target} {_VERBS[alone.outcome]} both ways, alone and in order."]
         both = f"{target} {_VERBS[alone.outcome]} alone, and {in_order.outcome} in order"

@@ -120,6 +120,8 @@ def test_it_says_why_there_is_no_culprit(sandboxed):
         def test_passes(request):
             with open(os.environ["LOG"], "a") as log: print(request.config.option.randomly_seed, file=log)
         def test_fails(): assert 1 == 2
+        def test_sets(): os.environ["KEY"] = "x"
+        def test_two_errors(): int(os.environ["KEY"])
         def test_flaky():
             with open(os.environ["LOG"], "a") as log: assert log.write("x") and log.tell() % 3
         """
@@ -131,6 +133,8 @@ def test_it_says_why_there_is_no_culprit(sandboxed):
     seeds = log.read_text().split()
     assert seeds[1:] and len(set(seeds)) == 1, "all trials have the seed that the first one drew"
     why(sandboxed, "test_it.py::test_fails").expect(1, "test_fails fails alone and in order: assert 1 == 2")
+    run = why(sandboxed, "test_it.py::test_two_errors")
+    run.expect(1, "and in order: KeyError", "In order, the error is: ValueError")
     log.write_text("")
     why(sandboxed, "test_it.py::test_flaky", *opened).expect(1, "test_flaky is flaky by itself")
 
