@@ -129,6 +129,10 @@ class _Explanation:
         if finding.verdict is Verdict.SAME:
             return [f"{target} {_VERBS[alone.outcome]} both ways, alone and in order."]
         both = f"{target} {_VERBS[alone.outcome]} alone, and {in_order.outcome} in order"
+        for one in self._trials.started:
+            for place, step in enumerate(one.request.steps or ()):
+                if step.nodeid and one.found and place not in one.found.order:
+                    return [f"{both}, but no trial could repeat {step.nodeid}. Give it an id that stays."]
         if finding.verdict is Verdict.UNSTEADY:
             return [f"{both}, but that did not repeat: it is flaky, and no other test is shown to cause it."]
         return [

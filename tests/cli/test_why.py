@@ -166,6 +166,18 @@ def test_a_wide_teardown_counts_only_against_the_test_that_has_it_in_order(sandb
     why(sandboxed, last).expect(0, "needs\n  test_it.py::test_polluter\n")
 
 
+def test_an_id_that_changes_is_not_taken_for_flakiness(sandboxed):
+    sandboxed.tests(
+        """
+        SEEN = []
+        @pytest.mark.parametrize("now", [time.time()])
+        def test_polluter(now): SEEN.append(now)
+        def test_target(): assert not SEEN
+        """
+    )
+    why(sandboxed, "test_it.py::test_target").expect(1, "no trial could repeat test_it.py::test_polluter[")
+
+
 def test_mistakes_are_usage_errors(sandboxed):
     sandboxed.tests("@pytest.mark.parametrize('n', [1, 2])\ndef test_it(n): open('ran', 'w').close()")
     why(sandboxed, "test_it.py::test_it", "-x").expect(4, "pytest's arguments after --")
