@@ -145,6 +145,8 @@ class TrialPlugin:
         matches = [item for item in items if item.nodeid == self._target][:1]
         if self._request.steps is None:
             matches = matches or [item for item in items if self._target in node_ids.covering(item.nodeid)]
+            # xdist reports a test with its @group.
+            matches = matches or [item for item in items if self._target.startswith(f"{item.nodeid}@")]
             self._send_collected(items, matches)
         if len(matches) != 1:
             raise session.Failed("there is no single test to run")

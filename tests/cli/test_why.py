@@ -83,7 +83,9 @@ def test_it_follows_the_order_that_a_hook_makes_to_the_test_that_is_needed(sandb
         """
     )
     sandboxed.write("pytest.ini", "[pytest]\nisolate_files = fresh\nisolate_fail_on = files")
-    run = why(sandboxed, "./test_it.py::test_target", "--", "--backwards", "-p", "xdist.plugin", "-n2", ".")
+    run = why(
+        sandboxed, "./test_it.py::test_target@db", "--", "--backwards", "-p", "xdist.plugin", "-n2", "."
+    )
     run.expect(0, "needs\n  test_it.py::test_fills[key]\n", "Alone, the test fails: KeyError: 'key'")
     shown(sandboxed, run).expect(0, passed=2)
 
