@@ -16,7 +16,7 @@ from pytest_isolate._model.errors import BadValue
 from pytest_isolate._model.options import Setting
 from pytest_isolate._model.requests import Reason, Requests
 from pytest_isolate._plugins import coverage
-from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._pytest_api import loaded_modules, pytest_private
 from pytest_isolate._sandbox.files import outputs
 from pytest_isolate._sandbox.files.outputs import Kind, Output
 
@@ -192,8 +192,8 @@ def has_imported_project(config: pytest.Config) -> bool:
     project = os.path.join(config.rootpath, "")
     ours = os.path.join(os.path.dirname(__file__), "")
     installed = (ours, os.path.join(os.path.dirname(os.__file__), ""), os.path.join(sys.prefix, "bin", ""))
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
+    for namespace in loaded_modules.namespaces():
+        file = namespace.get("__file__")
         if isinstance(file, str) and "-packages" + os.sep not in file and not file.startswith("<"):
             file = os.path.abspath(file)
             if file.startswith(project) and not file.startswith(installed):

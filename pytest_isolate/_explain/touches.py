@@ -19,7 +19,7 @@ from pytest_isolate._model.touched import NOTHING, Record, Touched
 from pytest_isolate._protocol import touch_log
 from pytest_isolate._protocol.layer_link import LAYER, THE_RUN
 from pytest_isolate._protocol.touch_log import Changing, Left, Named, Refused, Sought, TouchLog
-from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._pytest_api import loaded_modules, pytest_private
 
 _HOOKS = Named(owner_tags.NOBODY, "a hook or a plugin")
 
@@ -289,7 +289,7 @@ class Imports:
         finally:
             log.catch_up()
             if named.owner in log.services or named.owner in log.masks:
-                new = (getattr(module, "__dict__", {}) for module in [*sys.modules.values()][count:])
+                new = loaded_modules.namespaces(count)
                 self._touches.imported[named.owner] = {str(path), *(one.get("__file__") for one in new)}
 
     def _hint(self, owner: int) -> str | None:

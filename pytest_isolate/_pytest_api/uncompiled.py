@@ -3,7 +3,7 @@
 import sys
 
 from pytest_isolate._linux.unpatched import os
-from pytest_isolate._pytest_api import pytest_private
+from pytest_isolate._pytest_api import loaded_modules, pytest_private
 from pytest_isolate._supervisor.outputs import bytecode
 
 
@@ -12,8 +12,8 @@ def since(module_count: int) -> dict[str, bool]:
     if sys.dont_write_bytecode or len(sys.modules) <= module_count:
         return {}
     found = {}
-    for module in list(sys.modules.values())[module_count:]:
-        spec = getattr(module, "__dict__", {}).get("__spec__")
+    for namespace in loaded_modules.namespaces(module_count):
+        spec = namespace.get("__spec__")
         source = getattr(spec, "origin", None)
         if spec and isinstance(source, str) and source.endswith(".py") and bytecode.is_installed(source):
             rewritten = hasattr(spec.loader, "mark_rewrite")

@@ -89,6 +89,26 @@ def test_imports_of_an_editable_install_lead_into_the_copy(locked_down):
     assert locked_down.snapshot() == before
 
 
+def test_what_a_plugin_put_among_the_modules_is_left_asleep(walled):
+    walled.write("sleeper.py", "print('awake'.upper(), file=__import__('sys').__stderr__)")
+    lazy = """
+    import importlib.util, sys, types
+    spec = importlib.util.spec_from_file_location(__name__ + "_lazy", "sleeper.py")
+    spec.loader = importlib.util.LazyLoader(spec.loader)
+    spec.loader.exec_module(sys.modules.setdefault(spec.name, importlib.util.module_from_spec(spec)))
+    class LikeCffi:
+        __slots__, __class__ = (), types.ModuleType
+    sys.modules[__name__ + "_lib"] = LikeCffi()
+    """
+    walled.write("early.py", lazy)
+    walled.write("late.py", lazy)
+    walled.tests(
+        "def test_it(): import late\ndef test_wakes(): import late; sys.modules['late_lazy'].__name__"
+    )
+    flags = [LAYER, "-s", "-o", "pythonpath=.", "-p", "early"]
+    assert walled.isolated(*flags).expect(0, passed=2).output.count("AWAKE") == 1
+
+
 def test_a_test_whose_id_holds_a_path_is_run_again_as_failed(locked_down):
     locked_down.tests(
         "@pytest.mark.parametrize('path', [__file__, 'a', ''])\ndef test_it(path): assert not path"

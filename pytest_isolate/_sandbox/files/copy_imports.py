@@ -48,7 +48,7 @@ def redirect(paths: PathMap) -> None:
         if hasattr(finder, "find_spec") and not finder.__module__.startswith("_frozen_importlib"):
             _redirect_finder(finder, paths)
     for module in list(sys.modules.values()):
-        names = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
+        names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
         file = names.get("__file__")
         if isinstance(file, str) and file.startswith(f"{paths.top}/"):
             names["__file__"] = paths.to_copy(file)
