@@ -109,6 +109,21 @@ def test_what_a_plugin_put_among_the_modules_is_left_asleep(walled):
     assert walled.isolated(*flags).expect(0, passed=2).output.count("AWAKE") == 1
 
 
+def test_a_plugin_of_the_project_agrees_with_itself_on_where_it_is(walled):
+    walled.write("own/__init__.py", "def outer(): return lambda: None")
+    data = walled.write("own/data", "old")
+    walled.tests("""
+    import importlib.resources, pathlib, own
+    def test_it():
+        code_files = {own.outer.__code__.co_filename, own.outer().__code__.co_filename}
+        assert {own.__file__, own.__spec__.origin, *code_files} == {f"{own.__path__[0]}/__init__.py"}
+        pathlib.Path("own/data").write_text("new")
+        assert (importlib.resources.files(own) / "data").read_text() == "new"
+    """)
+    walled.isolated(LAYER, "-o", "pythonpath=.", "-p", "own").expect(0, passed=1)
+    assert data.read_text() == "old"
+
+
 def test_a_test_whose_id_holds_a_path_is_run_again_as_failed(locked_down):
     locked_down.tests(
         "@pytest.mark.parametrize('path', [__file__, 'a', ''])\ndef test_it(path): assert not path"

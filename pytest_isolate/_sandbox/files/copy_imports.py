@@ -6,6 +6,8 @@ without this package. So it imports nothing of ours.
 
 from __future__ import annotations
 
+import _imp
+import gc
 import os
 import sys
 from importlib import machinery
@@ -47,11 +49,25 @@ def redirect(paths: PathMap) -> None:
     for finder in sys.meta_path:
         if hasattr(finder, "find_spec") and not finder.__module__.startswith("_frozen_importlib"):
             _redirect_finder(finder, paths)
+    _move_loaded_modules(paths)
+
+
+def _move_loaded_modules(paths: PathMap) -> None:
+    """Such as a project's own plugin. Tools compare a module's paths with its code's, so all have to move."""
+    moved = {}
     for module in list(sys.modules.values()):
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
         file = names.get("__file__")
-        if isinstance(file, str) and file.startswith(f"{paths.top}/"):
-            names["__file__"] = paths.to_copy(file)
+        if isinstance(file, str) and file.startswith(f"{paths.top}/") and paths.to_copy(file) != file:
+            names["__file__"] = moved[file] = paths.to_copy(file)
+            if type(names.get("__path__")) is list:
+                names["__path__"][:] = map(paths.to_copy, names["__path__"])
+            for holder, name in ((names.get("__spec__"), "origin"), (names.get("__loader__"), "path")):
+                if getattr(holder, name, None) == file:
+                    setattr(holder, name, moved[file])
+    for one in gc.get_objects() if moved else ():
+        if type(one) is type(redirect) and one.__code__.co_filename in moved:
+            vars(_imp)["_fix_co_filename"](one.__code__, moved[one.__code__.co_filename])  # as importlib does
 
 
 def _redirect_finder(finder: Any, paths: PathMap) -> None:
