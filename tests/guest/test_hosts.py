@@ -164,7 +164,9 @@ class TestDocker:
 
     def test_ordinary_tests_pass_and_leave_nothing(self, records, container):
         record = records[container]
-        assert list(self.outcomes(record, "test_ordinary").values()) == ["passed"] * 12, record["output"]
+        outcomes = self.outcomes(record, "test_ordinary")
+        assert outcomes.pop("test_changes_what_was_there") == "failure"  # as it swallows the refusals
+        assert list(outcomes.values()) == ["passed"] * 11, record["output"]
         changes = json.loads(record["files"]["changes.json"])
         assert [path for path in changes["isolated"] if not path.startswith(f"/tmp/{SAVED}")] == []
         marks = {"data.txt", "long.txt", "/tmp/older.txt", "made/b", "/dev/shm/made/b", "a daemon"}
