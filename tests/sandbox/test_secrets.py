@@ -139,6 +139,16 @@ def test_another_programs_command_line_is_hidden(walled):
         assert readable(walled, [*paths, own], "pytest", "--isolate", "-k", "not made-up") == {own}
 
 
+def test_ancestors_outside_keep_their_names(locked_down):
+    locked_down.tests("""
+    import psutil
+    def test_it():
+        commands = [one.cmdline() for one in psutil.Process().parents()]
+        assert ["bwrap"] in commands and all(commands[: commands.index(["bwrap"])])
+    """)
+    locked_down.isolated().expect(0, passed=1)
+
+
 @pytest.mark.parametrize("top", ["home", "."])
 def test_a_repository_of_the_home_folder_or_above_shows_nothing(sandboxed, top):
     sandboxed.path = sandboxed.home / "project" if top == "home" else sandboxed.path

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from fcntl import F_GETFL, fcntl
 from typing import TypeVar
 
-from pytest_isolate._linux import libc, trees
+from pytest_isolate._linux import host, libc, trees
 from pytest_isolate._linux.libc import FileStatus, Identity
 from pytest_isolate._linux.unpatched import os
 from pytest_isolate._sandbox.broker.dispatch import Answer, Descriptor, Later
@@ -39,6 +39,15 @@ def _is_outsiders_command(path: str) -> bool:
     except OSError:
         return True
     return False
+
+
+def _program_name_only(command_file: str) -> int:
+    """Libraries that look for the shell among their ancestors fail on an empty command line."""
+    mask = libc.memory_file("hidden")
+    if host.read_or(command_file, ""):
+        name = host.read_or(f"{command_file.removesuffix('/cmdline')}/comm", "")
+        os.pwrite(mask, os.fsencode(name.removesuffix("\n")) + b"\0", 0)
+    return mask
 
 
 class Operations:
@@ -86,7 +95,7 @@ class Operations:
         if not writes and file.path in self._appended:
             return self._open_in_copy(self.appended_root, file.path, flags)
         if not writes and _is_outsiders_command(file.path):
-            return Descriptor(libc.memory_file("hidden"), bool(flags & os.O_CLOEXEC))
+            return Descriptor(_program_name_only(file.path), bool(flags & os.O_CLOEXEC))
         if not writes and (zone is Zone.CLOSED or self.zones.landlock_reads(file.path)):
             return None
         if self.zones.landlock_writes(file.path):
