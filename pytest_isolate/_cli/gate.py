@@ -242,7 +242,7 @@ def check(
     findings = _Findings(
         required, tests_only, endpoints.parse_all(allowed, "--allow", os.getcwd()), scope or "session"
     )
-    wanted = f"{required} at scope {scope}" if scope else str(required)
+    wanted = f"{required} at scope {scope}".removeprefix("none at ") if scope else str(required)
     for path in reports:
         findings.read(path)
     for line in (*findings.unchecked, *findings.lines):

@@ -299,7 +299,7 @@ def test_a_suite_that_leaks_state_beside_a_server_thread_can_keep_its_forks(proj
     project.isolated("--isolate-scope=test").expect(
         0, "ran without the threads of the session fixture 'url'", passed=3
     )
-    project.command("gate", "r.xml", "--scope", "test").expect(0, "gate passed")
+    project.command("gate", "r.xml", "--scope", "test").expect(0, "gate passed", "met scope test")
     project.isolated().expect(1, passed=1, failed=2)
     project.command("gate", "r.xml", "--scope", "test").expect(69)
 
