@@ -172,7 +172,6 @@ def exempt_plugins_from_rewriting() -> None:
 def file_of(name: str) -> str | None:
     # Not getattr, which makes a lazy module load itself.
     module = sys.modules.get(name)
-    file = (
-        object.__getattribute__(module, "__dict__").get("__file__") if isinstance(module, type(sys)) else None
-    )
+    names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
+    file = names.get("__file__")
     return file if isinstance(file, str) else None

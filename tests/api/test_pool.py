@@ -129,6 +129,17 @@ def test_a_job_without_a_candidate_writes_to_no_shared_tree(locked_down):
 
 
 @pytest.mark.usefixtures("without_our_plugin")
+def test_a_preload_may_hold_what_only_claims_to_be_a_module(tree):
+    (tree.base / "library").mkdir()
+    (tree.base / "library/lib.py").write_text(
+        "import sys\nclass LikeCffi: __slots__, __class__ = (), type(sys)\nsys.modules['lib.c'] = LikeCffi()"
+    )
+    tree.tests("def test_it(): assert 'lib.c' in sys.modules")
+    variables = {"PYTHONPATH": str(tree.base / "library")}
+    with pytest_isolate.Pool(PYTEST, tree.path, preload="lib", env=variables) as pool:
+        assert (pool.run().status, pool.cold_reason) == ("passed", None)
+
+
 def test_preloaded_modules_find_the_jobs_folder_and_path(tree, python_without_us):
     (tree.base / "library").mkdir()
     (tree.base / "library/lib.py").write_text("import pathlib; HERE = pathlib.Path.cwd()")
