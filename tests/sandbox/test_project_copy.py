@@ -124,6 +124,21 @@ def test_a_plugin_of_the_project_agrees_with_itself_on_where_it_is(walled):
     assert data.read_text() == "old"
 
 
+def test_imports_need_nothing_that_a_test_has_replaced(locked_down):
+    locked_down.write("own/inner/__init__.py", "")
+    (locked_down.base / "project/link").symlink_to("own/../own")
+    locked_down.tests(f"""
+    def test_it(monkeypatch):
+        sys.path.append({str(locked_down / "link")!r})
+        with monkeypatch.context() as patch:
+            for name in ("path.abspath", "path.realpath", "path.dirname", "readlink", "lstat", "stat"):
+                patch.setattr("os." + name, None)
+            import inner, wsgiref.types
+        assert inner.__file__ == os.path.abspath("own/inner/__init__.py")
+    """)
+    locked_down.isolated(LAYER, "--assert=plain").expect(0, passed=1)
+
+
 def test_a_test_whose_id_holds_a_path_is_run_again_as_failed(locked_down):
     locked_down.tests(
         "@pytest.mark.parametrize('path', [__file__, 'a', ''])\ndef test_it(path): assert not path"

@@ -19,17 +19,34 @@ if TYPE_CHECKING:
 
 
 class PathMap:
-    """A path in `top` has its copy at `root` + path, unless it lies in one of the `shared` places."""
+    """A path in `top` has its copy at `root` + path, unless it lies in one of the `shared` places.
+
+    It serves imports within tests, which may have faked or forbidden what `os` and `os.path` have.
+    """
+
+    read_link, access = os.readlink, os.access
 
     def __init__(self, root: str, top: str, shared: Collection[str]) -> None:
         self.root, self.top, self.shared = root, top, shared
 
     def to_copy(self, path: str) -> str:
         """Any other path comes back as it is."""
-        place = real = os.path.realpath(path) if os.path.isabs(path) else ""
+        place = real = self._resolved(path) if path.startswith("/") else ""
         while len(place) > len(self.top) and place not in self.shared:
-            place = os.path.dirname(place)
+            place = place.rpartition("/")[0]
         return self.root + real if place == self.top else path
+
+    def _resolved(self, path: str, links_left: int = 40) -> str:
+        real, names = "", [name for name in path.split("/") if name not in ("", ".")]
+        for position, name in enumerate(names, 1):
+            folder, real = real, real.rpartition("/")[0] if name == ".." else f"{real}/{name}"
+            try:
+                target = PathMap.read_link(real)
+            except (OSError, ValueError):
+                continue
+            onward = "/".join(["" if target.startswith("/") else folder, target, *names[position:]])
+            return self._resolved(onward, links_left - 1) if links_left else path
+        return real
 
 
 def redirect(paths: PathMap) -> None:
@@ -80,9 +97,8 @@ def _redirect_finder(finder: Any, paths: PathMap) -> None:
         if not moved or moved == spec.origin:
             return spec
         folders = spec.submodule_search_locations
-        if not os.path.exists(moved):  # a module may have become a package, or the reverse
-            parent = os.path.dirname(os.path.dirname(moved) if folders else moved)
-            return machinery.PathFinder.find_spec(name, [parent])
+        if not PathMap.access(moved, 0):  # a module may have become a package, or the reverse
+            return machinery.PathFinder.find_spec(name, [moved.rsplit("/", 2 if folders else 1)[0]])
         from importlib.util import spec_from_file_location
 
         folders = folders and [paths.to_copy(folder) for folder in folders]
