@@ -20,8 +20,8 @@ import psutil
 from timing import spread
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
-from harness import COMMAND, LOCKED_DOWN
-from servers import running_postgres, running_redis
+from helpers.harness import COMMAND, LOCKED_DOWN
+from helpers.servers import running_postgres, running_redis
 
 QUERIES, BULK_MIB = 10_000, 1024
 TIMED = """
