@@ -431,6 +431,8 @@ def test_changes_are_copied_out_of_a_folder_that_a_test_has_locked(walled):
         walled.prefix = ["unshare", "--map-user=1000", "--map-group=1000"]  # no mode keeps root out
     script = "mkdir -p a/b && echo new > a/b/c && chmod 0 a/b/c a/b"
     walled.command("run", f"--isolate-changes={walled.base}/changes", "--", "sh", "-c", script).expect(0)
+    for locked in ("a/b", "a/b/c"):
+        (walled.base / "changes" / locked).chmod(0o700)
     assert (walled.base / "changes/a/b/c").read_text() == "new\n"
     assert not (walled / "a").exists()
 
