@@ -81,7 +81,9 @@ def test_other_unix_has_a_pool(macos):
     """A warm process starts without PYTHONPATH, so the simulation is a part of its environment."""
     venv.create(environment := macos.base / "environment", symlinks=True)
     (packages,) = environment.glob("lib/*/site-packages")
-    shutil.copy(Path(macos.environment.pop("PYTHONPATH"), "sitecustomize.py"), packages)
+    # Under another name, as Debian's own sitecustomize comes first.
+    shutil.copy(Path(macos.environment.pop("PYTHONPATH"), "sitecustomize.py"), packages / "simulation.py")
+    (packages / "simulation.pth").write_text("import simulation")
     (packages / "ours.pth").write_text(f"import site; site.addsitedir({sysconfig.get_path('purelib')!r})")
     macos.tests("def test_it(): assert sys.platform == 'darwin' and 'MADE_UP' not in os.environ")
     script = """if True:
