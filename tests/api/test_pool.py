@@ -140,6 +140,7 @@ def test_a_preload_may_hold_what_only_claims_to_be_a_module(tree):
         assert (pool.run().status, pool.cold_reason) == ("passed", None)
 
 
+@pytest.mark.usefixtures("without_our_plugin")
 def test_preloaded_modules_find_the_jobs_folder_and_path(tree, python_without_us):
     (tree.base / "library").mkdir()
     (tree.base / "library/lib.py").write_text("import pathlib; HERE = pathlib.Path.cwd()")
