@@ -76,7 +76,9 @@ def _move_loaded_modules(paths: PathMap) -> None:
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
         file = names.get("__file__")
         if isinstance(file, str) and file.startswith(f"{paths.top}/") and paths.to_copy(file) != file:
-            names["__file__"] = moved[file] = paths.to_copy(file)
+            moved[file] = paths.to_copy(file)
+            # Its file, and the paths that it has made from that.
+            names.update({name: paths.to_copy(one) for name, one in names.items() if type(one) is str})
             if type(names.get("__path__")) is list:
                 names["__path__"][:] = map(paths.to_copy, names["__path__"])
             for holder, name in ((names.get("__spec__"), "origin"), (names.get("__loader__"), "path")):
