@@ -110,14 +110,14 @@ def test_what_a_plugin_put_among_the_modules_is_left_asleep(walled):
 
 
 def test_a_plugin_of_the_project_agrees_with_itself_on_where_it_is(walled):
-    walled.write("own/__init__.py", "HERE = __path__[0]\ndef outer(): return lambda: None")
+    walled.write("own/__init__.py", "HERE = __path__[0]\nALL = [HERE]\ndef outer(): return lambda: None")
     data = walled.write("own/data", "old")
     walled.tests("""
     import importlib.resources, pathlib, own
     def test_it():
         code_files = {own.outer.__code__.co_filename, own.outer().__code__.co_filename}
         assert {own.__file__, own.__spec__.origin, *code_files} == {f"{own.__path__[0]}/__init__.py"}
-        assert own.HERE == own.__path__[0]
+        assert own.HERE == own.ALL[0] == own.__path__[0]
         pathlib.Path("own/data").write_text("new")
         assert (importlib.resources.files(own) / "data").read_text() == "new"
     """)

@@ -79,8 +79,8 @@ def _move_loaded_modules(paths: PathMap) -> None:
             moved[file] = paths.to_copy(file)
             # Its file, and the paths that it has made from that.
             names.update({name: paths.to_copy(one) for name, one in names.items() if type(one) is str})
-            if type(names.get("__path__")) is list:
-                names["__path__"][:] = map(paths.to_copy, names["__path__"])
+            for entries in (one for one in names.values() if type(one) is list):
+                entries[:] = [paths.to_copy(one) if type(one) is str else one for one in entries]
             for holder, name in ((names.get("__spec__"), "origin"), (names.get("__loader__"), "path")):
                 if getattr(holder, name, None) == file:
                     setattr(holder, name, moved[file])
