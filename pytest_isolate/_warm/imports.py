@@ -12,6 +12,7 @@ from typing import Any
 import pytest_isolate
 from pytest_isolate._linux import descriptors, paths, processes
 from pytest_isolate._model.errors import BadValue, Unavailable
+from pytest_isolate._pytest_api import loaded_modules
 
 _SUPERVISOR_PACKAGES = ("_model", "_linux", "_protocol", "_sandbox", "_supervisor")
 _DEPENDENCIES = ("psutil", "jeepney.io.blocking")
@@ -170,8 +171,5 @@ def exempt_plugins_from_rewriting() -> None:
 
 
 def file_of(name: str) -> str | None:
-    # Not getattr, which makes a lazy module load itself.
-    module = sys.modules.get(name)
-    names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
-    file = names.get("__file__")
+    file = loaded_modules.namespace_of(sys.modules.get(name)).get("__file__")
     return file if isinstance(file, str) else None
