@@ -46,7 +46,7 @@ def _program_name_only(command_file: str) -> int:
     mask = libc.memory_file("hidden")
     if host.read_or(command_file, ""):
         name = host.read_or(f"{command_file.removesuffix('/cmdline')}/comm", "")
-        os.pwrite(mask, os.fsencode(name.removesuffix("\n")) + b"\0", 0)
+        os.pwrite(mask, os.fsencode(name) + b"\0", 0)
     return mask
 
 
