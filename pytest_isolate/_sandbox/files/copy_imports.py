@@ -75,15 +75,19 @@ def _move_loaded_modules(paths: PathMap) -> None:
     for module in list(sys.modules.values()):
         names = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
         file = names.get("__file__")
-        if isinstance(file, str) and file.startswith(f"{paths.top}/") and paths.to_copy(file) != file:
-            moved[file] = paths.to_copy(file)
+        if (
+            isinstance(file, str)
+            and file.startswith(f"{paths.top}/")
+            and (copy := paths.to_copy(file)) != file
+        ):
+            moved[file] = copy
             # Its file, and the paths that it has made from that.
             names.update({name: paths.to_copy(one) for name, one in names.items() if type(one) is str})
             for entries in (one for one in names.values() if type(one) is list):
                 entries[:] = [paths.to_copy(one) if type(one) is str else one for one in entries]
             for holder, name in ((names.get("__spec__"), "origin"), (names.get("__loader__"), "path")):
                 if getattr(holder, name, None) == file:
-                    setattr(holder, name, moved[file])
+                    setattr(holder, name, copy)
     for one in gc.get_objects() if moved else ():
         if type(one) is type(redirect) and one.__code__.co_filename in moved:
             vars(_imp)["_fix_co_filename"](one.__code__, moved[one.__code__.co_filename])  # as importlib does
