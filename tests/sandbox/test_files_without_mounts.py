@@ -263,6 +263,21 @@ def test_it(tmp_path):
     assert not [*container.path.glob("ours*")]
 
 
+def test_a_tests_own_quick_writes_are_never_taken_for_a_persons_edit(container):
+    container.tests("""
+    def test_it(tmp_path):
+        for turn in range(200):
+            with open("one", "w"), open("two", "w"), open("one", "a"), open("two", "a"): pass
+            with open(tmp_path / "draft", "w") as first, open(first.name, "a") as second:
+                os.rename(first.name, "moved")
+                first.close(), os.listdir(), second.write("late")
+            for name in ("one", "two", "moved"): os.remove(name)
+    """)
+    before = everything(container)
+    container.isolated().expect(0, passed=1)
+    assert everything(container) == before
+
+
 def test_a_socket_goes_although_a_rename_onto_it_failed(container):
     container.tests("""
     import socket

@@ -14,8 +14,10 @@ from pytest_isolate._linux.unpatched import os
 from pytest_isolate._sandbox.broker.dispatch import Broker
 from pytest_isolate._sandbox.files.made_files import Edited, MadeFilesJournal, Written
 
+_UNCOUNTED = 2**62  # writers, of whom only a lease can tell that they have gone
 
-@dataclass
+
+@dataclass(eq=False)
 class _Watched:
     identity: Identity
     writers: int = 0
@@ -37,9 +39,11 @@ class Edits:
                 self._queue = inotify.open_queue()
                 self._broker.when_readable(self._queue, self._take_events)
             number = inotify.watch(self._queue, path, inotify.CLOSE_WRITE)
-            writers = int(_has_writer(path) if is_open is None else is_open)
-            self._by_watch[number] = self._by_identity[identity] = _Watched(identity, writers)
+            watched = _Watched(identity, _UNCOUNTED if is_open is None else int(is_open))
+            self._by_watch[number] = self._by_identity[identity] = watched
             self.note_change(identity)
+            if is_open is None:
+                self._settle({watched})
 
     def stop_watching(self, identity: Identity) -> None:
         """For a file that tests can now write without the broker."""
@@ -59,7 +63,27 @@ class Edits:
             self._journal.note(Written(identity, libc.file_status(path).version))
 
     def _take_events(self) -> None:
+        self._settle(self._count_closes())
+
+    def _settle(self, unsure: set[_Watched]) -> None:
+        """The kernel merges like events that follow one another, so a count may be too high."""
+        while idle := {one for one in unsure if one.writers and self._is_idle(one)}:
+            # Their last closes may have come since we looked, and must not be taken for a person's.
+            unsure = self._count_closes()
+            for one in idle:
+                one.writers = 0
+                with contextlib.suppress(OSError):
+                    self.note_change(one.identity)
+
+    def _is_idle(self, watched: _Watched) -> bool:
+        with contextlib.suppress(OSError):
+            path = self._journal.path_of(watched.identity)
+            return path is not None and not _has_writer(path)
+        return False
+
+    def _count_closes(self) -> set[_Watched]:
         assert self._queue is not None
+        closed = set()
         for event in inotify.take_events(self._queue):
             watched = self._by_watch.get(event.watch)
             is_current = watched is not None and self._by_identity.get(watched.identity) is watched
@@ -68,18 +92,17 @@ class Edits:
                 if is_current:
                     del self._by_identity[watched.identity]
             elif watched and is_current:
+                closed.add(watched)
                 with contextlib.suppress(OSError):
                     self._on_close(watched)
+        return closed
 
     def _on_close(self, watched: _Watched) -> None:
-        if not watched.writers:
+        if watched.writers:
+            watched.writers -= 1
+            self.note_change(watched.identity)
+        else:
             self._journal.note(Edited(watched.identity))
-            return
-        watched.writers -= 1
-        # The kernel merges like events that follow one another.
-        if watched.writers and (path := self._journal.path_of(watched.identity)) and not _has_writer(path):
-            watched.writers = 0
-        self.note_change(watched.identity)
 
 
 def _has_writer(path: str) -> bool:
