@@ -19,8 +19,8 @@ from pytest_isolate._linux.unpatched import os
 
 THE_RUN = "the run"  # the owner of all, where several pytests share a layer
 # The positions of the page's 64-bit words.
-OWNER, QUEUE_IS_COMPLETE, FILE_CALLS_WAIT = range(3)
-PAGE_BYTES = 3 * 8
+OWNER, QUEUE_IS_COMPLETE, FILE_CALLS_WAIT, IS_SHARED = range(4)
+PAGE_BYTES = 4 * 8
 _KEYS = 2**31
 _fcntl = SimpleNamespace(ioctl=fcntl.ioctl)  # out of the reach of fake file systems
 
@@ -82,7 +82,8 @@ class LayerLink:
             self._page[OWNER] = owner
 
     def is_turn_of(self, owner: int) -> bool:
-        return self._page is not None and self._page[OWNER] == owner
+        """Where pytests share the layer, turns overlap, and each overwrites the others' name."""
+        return self._page is not None and (self._page[OWNER] == owner or bool(self._page[IS_SHARED]))
 
     def put_down_to(self, owner: int) -> None:
         """Returns once all that has happened since the last look is in the log as this owner's."""

@@ -164,6 +164,40 @@ def test_a_change_in_a_shared_layer_is_the_runs(sandboxed):
     assert f"--isolate-read={sandboxed / '.env'}" in sandboxed.report.cases["test_reads"].text
 
 
+@pytest.mark.parametrize(
+    ("ending", "counts"),
+    [
+        ('assert open(".env").read()', {"failed": 1}),
+        ('if not open(".env").read(): pytest.skip("no settings")', {"failed": 1}),
+        ('if not settings(): pytest.skip("no settings")', {"failed": 1}),
+    ],
+)
+def test_a_mask_is_named_although_another_worker_began_a_test_meanwhile(sandboxed, ending, counts):
+    sandboxed.write(".env", "made-up")
+    turns = """
+    def tell(name): os.mkdir(name)
+    def hear(name):
+        while not os.path.exists(name): time.sleep(0.01)
+    """
+    sandboxed.write("config.py", 'def settings(): return open(".env").read()')
+    sandboxed.tests(f"""{turns}
+    from config import settings
+    def test_reads():
+        tell("began"), hear("other began"), time.sleep(0.1)
+        {ending}
+    def test_after(): tell("ended")
+    """)
+    sandboxed.tests(
+        f"""{turns}
+    def test_before(): hear("began")
+    def test_meanwhile(): tell("other began"), hear("ended")
+    """,
+        "test_other.py",
+    )
+    sandboxed.isolated(*XDIST, "--dist=loadfile", "--isolate-timeout=60").expect(1, passed=3, **counts)
+    assert f"--isolate-read={sandboxed / '.env'}" in sandboxed.report.cases["test_reads"].text
+
+
 # Each new watch is refused, as at the limit on watches.
 NO_WATCHES = """
 import errno

@@ -60,6 +60,7 @@ class LayerWatcher:
             self._publish(layer_link.FILE_CALLS_WAIT, not self._finds_changes)
         elif not self._owner_of_all and os.access(f"/proc/{self._latest_pytest}", os.F_OK):
             self._owner_of_all = owner_tags.owner_named(layer_link.THE_RUN)
+            self._publish(layer_link.IS_SHARED, True)
         if self._owner_of_all:  # for each pytest, as one reads only what is logged after it joined
             self._log.append(Named(self._owner_of_all, layer_link.THE_RUN))
         self._latest_pytest = pid
