@@ -6,7 +6,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from types import FrameType
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -35,6 +35,7 @@ _AT_HOME = r"""(?:home\(\)|'~)((?:/[^'\n]*)?)'?\)?((?:(?: / |, )'[^'\n]+')*)"""
 _COPIES_VARIABLES = r"environ(\.copy\(|\.items\(| \|)|(dict\(|\*\*)(os\.)?environ\b"
 _MAY_ASK_UNSEEN = rf"""home\(\)|["']~|{_COPIES_VARIABLES}"""
 _VARIABLE = r"[A-Z][A-Z\d_]{1,80}"
+_STRING_OR_NAME = r"""'[^'\n]*'|"[^"\n]*"|(?<![\w.])\w+"""
 _MAX_WORDS = 1000
 _MAX_NAMED = 10
 _written_marks = pytest.StashKey[int]()
@@ -201,8 +202,9 @@ class Skips:
         ]
         for owner in filter(lambda owner: not log.is_test(owner), [*log.masks]):
             for one in self._logged([owner], THE_RUN):
-                is_named = one.kind == HIDDEN_PATH and f"{os.path.basename(one.name)}'" in text
-                if is_named or (one.kind == HIDDEN_PATH and unset and self._is_on_host(one.name, unset)):
+                name = os.path.basename(one.name)
+                is_named = f"{name}'" in text or (name == ".env" and "dotenv" in text)
+                if one.kind == HIDDEN_PATH and (is_named or (unset and self._is_on_host(one.name, unset))):
                     yield one
         yield from (Request(HIDDEN_PATH, folder, nodeid) for folder in self._folders_named_in(text))
         for start, rest in re.findall(_AT_HOME, text):
@@ -236,17 +238,36 @@ class Skips:
                 frames = self._hooks(node.ihook, "pytest_generate_tests")
             marks = written or marks
         condition = skip_conditions.together([*marks, *(read.up_to(*frame) for frame in frames)])
+        if isinstance(node, pytest.Item) and skip.frames and not condition.is_fixed:
+            condition = skip_conditions.together([condition, *self._fixtures_behind(node, condition, read)])
         if re.search(skip_conditions.READS_OPTION, condition.text):  # its default may come from a variable
             hooks = self._hooks(node.config.hook, *_OPTION_HOOKS)
             options = (one for file, line, _ in hooks for one in read.of_options(file, line, condition.text))
             condition = skip_conditions.together([condition, *options])
         return condition, frames
 
+    def _fixtures_behind(
+        self, item: pytest.Item, condition: "Condition", read: "Conditions"
+    ) -> "list[Condition]":
+        """The project's own that the condition names, and those that they name."""
+        found, unread = [condition], {*pytest_private.fixture_names(item)}
+        for one in found:
+            for name in sorted(unread.intersection(re.findall(_STRING_OR_NAME, one.text))):
+                unread.remove(name)
+                functions = (fixture.func for fixture in pytest_private.definitions(item, name))
+                found += (
+                    read.up_to(code.co_filename, _last_line(code), True)
+                    for function in functions
+                    for code in _code_of([function])
+                    if self._hidden.callers.is_own(code.co_filename, _package_of(function))
+                )
+        return found[1:]
+
     def _hooks(self, relay: Any, *names: str) -> list[_Frame]:
         """The project's own, each at its last line."""
         impls = (impl for name in names for impl in getattr(relay, name).get_hookimpls())
         return [
-            _Frame(code.co_filename, max(line or 0 for *_, line in code.co_lines()), True)
+            _Frame(code.co_filename, _last_line(code), True)
             for impl in impls
             for code in _code_of([impl.function])
             if self._hidden.callers.is_own(code.co_filename, pytest_private.package_of(impl))
@@ -268,6 +289,14 @@ def _has_condition_in_a_string(node: pytest.Item | pytest.Collector) -> bool:
 
 def _code_of(functions: Iterable[Any]) -> Iterator[Any]:
     return filter(None, (getattr(inspect.unwrap(function), "__code__", None) for function in functions))
+
+
+def _last_line(code: CodeType) -> int:
+    return max(line or 0 for *_, line in code.co_lines())
+
+
+def _package_of(function: object) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
 
 
 def _marked_places(item: pytest.Item) -> Sequence[tuple[str, int]]:

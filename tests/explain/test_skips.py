@@ -22,6 +22,14 @@ FILES = {
         def wide(): return os.getenv("WIDE")
         @pytest.fixture
         def url(): return URL or pytest.skip("no URL")
+        @pytest.fixture
+        def passed_on(): return URL
+        @pytest.fixture(scope="session")
+        def lines(): return open(".env").readlines()
+        @pytest.fixture
+        def first_line(lines): return lines[:1]
+        @pytest.fixture
+        def values(): return dotenv.dotenv_values()
         def pytest_addoption(parser):
             default = os.getenv("DEFAULT")
             parser.addoption("--db-url", default=default)
@@ -97,6 +105,12 @@ FILES = {
             tmp_path.exists()
             if sys.platform != "win32": pytest.skip()
     """,
+    "test_fixtures.py": """
+        def test_walled_passed_on(passed_on): passed_on or pytest.skip()
+        def test_walled_first_line(first_line): first_line or pytest.skip()
+        def test_walled_values(values): values or pytest.skip()
+        def test_plain_named_in_a_string(passed_on, tmp_path): os.listdir(tmp_path) or pytest.skip("passed_on")
+    """,
     "test_copy.py": """
         def test_walled_copy():
             variables = os.environ.copy()
@@ -159,14 +173,14 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
     assert {name for name in outcomes if outcomes[name] in ("failure", "error")} == {
         name for name in outcomes if "walled" in name
     }, run.output
-    assert sum("walled" in name for name in outcomes) == 19 and SECRET not in run.output
+    assert sum("walled" in name for name in outcomes) == 22 and SECRET not in run.output
     assert "pytest-isolate why" not in run.output
     assert {outcomes[name] for name in outcomes if "plain" in name} == {"skipped"}
     if not arguments:
         granting = flags_in(run.output, "--isolate-env", "--isolate-read", "--isolate-allow")
-        suite.isolated(*granting).expect(0, passed=20, skipped=12, xfailed=1)
+        suite.isolated(*granting).expect(0, passed=23, skipped=13, xfailed=1)
         accepted = suite.isolated(*flags_in(run.output, "--isolate-accept"), "--isolate-accept=env:UNR*")
-        accepted.expect(0, passed=1, skipped=30, xfailed=2)
+        accepted.expect(0, passed=1, skipped=34, xfailed=2)
         assert "--isolate-" not in accepted.output
 
 
