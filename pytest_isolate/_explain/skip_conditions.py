@@ -37,6 +37,10 @@ class Condition(NamedTuple):
     def can_skip(self) -> bool:
         return bool(re.search("(?i)skip|xfail", self.text))
 
+    @property
+    def fixtures_requested(self) -> list[str]:
+        return re.findall(r"getfixturevalue\('(\w+)'", self.text)
+
 
 class _Import(NamedTuple):
     """`name` is empty for the module itself."""
@@ -86,9 +90,14 @@ class Conditions:
         self.up_to = functools.cache(self._up_to)
         self.marks = functools.cache(self._marks)
         self.of_options = functools.cache(self._of_options)
+        self.function = functools.cache(self._function)
+        self.fixtures_used = functools.cache(self._fixtures_used)
 
     def _up_to(self, file: str, line: int, is_whole: bool) -> Condition:
-        """Of what a function, or a module's top level, has run by this line and may have led there."""
+        return self._reach(file, self._leading_to(file, line, is_whole))
+
+    def _leading_to(self, file: str, line: int, is_whole: bool) -> list[_Node]:
+        """What a function, or a module's top level, has run by this line and may have led there."""
         source = self._source(file)
         body = [source.tree, *source.around(line)][-1].body
         ran = [one for one in body if one.lineno <= line and not isinstance(one, _Definition)]
@@ -100,7 +109,19 @@ class Conditions:
             if is_whole or not leading or own & names or any(isinstance(one, ast.Return) for one in inner):
                 leading.append(statement)
                 names |= own
-        return self._reach(file, leading)
+        return leading
+
+    def _fixtures_used(self, file: str, line: int) -> list[str]:
+        """The parameters that lead to this line, and what is requested by name on the way."""
+        functions = [one for one in self._source(file).around(line) if isinstance(one, _Function)]
+        parameters = {one.arg for own in functions for one in (*own.args.args, *own.args.kwonlyargs)}
+        leading = self._leading_to(file, line, False)
+        names = {one.id for one in _names_among([inner for node in leading for inner in ast.walk(node)])}
+        return sorted({*names & parameters, *self.up_to(file, line, False).fixtures_requested})
+
+    def _function(self, file: str, first_line: int, name: str) -> Condition:
+        innermost = [*self._source(file).around(first_line)][-1:]
+        return self._reach(file, (one for one in innermost if one.name == name))
 
     def _of_options(self, file: str, line: int, text: str) -> list[Condition]:
         """One for each statement of the hook around this line that names an option which `text` reads."""
@@ -110,7 +131,7 @@ class Conditions:
             self.up_to(file, statement.lineno, False)
             for hook in [*self._source(file).around(line)][-1:]
             for statement in hook.body
-            if wanted & _option_words(ast.unparse(statement))
+            if wanted & _option_words(_text_of(statement))
         ]
 
     def _marks(self, file: str, line: int) -> list[Condition]:
@@ -136,7 +157,7 @@ class Conditions:
                     nodes[found] = place
                     waiting.append(found)
         parts = ((place, range(one.lineno, (one.end_lineno or 0) + 1)) for one, place in nodes.items())
-        return Condition("\n".join(map(ast.unparse, nodes)), frozenset(parts), is_fixed)
+        return Condition("\n".join(map(_text_of, nodes)), frozenset(parts), is_fixed)
 
     def _resolve(self, names: list[tuple[str, str]], used: set[str]) -> Iterator[tuple[str, _Node | None]]:
         """The statements that bind each file's name, or None for what may be anything.
@@ -170,10 +191,17 @@ class Conditions:
         return file if is_own else None
 
 
+def _text_of(node: ast.AST) -> str:
+    try:
+        return ast.unparse(node)
+    except RecursionError:  # as for a sum of hundreds of terms
+        return ""
+
+
 def _names_among(nodes: list[ast.AST]) -> Iterator[ast.Name]:
     """But for those that only lead to an answer which no wall changes."""
     attributes = (one for one in nodes if isinstance(one, ast.Attribute))
-    unaffected = (one for one in attributes if re.fullmatch(_UNAFFECTED_ATTRIBUTE, ast.unparse(one)))
+    unaffected = (one for one in attributes if re.fullmatch(_UNAFFECTED_ATTRIBUTE, _text_of(one)))
     harmless = {inner for one in unaffected for inner in ast.walk(one)}
     return (one for one in nodes if isinstance(one, ast.Name) and one not in harmless)
 

@@ -6,7 +6,7 @@ import linecache
 import re
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from types import CodeType, FrameType
+from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pytest
@@ -35,7 +35,7 @@ _AT_HOME = r"""(?:home\(\)|'~)((?:/[^'\n]*)?)'?\)?((?:(?: / |, )'[^'\n]+')*)"""
 _COPIES_VARIABLES = r"environ(\.copy\(|\.items\(| \|)|(dict\(|\*\*)(os\.)?environ\b"
 _MAY_ASK_UNSEEN = rf"""home\(\)|["']~|{_COPIES_VARIABLES}"""
 _VARIABLE = r"[A-Z][A-Z\d_]{1,80}"
-_STRING_OR_NAME = r"""'[^'\n]*'|"[^"\n]*"|(?<![\w.])\w+"""
+_FINDS_DOTENV = r"\b(load_dotenv|dotenv_values|find_dotenv)\((\)|override=|usecwd=)"
 _MAX_WORDS = 1000
 _MAX_NAMED = 10
 _written_marks = pytest.StashKey[int]()
@@ -171,6 +171,33 @@ class Skips:
         for one in self._logged(touches.importers_of(files), "a hook"):
             yield from [one] if one.kind == SERVICE or reads_settings else ()
         yield from self._named_in(condition.text, node.nodeid)
+        if isinstance(node, pytest.Item) and not condition.is_fixed:
+            yield from self._passed_on_by_fixtures(node, skip.frames)
+
+    def _passed_on_by_fixtures(self, item: pytest.Item, frames: list[_Frame]) -> Iterator[Request]:
+        """A fixture does much that no skip rests on, so a word in it is not enough."""
+        log = self._touches.log
+        owners = (one.owner for one in log.names.values() if one.name == THE_RUN)
+        shared = [path for owner in owners for path in log.masks.get(owner, ())]
+        for fixture in self._fixtures_behind(item, frames):
+            for file, lines in fixture.parts:
+                yield from self._hidden.asked_at(file, lines)
+            yield from (Request(HIDDEN_PATH, one, THE_RUN) for one in shared if _names(fixture.text, one))
+
+    def _fixtures_behind(self, item: pytest.Item, frames: list[_Frame]) -> "Iterator[Condition]":
+        """The project's own whose values the skip's condition uses, and those that they request."""
+        read = self._conditions
+        assert read is not None
+        names = [name for file, line, _ in frames for name in read.fixtures_used(file, line)]
+        for name in names:
+            for fixture in reversed(pytest_private.definitions(item, name)):
+                for code in _code_of([fixture.func]):
+                    if self._hidden.callers.is_own(code.co_filename, _package_of(fixture.func)):
+                        yield (own := read.function(code.co_filename, code.co_firstlineno, code.co_name))
+                        names += (one for one in own.fixtures_requested if one not in names)
+                names += (one for one in fixture.argnames if one not in names)
+                if name not in fixture.argnames:  # the one that it overrides plays no part
+                    break
 
     def _may_ask_unseen(self, file: str) -> bool:
         if file not in self._asks_unseen:
@@ -202,9 +229,8 @@ class Skips:
         ]
         for owner in filter(lambda owner: not log.is_test(owner), [*log.masks]):
             for one in self._logged([owner], THE_RUN):
-                name = os.path.basename(one.name)
-                is_named = f"{name}'" in text or (name == ".env" and "dotenv" in text)
-                if one.kind == HIDDEN_PATH and (is_named or (unset and self._is_on_host(one.name, unset))):
+                is_named = one.kind == HIDDEN_PATH and _names(text, one.name)
+                if is_named or (one.kind == HIDDEN_PATH and unset and self._is_on_host(one.name, unset)):
                     yield one
         yield from (Request(HIDDEN_PATH, folder, nodeid) for folder in self._folders_named_in(text))
         for start, rest in re.findall(_AT_HOME, text):
@@ -238,36 +264,17 @@ class Skips:
                 frames = self._hooks(node.ihook, "pytest_generate_tests")
             marks = written or marks
         condition = skip_conditions.together([*marks, *(read.up_to(*frame) for frame in frames)])
-        if isinstance(node, pytest.Item) and skip.frames and not condition.is_fixed:
-            condition = skip_conditions.together([condition, *self._fixtures_behind(node, condition, read)])
         if re.search(skip_conditions.READS_OPTION, condition.text):  # its default may come from a variable
             hooks = self._hooks(node.config.hook, *_OPTION_HOOKS)
             options = (one for file, line, _ in hooks for one in read.of_options(file, line, condition.text))
             condition = skip_conditions.together([condition, *options])
         return condition, frames
 
-    def _fixtures_behind(
-        self, item: pytest.Item, condition: "Condition", read: "Conditions"
-    ) -> "list[Condition]":
-        """The project's own that the condition names, and those that they name."""
-        found, unread = [condition], {*pytest_private.fixture_names(item)}
-        for one in found:
-            for name in sorted(unread.intersection(re.findall(_STRING_OR_NAME, one.text))):
-                unread.remove(name)
-                functions = (fixture.func for fixture in pytest_private.definitions(item, name))
-                found += (
-                    read.up_to(code.co_filename, _last_line(code), True)
-                    for function in functions
-                    for code in _code_of([function])
-                    if self._hidden.callers.is_own(code.co_filename, _package_of(function))
-                )
-        return found[1:]
-
     def _hooks(self, relay: Any, *names: str) -> list[_Frame]:
         """The project's own, each at its last line."""
         impls = (impl for name in names for impl in getattr(relay, name).get_hookimpls())
         return [
-            _Frame(code.co_filename, _last_line(code), True)
+            _Frame(code.co_filename, max(line or 0 for *_, line in code.co_lines()), True)
             for impl in impls
             for code in _code_of([impl.function])
             if self._hidden.callers.is_own(code.co_filename, pytest_private.package_of(impl))
@@ -291,8 +298,9 @@ def _code_of(functions: Iterable[Any]) -> Iterator[Any]:
     return filter(None, (getattr(inspect.unwrap(function), "__code__", None) for function in functions))
 
 
-def _last_line(code: CodeType) -> int:
-    return max(line or 0 for *_, line in code.co_lines())
+def _names(text: str, path: str) -> bool:
+    name = os.path.basename(path)
+    return f"{name}'" in text or (name == ".env" and bool(re.search(_FINDS_DOTENV, text)))
 
 
 def _package_of(function: object) -> str:

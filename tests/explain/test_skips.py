@@ -30,6 +30,19 @@ FILES = {
         def first_line(lines): return lines[:1]
         @pytest.fixture
         def values(): return dotenv.dotenv_values()
+        @pytest.fixture
+        def factory():
+            def make(): return URL
+            return make
+        @pytest.fixture
+        def faked(monkeypatch):
+            monkeypatch.setenv("IN_CONFTEST", "fake")
+            return {"IN_DOTENV": False}
+        @pytest.fixture
+        def parsed(tmp_path): return dotenv.dotenv_values(tmp_path / "absent")
+        nameless = pytest.fixture(name="nameless")(lambda: None)
+        @pytest.fixture
+        def long_sum(): return 0 SUM
         def pytest_addoption(parser):
             default = os.getenv("DEFAULT")
             parser.addoption("--db-url", default=default)
@@ -109,6 +122,20 @@ FILES = {
         def test_walled_passed_on(passed_on): passed_on or pytest.skip()
         def test_walled_first_line(first_line): first_line or pytest.skip()
         def test_walled_values(values): values or pytest.skip()
+        def test_walled_factory(factory): factory() or pytest.skip()
+        def test_walled_by_name(request): request.getfixturevalue("passed_on") or pytest.skip()
+        def test_plain_faked(faked): any(faked.values()) or pytest.skip()
+        def test_plain_parsed(parsed): parsed or pytest.skip()
+        def test_plain_nameless(nameless): nameless or pytest.skip()
+        def test_plain_long_sum(long_sum): long_sum or pytest.skip()
+        class TestOverridden:
+            @pytest.fixture
+            def passed_on(self): return None
+            def test_plain_overridden(self, passed_on): passed_on or pytest.skip()
+        @pytest.mark.usefixtures("passed_on")
+        def test_plain_local(tmp_path):
+            passed_on = os.listdir(tmp_path)
+            passed_on or pytest.skip()
         def test_plain_named_in_a_string(passed_on, tmp_path): os.listdir(tmp_path) or pytest.skip("passed_on")
     """,
     "test_copy.py": """
@@ -155,7 +182,7 @@ def suite(request, server):
     project = request.getfixturevalue(request.param)
     port = server(socket.AF_INET, socket.SOCK_STREAM, ("127.0.0.1", 0)).getsockname()[1]
     for name, text in FILES.items():
-        project.tests(text.replace("PORT", str(port)), name)
+        project.tests(text.replace("PORT", str(port)).replace("SUM", "+ 0" * 400), name)
     project.write(".env", f"export IN_DOTENV={SECRET}")
     project.write("../home/.cache/model", SECRET)
     project.environment |= dict.fromkeys((*VARIABLES.split(), "BROWSER"), SECRET)
@@ -173,14 +200,14 @@ def test_only_a_skip_behind_a_wall_is_an_error_and_either_cure_works(suite, argu
     assert {name for name in outcomes if outcomes[name] in ("failure", "error")} == {
         name for name in outcomes if "walled" in name
     }, run.output
-    assert sum("walled" in name for name in outcomes) == 22 and SECRET not in run.output
+    assert sum("walled" in name for name in outcomes) == 24 and SECRET not in run.output
     assert "pytest-isolate why" not in run.output
     assert {outcomes[name] for name in outcomes if "plain" in name} == {"skipped"}
     if not arguments:
         granting = flags_in(run.output, "--isolate-env", "--isolate-read", "--isolate-allow")
-        suite.isolated(*granting).expect(0, passed=23, skipped=13, xfailed=1)
+        suite.isolated(*granting).expect(0, passed=25, skipped=19, xfailed=1)
         accepted = suite.isolated(*flags_in(run.output, "--isolate-accept"), "--isolate-accept=env:UNR*")
-        accepted.expect(0, passed=1, skipped=34, xfailed=2)
+        accepted.expect(0, passed=1, skipped=42, xfailed=2)
         assert "--isolate-" not in accepted.output
 
 
