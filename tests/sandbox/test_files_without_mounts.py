@@ -6,10 +6,15 @@ import stat
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers.harness import ROOT, finish, wait_for
 from helpers.hosts import NO_MOUNTS, NO_NOTIFICATION, on
+
+from pytest_isolate._linux import libc
+from pytest_isolate._sandbox.broker.files import edits
+from pytest_isolate._sandbox.files.made_files import Made, MadeFilesJournal
 
 WAIT = """
 def wait():
@@ -276,6 +281,23 @@ def test_a_tests_own_quick_writes_are_never_taken_for_a_persons_edit(container):
     before = everything(container)
     container.isolated().expect(0, passed=1)
     assert everything(container) == before
+
+
+def test_an_edit_is_noticed_although_the_lease_was_asked_for_before_the_last_close_was_over(tmp_path):
+    broker, path = mock.Mock(), tmp_path / "moved-in"
+    (tmp_path / "journal").touch()
+    journal = MadeFilesJournal(str(tmp_path / "journal"))
+    watcher = edits.Edits(broker, journal)
+    with path.open("w"):
+        journal.note(Made(str(path), identity := libc.file_status(str(path)).identity))
+        watcher.watch(str(path), identity)
+    queue, take_events = broker.when_readable.call_args.args
+    with mock.patch.object(edits, "_has_writer", return_value=True):
+        take_events()
+    watcher.look_again()
+    assert journal.owns(str(path), libc.file_status(str(path)))
+    path.write_text("theirs"), take_events(), os.close(queue)
+    assert not journal.owns(str(path), libc.file_status(str(path)))
 
 
 def test_a_socket_goes_although_a_rename_onto_it_failed(container):

@@ -31,6 +31,7 @@ class Edits:
         self._queue: int | None = None
         self._by_watch: dict[int, _Watched] = {}
         self._by_identity: dict[Identity, _Watched] = {}
+        self._just_closed: set[_Watched] = set()
 
     def watch(self, path: str, identity: Identity, is_open: bool | None = None) -> None:
         """`is_open` says whether a test is writing it, if that is known."""
@@ -65,6 +66,12 @@ class Edits:
     def _take_events(self) -> None:
         self._settle(self._count_closes())
 
+    def look_again(self) -> None:
+        """The kernel tells of a close a moment before the file ceases to have that writer."""
+        if self._just_closed:
+            unsure, self._just_closed = self._just_closed, set()
+            self._settle(unsure)
+
     def _settle(self, unsure: set[_Watched]) -> None:
         """The kernel merges like events that follow one another, so a count may be too high."""
         while idle := {one for one in unsure if one.writers and self._is_idle(one)}:
@@ -95,6 +102,7 @@ class Edits:
                 closed.add(watched)
                 with contextlib.suppress(OSError):
                     self._on_close(watched)
+        self._just_closed |= closed
         return closed
 
     def _on_close(self, watched: _Watched) -> None:

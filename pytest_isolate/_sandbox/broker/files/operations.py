@@ -88,6 +88,7 @@ class Operations:
         return self.zones.of(path) not in (Zone.CLOSED, Zone.HIDDEN) and not self.zones.landlock_writes(path)
 
     def open(self, file: File, flags: int) -> Answer:
+        self.edits.look_again()
         zone, writes, copy = self.zones.of(file.path), flags & _WRITING, self.zones.copy
         if copy and copy.stamps.get(file.path) and file.path not in copy.shared:
             # Such as `python -I` with an editable install, which knows only the project's own path.
