@@ -300,6 +300,26 @@ def test_an_edit_is_noticed_although_the_lease_was_asked_for_before_the_last_clo
     assert not journal.owns(str(path), libc.file_status(str(path)))
 
 
+def test_a_test_keeps_a_file_that_it_writes_through_a_mapping_on_overlayfs(locked_down, as_root):
+    locked_down.tests("""
+    import ctypes, mmap
+    def test_it():
+        libc, file = ctypes.CDLL(None), os.open("mapped", os.O_CREAT | os.O_RDWR)
+        libc.mmap.restype = ctypes.c_void_p
+        os.ftruncate(file, 1)
+        address = libc.mmap(None, 1, mmap.PROT_WRITE, mmap.MAP_SHARED, file, ctypes.c_long(0))
+        os.close(file), time.sleep(0.2)
+        ctypes.memset(address, 1, 1)
+        os.remove("mapped")
+    """)
+    layers = "lowerdir=project,upperdir=upper,workdir=work"
+    script = (
+        f'cd .. && mkdir upper work && mount -t overlay none -o {layers} project && cd project && exec "$@"'
+    )
+    locked_down.prefix = ["unshare", "--mount", "sh", "-c", script, "sh", *locked_down.prefix]
+    locked_down.isolated().expect(0, "landlock", passed=1)
+
+
 def test_a_socket_goes_although_a_rename_onto_it_failed(container):
     container.tests("""
     import socket

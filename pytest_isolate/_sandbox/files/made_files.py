@@ -84,6 +84,7 @@ class MadeFilesJournal:
         self._restored: set[Identity] = set()
         self._removed: dict[str, FileStatus] = {}
         self.has_two_writers = False  # as the supervisor restores files
+        self.hears_of_edits = False  # as the broker does
 
     def note(self, *records: Record) -> None:
         if self._descriptor is None:
@@ -129,6 +130,9 @@ class MadeFilesJournal:
 
     def _was_edited(self, status: FileStatus) -> bool:
         left_as = self._versions.get(status.identity)
+        # On overlayfs, a write through a mapping can move the time after the file's last close.
+        if left_as and self.hears_of_edits:
+            left_as = status.modified_ns, left_as[1]
         return status.identity in self._edited or left_as not in (None, status.version)
 
     def path_of(self, identity: Identity) -> str | None:

@@ -39,6 +39,7 @@ class Edits:
             if self._queue is None:
                 self._queue = inotify.open_queue()
                 self._broker.when_readable(self._queue, self._take_events)
+                self._journal.hears_of_edits = True
             number = inotify.watch(self._queue, path, inotify.CLOSE_WRITE)
             watched = _Watched(identity, _UNCOUNTED if is_open is None else int(is_open))
             self._by_watch[number] = self._by_identity[identity] = watched
