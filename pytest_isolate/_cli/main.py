@@ -11,7 +11,14 @@ from typing import NoReturn
 
 from pytest_isolate._model import display, options, parsing
 from pytest_isolate._model.catalogue import OPTIONS, WORKER_PROTOCOL, flag
-from pytest_isolate._model.errors import EXIT_FAULT, EXIT_SESSION_ENDED, EXIT_USAGE, BadValue, Fault
+from pytest_isolate._model.errors import (
+    EXIT_FAULT,
+    EXIT_READER_LEFT,
+    EXIT_SESSION_ENDED,
+    EXIT_USAGE,
+    BadValue,
+    Fault,
+)
 from pytest_isolate._model.levels import Requirement, can_fork
 
 _Adder = Callable[[str, str, str], argparse.ArgumentParser]
@@ -120,6 +127,16 @@ def _requirement(text: str) -> Requirement:
 def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["run"]:
         return _run(arguments)
+    try:
+        status = _other_command(arguments)
+        print(end="", flush=True)
+    except BrokenPipeError:  # its reader has had enough, as `head` does
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python would complain as it exits
+        return EXIT_READER_LEFT
+    return status
+
+
+def _other_command(arguments: list[str]) -> int:
     parser = _parser()
     given = parser.parse_args(arguments)
     if given.version:

@@ -7,6 +7,7 @@ EXIT_USAGE = 4
 EXIT_NOT_ISOLATED = 69  # EX_UNAVAILABLE of sysexits.h
 EXIT_DEADLINE = 124  # as timeout(1)
 EXIT_NOT_EXECUTABLE, EXIT_NOT_FOUND = 126, 127  # as a shell
+EXIT_READER_LEFT = 141  # as a shell reports SIGPIPE
 
 
 class BadValue(ValueError):

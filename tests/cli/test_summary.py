@@ -1,7 +1,10 @@
 """`pytest-isolate summary`, and the reading of results that it shares with `gate` and `baseline`."""
 
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 from helpers.harness import MIB, STORED_REPORTS
@@ -109,3 +112,12 @@ def test_a_huge_file_is_refused(tmp_path, capsys):
         huge.truncate(2**33)
     assert main(["summary", huge.name]) == main(["summary", "/dev/zero"]) == 4
     assert "larger than 256 MiB" in capsys.readouterr().err
+
+
+def test_a_reader_that_has_left_causes_no_traceback(project):
+    reading, writing = os.pipe()
+    os.close(reading)
+    command = [sys.executable, "-m", "pytest_isolate", "summary", STORED_REPORTS / "format-1-passed.json"]
+    with project.start(*command, stdout=writing, stderr=subprocess.PIPE) as process:
+        os.close(writing)
+        assert (process.stderr.read(), process.wait()) == ("", 141)
