@@ -57,7 +57,7 @@ class Pool:
         self._shares = _shares_of_ceilings(self.jobs, self._base.folder)
         self._pid, self._lock = os.getpid(), threading.Lock()
         self._unfinished: set[Job] = set()
-        self._is_closed = False
+        self._is_closed, self._closing = False, threading.RLock()
         self._written: set[str] = set()
         self._processes: list[WarmProcess] = []  # the last one takes new jobs, unless it is out of date
         self._current: WarmProcess | None = None
@@ -80,8 +80,9 @@ class Pool:
         self._is_closed = True
         for job in self._unfinished.copy():
             job.is_cancelled = True
-        self._executor.shutdown()
-        self._close_processes()
+        with self._closing:  # the finalizer would not wait for another thread's call
+            self._executor.shutdown()
+            self._close_processes()
 
     def run(self, **options: Unpack[JobOptions]) -> RunResult:
         """Waits for a free place, and then for the result. Only a bad argument raises."""

@@ -17,6 +17,7 @@ from helpers.harness import ROOT, finish, run_cgroups, wait_for
 from helpers.results import make_own_environment
 
 import pytest_isolate
+from pytest_isolate._api.warm_process import WarmProcess
 
 PYTEST = [sys.executable, "-m", "pytest", "-q"]
 # A new interpreter has no boot.py on its command line.
@@ -330,6 +331,17 @@ def test_cancelling_interrupting_and_closing_leave_nothing(tree):
         [],
         descriptors,
     )
+
+
+def test_a_second_close_waits_for_the_first(tree, monkeypatch):
+    has_begun, close = threading.Event(), WarmProcess.close
+    monkeypatch.setattr(WarmProcess, "close", lambda self: (has_begun.set(), time.sleep(0.3), close(self)))
+    with pytest_isolate.Pool(PYTEST, tree.path) as pool:
+        (first := threading.Thread(target=pool.close)).start()
+        has_begun.wait()
+    left = psutil.Process().children()
+    first.join()
+    assert left == []
 
 
 def test_it_ends_with_its_caller_even_if_that_has_forked(walled):
