@@ -150,13 +150,13 @@ def server():
         listener.close()
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def postgres():
     with running_postgres() as running:
         yield running
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def redis_port():
     with running_redis() as port:
         yield port
