@@ -297,7 +297,8 @@ def test_an_edit_is_noticed_although_the_lease_was_asked_for_before_the_last_clo
     watcher.look_again()
     assert journal.owns(str(path), libc.file_status(str(path)))
     path.write_text("theirs"), take_events(), os.close(queue)
-    assert not journal.owns(str(path), libc.file_status(str(path)))
+    (line,) = journal.remove_all([], is_kept=lambda _: False)
+    assert "edited from outside" in line and path.read_text() == "theirs"
 
 
 def test_a_test_keeps_a_file_that_it_writes_through_a_mapping_on_overlayfs(locked_down, as_root):

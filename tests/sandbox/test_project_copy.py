@@ -1,5 +1,6 @@
 """Where there are no mounts, --isolate-layer=. runs on a copy, and gives what a layer gives."""
 
+import contextlib
 import json
 import os
 import sqlite3
@@ -162,7 +163,7 @@ def test_coverage_names_the_projects_own_files(locked_down):
     flags = [LAYER, "-p", "pytest_cov.plugin", "--cov=src", "--cov-report=xml", "--cov-report=term"]
 
     def measured():
-        with sqlite3.connect(locked_down / ".coverage") as data:
+        with contextlib.closing(sqlite3.connect(locked_down / ".coverage")) as data:
             return [path for (path,) in data.execute("select path from file")]
 
     locked_down.isolated(*flags, "-k", "one").expect(0, "75%")
