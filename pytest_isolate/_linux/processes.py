@@ -68,6 +68,15 @@ def send(pid: int, number: int) -> None:
         os.kill(pid, number)
 
 
+def exists(pid: int) -> bool:
+    """A zombie does. Signal 0 would tell too, but may have to wait for the broker."""
+    try:
+        os.getpgid(pid)
+    except OSError:
+        return False
+    return True
+
+
 def is_running(pid: int) -> bool:
     try:
         os.kill(pid, 0)

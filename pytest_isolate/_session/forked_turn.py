@@ -177,14 +177,8 @@ class ForkedTurn(Turn):
 
         counters, used = _usage_of(child, monitor)
         attempt.on_counters(counters)
-        # A child of our own counts as a task until it has been waited for, which an init does at once.
-        has_gone = handle.has_own_sandbox and counters.tasks == 0
-        is_alone = (counters.tasks == 1 or has_gone) and conclusion is not None
-        left = (
-            ()
-            if is_alone and not handle.may_have_left_others()
-            else handle.touches.left_by(owner, handle.pid)
-        )
+        is_alone = conclusion is not None and handle.is_alone(counters.tasks)
+        left = () if is_alone else handle.touches.left_by(owner, handle.pid)
         found = handle.touches.of(owner, left)
         process = Process(handle.pid, plan.scope, sandbox_facts, handle.touches)
         self._result = finish_test(attempt, process, used, found, self._policy.fail_on, item)

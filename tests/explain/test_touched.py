@@ -640,3 +640,31 @@ def test_a_green_run_adds_two_lines_whatever_libraries_cache(strict):
         strict.pytest(*flags).expect(0).output for flags in ([], ["--isolate", "--isolate-fail-on=files"])
     )
     assert len(isolated.splitlines()) == len(plain.splitlines()) + 2, isolated
+
+
+@pytest.mark.parametrize("host", ["strict", "locked_down"])
+def test_a_leak_is_not_taken_for_a_child_that_has_gone(request, host):
+    """The session is held until the child has been reaped, so the leak is the only task that it counts."""
+    project = request.getfixturevalue(host)
+    project.write(
+        "resume.py",
+        """
+        import contextlib, os, signal, sys, time
+        child, session = map(int, sys.stdin.read().split())
+        deadline = time.monotonic() + 20
+        while os.path.exists(f"/proc/{child}") and time.monotonic() < deadline: time.sleep(0.01)
+        os.kill(session, signal.SIGCONT)
+        time.sleep(20)
+        """,
+    )
+    project.tests("""
+    SESSION = os.getpid()
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    def test_leaks():
+        left = subprocess.Popen([sys.executable, "-S", "resume.py"], stdin=-1, start_new_session=True)
+        with left.stdin: left.stdin.write(f"{os.getpid()} {SESSION}".encode())
+        os.kill(SESSION, signal.SIGSTOP)
+    """)
+    project.isolated("--isolate-scope=test", "--isolate-fail-on=processes").expect(1, "resume.py")
+    assert list(touched(project)["test_leaks"]) == ["leaked_processes"]

@@ -114,15 +114,15 @@ class ChildHandle(ABC):
     def usage(self) -> Usage:
         return self.cgroup.usage() if self.cgroup else Usage()
 
-    def may_have_left_others(self) -> bool:
-        """Although its group counts at most one task."""
-        return False
-
     def take_trace(self) -> str:
         text = traces.read_trace(self.trace)
         os.ftruncate(self.trace, 0)
         os.lseek(self.trace, 0, os.SEEK_SET)
         return text
+
+    @abstractmethod
+    def is_alone(self, tasks: int | None) -> bool:
+        """Whether a count just taken proves that it left nothing. A reaped child is not counted."""
 
     @abstractmethod
     def has_ended(self) -> bool: ...

@@ -67,6 +67,10 @@ class _Forked(ChildHandle):
         ended = processes.poll(self.pid)
         return ended and (ended[0], rlimits.usage_of(ended[1]) if ended[1] else self.final_usage)
 
+    def is_alone(self, tasks: int | None) -> bool:
+        # Ask the kernel, which reaps by itself if the project ignores SIGCHLD.
+        return tasks == 1 and processes.exists(self.pid)
+
     def has_ended(self) -> bool:
         if not self._is_reaped and (ended := self._poll()):
             self._is_reaped, (self.status, self.final_usage) = True, ended

@@ -71,10 +71,9 @@ class _Sandboxed(ChildHandle):
         self.status, self.final_usage = self._sandbox.poll(), self._sandbox.usage
         return self.status is not None
 
-    def may_have_left_others(self) -> bool:
-        """Init may have waited for the child already, and then that one task is another."""
+    def is_alone(self, tasks: int | None) -> bool:
         group, is_counted = self._sandbox.cgroup, self._sandbox.mechanisms["pids"].name in CGROUPS
-        return not (is_counted and group and group.pids() <= {self.pid})
+        return bool(tasks in (0, 1) and is_counted and group and group.pids() <= {self.pid})
 
     def kill(self) -> None:
         if not self.has_ended():
