@@ -24,7 +24,8 @@ def ssh_config(tmp_path_factory):
         pytest.skip("needs OpenSSH's server and client")
     if os.geteuid() == 0 and not os.path.isdir("/run/sshd"):
         pytest.skip("needs /run/sshd, without which sshd does not start as root")
-    folder = tmp_path_factory.mktemp("ssh")
+    # In the host's temp folder, a worker would spend minutes on removing what earlier pytests left.
+    folder, temp = tmp_path_factory.mktemp("ssh"), tmp_path_factory.mktemp("temp")
     for key in ("host", "client"):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
     with socket.create_server(("127.0.0.1", 0)) as free:
@@ -32,7 +33,8 @@ def ssh_config(tmp_path_factory):
     (folder / "sshd_config").write_text(
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/client.pub\n"
         "StrictModes no\nPidFile none\nPasswordAuthentication no\nKbdInteractiveAuthentication no\n"
-        f"SetEnv MADE_UP=made-up-secret HOME={folder} PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS={PLUGINS}\n"
+        f"SetEnv MADE_UP=made-up-secret HOME={folder} TMPDIR={temp} "
+        f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 PYTEST_PLUGINS={PLUGINS}\n"
     )
     (folder / "config").write_text(
         f"Host alpha beta\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentityFile {folder}/client\n"
