@@ -201,7 +201,8 @@ class Touches:
         found = []
         for owner, name, nodeid in [*self.log.names.values(), _HOOKS]:
             pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
-            left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid())
+            newer = functools.partial(owner_tags.all_owned_by, owner)
+            left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid(), newer)
             if any(touched := self.of(owner, left).touched):
                 found.append(Record.of(name, ANYWHERE if name == THE_RUN else nodeid, touched, self.accepted))
         return found

@@ -21,15 +21,17 @@ def commands_of(pids: list[int], runner: int, newer: Callable[[], list[int]] = l
 
     `newer` gives what they have started meanwhile, so that the list does not depend on who was quicker.
     """
-    staying = [pid for pid in pids if pid != runner]
+    staying, seen = [pid for pid in pids if pid != runner], {*pids, runner}
 
     def have_gone() -> bool:
-        staying[:] = [pid for pid in staying if _is_left(pid)]
+        # What has ended may have launched a daemon first.
+        staying[:] = [*filter(_is_left, staying)] or {*newer()} - seen
+        seen.update(staying)
         return not staying
 
     if not staying or not processes.has_own_proc() or processes.wait_until(have_gone, _PATIENCE_SECONDS):
         return []
-    return sorted(map(_command, {*staying, *filter(_is_left, newer())} - {runner}))
+    return sorted(map(_command, filter(_is_left, {*staying, *newer()} - {runner})))
 
 
 def _is_left(pid: int) -> bool:

@@ -76,6 +76,10 @@ class NewProcesses:
         return [pid for pid in pids if owner_in(tag_of(pid)) == owner]
 
 
+def all_owned_by(owner: int) -> list[int]:
+    return [pid for pid in all_pids() if owner_in(tag_of(pid)) == owner]
+
+
 def all_pids() -> list[int]:
     with contextlib.suppress(OSError):
         return [int(name) for name in os.listdir("/proc") if name.isdigit()]

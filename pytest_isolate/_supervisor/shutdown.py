@@ -124,9 +124,12 @@ class Shutdown:
         ours, keeper = host.read_or("/proc/self/cmdline", ""), self._sandbox.keeper
         if [host.read_or(f"/proc/{pid}/cmdline", "") for pid in process_usage.family(keeper)] == [ours]:
             return []  # init is alone, which spares the usual run a walk through /proc
-        inside = processes.descendants(keeper)
-        pids = [pid for pid in inside if host.read_or(f"/proc/{pid}/cmdline", "") != ours]
-        return leaked_processes.commands_of(pids, os.getpid())
+
+        def others() -> list[int]:
+            inside = processes.descendants(keeper)
+            return [pid for pid in inside if host.read_or(f"/proc/{pid}/cmdline", "") != ours]
+
+        return leaked_processes.commands_of(others(), os.getpid(), others)
 
     def _enforced(self) -> Enforced | None:
         policy, job = self._policy, self._job

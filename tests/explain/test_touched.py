@@ -649,7 +649,7 @@ def test_a_leak_is_not_taken_for_a_child_that_has_gone(request, host):
     project.write(
         "resume.py",
         """
-        import contextlib, os, signal, sys, time
+        import os, signal, sys, time
         child, session = map(int, sys.stdin.read().split())
         deadline = time.monotonic() + 20
         while os.path.exists(f"/proc/{child}") and time.monotonic() < deadline: time.sleep(0.01)
@@ -668,3 +668,22 @@ def test_a_leak_is_not_taken_for_a_child_that_has_gone(request, host):
     """)
     project.isolated("--isolate-scope=test", "--isolate-fail-on=processes").expect(1, "resume.py")
     assert list(touched(project)["test_leaks"]) == ["leaked_processes"]
+
+
+@pytest.mark.parametrize("scope", ["test", "session"])
+def test_a_daemon_whose_launcher_ends_just_after_the_test(sandboxed, scope):
+    sandboxed.tests("""
+    def test_leaks(): subprocess.Popen(["sh", "-c", "sleep 0.1; sleep 20 &"])
+    def test_leaves_nothing(): pass
+    """)
+    sandboxed.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(
+        1, failed=1, passed=1
+    )
+    assert list(touched(sandboxed)) == ["test_leaks"]
+
+
+def test_a_daemon_whose_launcher_ends_just_after_the_command(sandboxed):
+    launch = "(sleep 0.1; sleep 20 &) > /dev/null 2>&1 &"
+    sandboxed.command("run", "--isolate-fail-on=processes", "--", "sh", "-c", launch).expect(
+        1, "left running"
+    )
