@@ -87,7 +87,7 @@ class Skips:
         report = yield
         if report.skipped and call.excinfo:
             owners = [*wide_fixtures_of(item)]
-            skip = self._describe(raised or call.excinfo.value, owner_tags.owner_named(item.nodeid), owners)
+            skip = self._describe(raised or call.excinfo.value, owner_tags.owner_of_test(item.nodeid), owners)
             if skip and hasattr(report, "wasxfail") and not isinstance(raised, pytest.xfail.Exception):
                 has_condition = any(
                     one.args or "condition" in one.kwargs for one in item.iter_markers("xfail")
@@ -152,7 +152,7 @@ class Skips:
         is_logged = touches.log.masks or touches.log.services
         if not (is_withheld or is_logged or hidden.folders or any(map(self._may_ask_unseen, files))):
             return  # as is usual, so no source is parsed
-        own = [owner_tags.owner_named(node.nodeid)]
+        own = [owner_tags.owner_of_test(node.nodeid)]
         if skip.is_by_mark and _has_condition_in_a_string(node):  # which the test's turn evaluates
             yield from (*skip.asked, *self._logged(own, node.nodeid))
         condition, frames = self._condition(node, skip)

@@ -39,7 +39,7 @@ _log: TouchLog | None = None  # that of the sandbox which this process is in
 
 def start_test(nodeid: str, pid: int = 0) -> int:
     """Returns the test's number as an owner. Without `pid`, this process runs it."""
-    owner = owner_tags.owner_named(nodeid)
+    owner = owner_tags.owner_of_test(nodeid)
     _change_tag(owner_tags.new_tag(owner), pid)
     return owner
 
@@ -62,7 +62,7 @@ def claim_turn() -> None:
 
 def look_now(nodeid: str = "") -> None:
     """Bring the log up to date in the turn of this test, or of whoever this process works for."""
-    owner = owner_tags.owner_named(nodeid) if nodeid else _own_owner()
+    owner = owner_tags.owner_of_test(nodeid) if nodeid else _own_owner()
     if not nodeid or LAYER.is_turn_of(owner):
         LAYER.put_down_to(owner)
     if _log:
@@ -78,7 +78,7 @@ def take_opened_masks(nodeid: str = "") -> tuple[list[tuple[str, str]], list[tup
             if not _log.is_test(owner):
                 name = _log.names.get(owner, _HOOKS).name
                 (own if nodeid and name == THE_RUN else others).append((path, name))
-            elif owner == owner_tags.owner_named(nodeid):
+            elif owner == owner_tags.owner_of_test(nodeid):
                 own.append((path, nodeid))
         _log.opened_masks.clear()
     return own, others

@@ -22,19 +22,24 @@ _SOFT, _HARD = resource.getrlimit(resource.RLIMIT_RSS)
 _TOP = _HARD if 0 <= _HARD < 2**62 else 2**62
 _OWNERS = max(1, _TOP // (2 * _TURNS))
 _turns = itertools.count(os.getpid())  # xdist's workers import the same files, each in a turn of its own
-_run = os.getpid()
+_run, _worker = os.getpid(), ""
 
 
-def join_run(number: int) -> None:
+def join_run(number: int, worker: str) -> None:
     """Without pid namespaces, another run's processes are in sight, and their owners have the same names."""
-    global _run
-    _run = number
+    global _run, _worker
+    _run, _worker = number, worker
 
 
 def owner_named(name: str) -> int:
     """The same in every process of a run."""
     data = f"{_run} {name}".encode("utf-8", "surrogatepass")
     return 1 + (crc32(data) << 32 | crc32(data[::-1])) % _OWNERS
+
+
+def owner_of_test(nodeid: str) -> int:
+    """Each worker has its own, as under --dist=each they run the same test at once."""
+    return owner_named(f"{_worker} {nodeid}")
 
 
 def new_tag(owner: int) -> int:

@@ -55,7 +55,8 @@ class Session:
         self._config, self._policy, self._link = config, policy, link
         self._control_folder = os.environ.get(SUPERVISOR_VARIABLE)
         sandbox_facts = link.sandbox_facts
-        owner_tags.join_run(os.fstat(link.touch_log.descriptor).st_ino)
+        worker = os.environ.get("PYTEST_XDIST_WORKER", "")  # the config has no workerinput yet
+        owner_tags.join_run(os.fstat(link.touch_log.descriptor).st_ino, worker)
         link.send(
             control_messages.Chose(scope=policy.scope, junit=policy.junit, require=str(policy.required))
         )

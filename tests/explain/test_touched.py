@@ -687,3 +687,31 @@ def test_a_daemon_whose_launcher_ends_just_after_the_command(sandboxed):
     sandboxed.command("run", "--isolate-fail-on=processes", "--", "sh", "-c", launch).expect(
         1, "left running"
     )
+
+
+def test_workers_that_run_the_same_test_answer_for_themselves(walled):
+    """The first ends while the other, and its process, still run."""
+    walled.tests("""
+    def wait_for(name):
+        deadline = time.monotonic() + 60
+        while not os.path.exists(name):
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+
+    @pytest.fixture(scope="module")
+    def server():
+        with subprocess.Popen(["sleep", "90"], start_new_session=True) as process:
+            yield
+            process.kill()
+
+    def test_serves(server):
+        if os.environ["PYTEST_XDIST_WORKER"] == "gw0":
+            wait_for("kept/started")
+        else:
+            open("kept/started", "w").close()
+            wait_for("kept/torn-down")
+    """)
+    walled.tests('def test_later(): open("kept/torn-down", "w").close()', "test_later.py")
+    (walled / "kept").mkdir()
+    flags = "--dist=each", "--isolate-write=kept", "--isolate-fail-on=processes"
+    walled.isolated(*XDIST, *flags).expect(0, passed=4)

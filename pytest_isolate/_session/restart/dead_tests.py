@@ -36,7 +36,7 @@ def attempt_that_died(
     attempt = Attempt(subject, facts.test.limits, sandbox_facts, facts.test.started)
     attempt.xfail_reason = facts.test.xfail_reason
     attempt.on_death(Death(None, facts.trace, output, facts.verdict))
-    found = touches.of(owner_tags.owner_named(subject.nodeid))
+    found = touches.of(owner_tags.owner_of_test(subject.nodeid))
     finish_test(
         attempt, Process(0, "session", sandbox_facts, touches), Usage(facts.usage.peak_memory_bytes), found
     )
