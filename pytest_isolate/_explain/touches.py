@@ -231,12 +231,13 @@ class Touches:
         """Its teardown is its own too. Finalizers run in reverse."""
         named = fixture_as_owner(fixture, request.scope, request.node)
         before: list[int] = []
+        first_group = None if processes.identity() == self._session_pid else processes.group_of(os.getpid())
 
         def leave() -> None:
             if before:
                 _change_tag(before.pop())
                 if processes.identity() != self._session_pid:
-                    self._log_left_in_child(named.owner)
+                    self._log_left_in_child(named.owner, {first_group, processes.group_of(os.getpid())})
 
         fixture.addfinalizer(leave)
         try:
@@ -245,14 +246,13 @@ class Touches:
         finally:
             fixture.addfinalizer(lambda: before.append(self.enter(named)))
 
-    def _log_left_in_child(self, owner: int) -> None:
-        """Another worker may be using a fixture of the same name, so only this child's group counts."""
-        own = []
-        for pid in owner_tags.all_pids():
-            with contextlib.suppress(OSError):
-                if owner_tags.owner_in(owner_tags.tag_of(pid)) == owner and os.getpgid(pid) == os.getpgid(0):
-                    own.append(pid)
-        if commands := leaked_processes.commands_of(own, os.getpid()):
+    def _log_left_in_child(self, owner: int, groups: Collection[object]) -> None:
+        """Another worker may be using a fixture of the same name, so only this child's groups count."""
+
+        def own() -> list[int]:
+            return [pid for pid in owner_tags.all_owned_by(owner) if processes.group_of(pid) in groups]
+
+        if commands := leaked_processes.commands_of(own(), os.getpid(), own):
             self.log.append(Left(owner, commands))
 
     def log_failed_lookups(self) -> None:

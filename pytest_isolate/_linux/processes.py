@@ -163,6 +163,11 @@ def tag_of(pid: int) -> int | None:
     return None
 
 
+def group_of(pid: int) -> tuple[str, int | None]:
+    """Its cgroups and its tag, which a daemon keeps when it detaches itself."""
+    return host.read_or(f"/proc/{pid}/cgroup", ""), tag_of(pid)
+
+
 def tagged_tree(leader: int, tag: int) -> list[int]:
     """The living processes that have `tag`, or are in the group of `leader`."""
     import psutil

@@ -246,16 +246,19 @@ def test_what_the_layer_shows_of_folders_and_of_lost_events(sandboxed, flags):
     }
 
 
-@pytest.mark.parametrize("scope", ["test", "module"])
-def test_a_process_that_a_wide_fixture_never_ends(sandboxed, scope):
-    sandboxed.tests("""
+@pytest.mark.parametrize("scope", ["auto", "test", "module"])
+def test_a_process_that_a_wide_fixture_never_ends(walled, scope):
+    walled.tests("""
     @pytest.fixture(scope="module")
-    def careless(): subprocess.Popen(["sleep", "20"])
+    def careless():
+        subprocess.Popen(["sleep", "20"])
+        subprocess.Popen(["sleep", "21"], start_new_session=True)
     def test_one(careless): pass
+    @pytest.mark.isolated(mem="500M")
     def test_two(careless): pass
     """)
-    run = sandboxed.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(1, passed=2)
-    assert section(run) == ["the module fixture 'careless' left running sleep 20"]
+    run = walled.isolated(f"--isolate-scope={scope}", "--isolate-fail-on=processes").expect(1, passed=2)
+    assert section(run) == ["the module fixture 'careless' left running sleep 20, sleep 21"]
 
 
 @pytest.mark.parametrize(
