@@ -155,8 +155,7 @@ class Touches:
         LAYER.connect(log.descriptor)
 
     def left_by(self, owner: int, runner: int) -> list[str]:
-        new = functools.partial(self._new_processes.owned_by, owner)
-        return leaked_processes.commands_of(new(), runner, new)
+        return leaked_processes.commands_of(functools.partial(self._new_processes.owned_by, owner), runner)
 
     def of(self, owner: int, processes: Sequence[str] = ()) -> Findings:
         log = self.log
@@ -195,14 +194,12 @@ class Touches:
         """What is put down to no test. A plugin may yet end its processes, so those are left out."""
         LAYER.put_down_to(_own_owner())
         self.log.catch_up()
-        running: dict[int, list[int]] = {}
-        for pid in owner_tags.all_pids() if self.log.names else ():
-            running.setdefault(owner_tags.owner_in(owner_tags.tag_of(pid)), []).append(pid)
+        # Twice, as one listing can miss a daemon that is just being launched.
+        running = (owner_tags.all_owners() | owner_tags.all_owners()) if self.log.names else set()
         found = []
         for owner, name, nodeid in [*self.log.names.values(), _HOOKS]:
-            pids = [] if owner == owner_tags.NOBODY else running.get(owner, [])
-            newer = functools.partial(owner_tags.all_owned_by, owner)
-            left = self.log.left.get(owner) or leaked_processes.commands_of(pids, os.getpid(), newer)
+            find = functools.partial(owner_tags.all_owned_by, owner) if owner in running else list
+            left = self.log.left.get(owner) or leaked_processes.commands_of(find, os.getpid())
             if any(touched := self.of(owner, left).touched):
                 found.append(Record.of(name, ANYWHERE if name == THE_RUN else nodeid, touched, self.accepted))
         return found
@@ -252,7 +249,7 @@ class Touches:
         def own() -> list[int]:
             return [pid for pid in owner_tags.all_owned_by(owner) if processes.group_of(pid) in groups]
 
-        if commands := leaked_processes.commands_of(own(), os.getpid(), own):
+        if commands := leaked_processes.commands_of(own, os.getpid()):
             self.log.append(Left(owner, commands))
 
     def log_failed_lookups(self) -> None:

@@ -16,22 +16,28 @@ _SIGKILL_MASK = 1 << 8
 _HELPERS = ("resource_tracker import main", "multiprocessing.forkserver import main")
 
 
-def commands_of(pids: list[int], runner: int, newer: Callable[[], list[int]] = list) -> list[str]:
-    """Of those that stay. `runner` is the process that ran the test. `pids` may hold threads.
+def commands_of(find: Callable[[], list[int]], runner: int) -> list[str]:
+    """Of those that stay. `runner` is the process that ran the test.
 
-    `newer` gives what they have started meanwhile, so that the list does not depend on who was quicker.
+    `find` lists processes, or only those started since it was last called. Threads may be among them.
     """
-    staying, seen = [pid for pid in pids if pid != runner], {*pids, runner}
+    seen = {runner}
+
+    def unseen() -> set[int]:
+        # A listing takes time, so it misses both a launcher that ends during it and the daemon.
+        pids = {*find()} - seen or {*find()} - seen
+        seen.update(pids)
+        return pids
 
     def have_gone() -> bool:
         # What has ended may have launched a daemon first.
-        staying[:] = [*filter(_is_left, staying)] or {*newer()} - seen
-        seen.update(staying)
+        staying[:] = [*filter(_is_left, staying)] or unseen()
         return not staying
 
+    staying = [*unseen()]
     if not staying or not processes.has_own_proc() or processes.wait_until(have_gone, _PATIENCE_SECONDS):
         return []
-    return sorted(map(_command, filter(_is_left, {*staying, *newer()} - {runner})))
+    return sorted(map(_command, filter(_is_left, {*staying, *unseen()})))
 
 
 def _is_left(pid: int) -> bool:

@@ -81,6 +81,10 @@ class NewProcesses:
         return [pid for pid in pids if owner_in(tag_of(pid)) == owner]
 
 
+def all_owners() -> set[int]:
+    return {owner_in(tag_of(pid)) for pid in all_pids()} - {NOBODY}
+
+
 def all_owned_by(owner: int) -> list[int]:
     return [pid for pid in all_pids() if owner_in(tag_of(pid)) == owner]
 

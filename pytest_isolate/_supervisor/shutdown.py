@@ -129,7 +129,7 @@ class Shutdown:
             inside = processes.descendants(keeper)
             return [pid for pid in inside if host.read_or(f"/proc/{pid}/cmdline", "") != ours]
 
-        return leaked_processes.commands_of(others(), os.getpid(), others)
+        return leaked_processes.commands_of(others, os.getpid())
 
     def _enforced(self) -> Enforced | None:
         policy, job = self._policy, self._job
