@@ -32,15 +32,16 @@ KINDS = [
 
 
 async def one_job(pool, number):
-    """Returns its status, and the one that it should have."""
+    """Returns its status, the one that it should have, and the reason for the first."""
     expected, body, options = KINDS[number % len(KINDS)]
     source = f"import os, subprocess, time\ndef test_{number}(): {body}"
     job = pool.run_async(files={"test_it.py": source}, expect=f"test_it.py::test_{number}", **options)
     try:
         patience = random.Random(number).uniform(0, 0.6) if expected == "cancelled" else None
-        return (await asyncio.wait_for(job, patience)).status, expected
+        result = await asyncio.wait_for(job, patience)
     except TimeoutError:
-        return "cancelled", expected
+        return "cancelled", expected, None
+    return result.status, expected, result.reason
 
 
 def footprint():
@@ -55,9 +56,9 @@ async def all_jobs(pool, count):
 
     async def worker():
         for number in numbers:
-            status, expected = await one_job(pool, number)
+            status, expected, reason = await one_job(pool, number)
             statuses[status] += 1
-            wrong.extend([(number, status, expected)] * (status != expected))
+            wrong.extend([(number, status, expected, reason)] * (status != expected))
             if number % JOBS_BETWEEN_KILLS in (JOBS_BETWEEN_KILLS // 10, JOBS_BETWEEN_KILLS - AT_ONCE):
                 footprints.append(footprint())
             if number % JOBS_BETWEEN_KILLS == JOBS_BETWEEN_KILLS - AT_ONCE:
