@@ -9,6 +9,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 
 from pytest_isolate._linux import paths
@@ -75,6 +76,7 @@ class WarmProcess:
         # An environment in the tree is part of the base, which gains no byte code.
         flags = ["-B"] * paths.is_within(os.path.realpath(os.path.dirname(python)), os.path.realpath(tree))
         self._socket, theirs = socket.socketpair()
+        self._closing = threading.Lock()  # one job's thread may close the socket as another's sends
         with contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._socket).settimeout(None)
             with theirs:
@@ -123,8 +125,9 @@ class WarmProcess:
 
     def start_supervisor(self, connection: int, output: int) -> None:
         """If the warm process has gone or is out of date, the connection ends without an answer."""
-        with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._socket, [b"j"], [connection, output], _NO_SIGNAL)
+        with self._closing, contextlib.suppress(ConnectionError):
+            if self._socket.fileno() >= 0:
+                socket.send_fds(self._socket, [b"j"], [connection, output], _NO_SIGNAL)
 
     def retire(self) -> None:
         """It ends once its last job has."""
@@ -138,4 +141,5 @@ class WarmProcess:
         """When it has no job left."""
         self._process.kill()
         self._process.wait()
-        self._socket.close()
+        with self._closing:
+            self._socket.close()

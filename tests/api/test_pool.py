@@ -393,3 +393,18 @@ def test_the_guide_with_two_dask_workers(sandboxed):
         0, "['passed', 'failed', 'failed', 'failed']", "[None, None]"
     )
     wait_for(lambda: not sandboxed.leftovers())
+
+
+def test_a_job_outlives_a_warm_process_that_another_thread_has_just_closed(tree, monkeypatch):
+    start, closed = WarmProcess.start_supervisor, []
+
+    def start_too_late(warm, *descriptors):
+        if not closed:
+            closed.append(warm)
+            warm.close()
+        start(warm, *descriptors)
+
+    monkeypatch.setattr(WarmProcess, "start_supervisor", start_too_late)
+    with pytest_isolate.Pool(PYTEST, tree.path) as pool:
+        result = pool.run(files={"test_it.py": f"def test_it(): assert {IS_WARM}"})
+    assert closed and result.status == "passed", result.reason
